@@ -1,0 +1,1 @@
+"""What ranks and routers say to each other, and the sockets that carry it."""

@@ -1,0 +1,28 @@
+"""How a rank describes its model, so that a router needs no model files."""
+
+from msgspec import Struct
+
+
+class TextCard(Struct, frozen=True, tag="text"):
+    context_length: int
+    vocab_size: int  # token ids below this are valid
+    tokenizer: str  # in the format of tokenizer.json
+    chat_template: str | None = None
+    special_tokens: dict[str, str] = {}  # the template's variables: bos_token, eos_token, ...
+    stop_tokens: list[int] = []
+    sampling_defaults: dict[str, float] = {}  # from generation_config.json, under the names of `Sampling`
+    embedding_size: int = 0
+    generates: bool = True  # an embedding checkpoint may have no output head
+
+
+class ImageCard(Struct, frozen=True, tag="image"):
+    width: int  # the defaults
+    height: int
+    steps: int
+    size_multiple: int  # of width and height
+    pixels_per_token: int  # pixels that one latent token stands for
+    max_steps: int = 1000  # the most that the sampler can take
+    options: list[str] = []  # which optional fields of `ImageWork` it honours, such as "negative_prompt" or "mask"
+
+
+Card = TextCard | ImageCard

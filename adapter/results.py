@@ -1,0 +1,38 @@
+"""What a model gives for a request. These travel unchanged from the runner to the HTTP layer."""
+
+from msgspec import Struct
+
+
+class Score(Struct, frozen=True, array_like=True):
+    """Log-probabilities under the model itself, before temperature, penalties and masks."""
+
+    logprob: float
+    top: list[tuple[int, float]]  # the likeliest tokens, best first
+
+
+class Token(Struct, frozen=True, tag=True, array_like=True):
+    id: int
+    score: Score | None = None
+
+
+class PromptScores(Struct, frozen=True, tag=True, array_like=True):
+    scores: list[Score]  # of each prompt token but the first
+
+
+class Embedding(Struct, frozen=True, tag=True, array_like=True):
+    values: list[float]
+
+
+class Picture(Struct, frozen=True, tag=True, array_like=True):
+    width: int
+    height: int
+    pixels: bytes  # height x width x RGB
+    flagged: bool = False  # the safety checker blacked it out
+
+
+class Preview(Struct, frozen=True, tag=True, array_like=True):
+    index: int
+    latents: bytes  # opaque; `ImageWork.latents` turns them into a picture
+
+
+Result = Token | PromptScores | Embedding | Picture | Preview

@@ -1,0 +1,72 @@
+"""What a request asks of the ranks. It holds all that a rank needs to start the request, or to resume it."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from adapter.roles import IMAGE_STAGES, TEXT_STAGES, Stage
+
+Count = Annotated[int, Meta(ge=0, lt=2**31)]
+Positive = Annotated[int, Meta(gt=0, lt=2**31)]
+Seed = Annotated[int, Meta(ge=0)]  # below 2**64
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    """How to pick each token. The noise is a function of `seed` and the token's place in the output."""
+
+    temperature: float = 0.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: Count = 0  # 0 keeps every token
+    min_p: float = 0.0
+    seed: Seed = 0
+    presence_penalty: float = 0.0  # these two count the output alone
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0  # this one counts the prompt too
+    logit_bias: dict[Count, float] = {}
+    min_tokens: Count = 0  # no stop token is picked before the output is this long
+    logprobs: Count | None = None  # score each token, beside this many of the likeliest
+    grammar: str | None = None  # in llguidance's format; it covers the whole output
+
+
+class TextWork(Struct, frozen=True, tag="text", omit_defaults=True):
+    prompt: Annotated[list[Count], Meta(min_length=1)]
+    max_tokens: Positive  # of the whole output, `output` included
+    output: list[Count] = []  # sampled elsewhere, before this rank took over
+    stop_tokens: list[Count] = []  # one of these ends the output, and is its last token
+    sampling: Sampling = Sampling()
+    cache_salt: str = ""
+    prompt_logprobs: Count | None = None  # score the prompt, beside this many of the likeliest
+    embed: bool = False  # give the prompt's embedding in place of an output
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        """The stages still to run. Prefill yields one token itself."""
+        return TEXT_STAGES[:1] if self.embed or self.max_tokens - len(self.output) == 1 else TEXT_STAGES
+
+
+class ImageWork(Struct, frozen=True, tag="image", omit_defaults=True):
+    """One image. A field that is None takes the pipeline's own default."""
+
+    prompt: str
+    width: Positive
+    height: Positive
+    steps: Positive
+    seed: Seed
+    negative_prompt: str | None = None
+    guidance_scale: float | None = None
+    true_cfg_scale: float | None = None
+    image: bytes | None = None  # an edit's picture: height x width x RGB
+    mask: bytes | None = None  # height x width; 255 marks what to repaint
+    strength: float | None = None
+    previews: Count = 0  # how many to give while denoising
+    checkpoint: bytes | None = None  # where an earlier attempt's denoising stood
+    latents: bytes | None = None  # a preview's; the work is then only to decode them
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        if self.latents is not None:
+            return (Stage.VAE,)
+        return IMAGE_STAGES if self.image is None else (Stage.VAE_ENCODE, *IMAGE_STAGES)
+
+
+Work = TextWork | ImageWork

@@ -1,0 +1,1 @@
+"""The engine, its ranks, and the models that they run."""

@@ -1,0 +1,1 @@
+"""Moves one stage's tensors to the rank that runs the next."""

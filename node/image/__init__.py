@@ -1,0 +1,1 @@
+"""Image ranks: the scheduler, and diffusers pipelines split into stages."""

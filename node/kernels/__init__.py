@@ -1,0 +1,1 @@
+"""The operations of a text step: native kernels and their torch twins."""

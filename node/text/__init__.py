@@ -1,0 +1,1 @@
+"""Text ranks: the scheduler, the paged cache, the models and sampling."""

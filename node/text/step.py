@@ -1,0 +1,31 @@
+"""What the text scheduler asks of the runner, and what it gets back. Steps run in the order they were planned."""
+
+from msgspec import Struct
+
+from adapter.results import Embedding, Score, Token
+from adapter.work import TextWork
+
+
+class Row(Struct):
+    """One leg's share of a step: a chunk of its prompt, or one token."""
+
+    leg: str
+    work: TextWork  # the leg's output so far is `work.output`, then what this runner has sampled for it
+    tokens: list[int]  # empty when planned ahead: feed the token that this runner sampled last for the leg
+    start: int  # the position of the first of them; the cache holds all before it
+    blocks: list[int]  # the block table, which covers these tokens
+    last: bool  # these tokens end the sequence: sample the next one, or embed
+
+    @property
+    def count(self) -> int:  # of tokens to feed
+        return len(self.tokens) or 1
+
+
+class TextStep(Struct):
+    rows: list[Row]
+
+
+class RowResult(Struct):
+    value: Token | Embedding | None = None  # for a row that is `last`
+    prompt_scores: list[Score] = []  # if asked for: of each prompt token that follows one of the row's tokens
+    error: str | None = None  # this row alone can't go on, say because its grammar is stuck

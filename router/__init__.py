@@ -1,0 +1,1 @@
+"""The HTTP front: it owns each request and hands it from rank to rank."""

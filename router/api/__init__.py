@@ -1,0 +1,1 @@
+"""OpenAI's HTTP API, on top of a gateway to the ranks."""

@@ -1,0 +1,26 @@
+"""All that the HTTP API needs from the ranks."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from router.request import Model, Outcome, Request
+
+
+class Gateway(Protocol):
+    def models(self) -> Mapping[str, Model]:
+        """The models that ranks have described, by name. One stays listed while its ranks restart."""
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        """Takes in all of them, or raises `Refusal` and takes none."""
+
+    def check_room(self) -> None:
+        """Raises `Refusal` if any request would be refused now, so that none is tokenized in vain."""
+
+    def close(self, request: Request, outcome: Outcome) -> None:
+        """Ends a request early and frees what it holds. Nothing more is delivered. Harmless once it has ended."""
+
+    async def store_image(self, request: Request, image: bytes) -> str:
+        """Keeps an encoded image on a rank for a while, and returns a URL-safe key. May raise `Refusal`."""
+
+    async def fetch_image(self, key: str) -> bytes | None:
+        """The image that any router stored under this key, unless it has expired."""

@@ -1,0 +1,59 @@
+"""A request as the HTTP layer and the dispatcher both see it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from adapter.card import Card
+from adapter.results import Result
+from adapter.roles import Stage
+from adapter.work import Work
+
+
+class Outcome(StrEnum):
+    STOP = "stop"  # a stop token or string, or the whole of an image or an embedding
+    LENGTH = "length"
+    CANCELLED = "cancelled"  # the client left
+    INVALID = "invalid"  # the model, or the size of the ranks, rules it out (400)
+    OVERLOADED = "overloaded"  # the queue is full, or it waited there too long (429)
+    NO_ROUTE = "no_route"  # some stage has no rank (503)
+    FAILED = "failed"  # it broke every rank that tried it (500)
+
+
+@dataclass(frozen=True, slots=True)
+class End:
+    outcome: Outcome
+    message: str = ""
+
+
+class Refusal(Exception):
+    """The request was not taken in."""
+
+    def __init__(self, outcome: Outcome, message: str) -> None:
+        super().__init__(message)
+        self.outcome = outcome
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    name: str
+    card: Card  # the same object for as long as ranks serve it
+    card_id: str
+    max_tokens: int  # of a text request, prompt and output together: the context, or less if the caches are smaller
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    """One sequence or one image. An HTTP request with several choices makes several."""
+
+    id: str
+    model: Model
+    work: Work
+    # Gets each result once and in order, whatever happens to the ranks, then one `End`. Prompt scores come before
+    # the first token. It is called on the event loop and must not block, raise or call the gateway.
+    deliver: Callable[[Result | End], None]
+    priority: int = 0  # lower goes first
+
+    # The dispatcher fills these in before it delivers anything.
+    route: dict[Stage, str] = field(default_factory=dict)  # the rank ids of the latest attempt
+    cached_tokens: int = 0
