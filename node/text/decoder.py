@@ -1,0 +1,144 @@
+"""The tuned decoder: Llama, Mistral, Qwen2, Qwen3 and Qwen3-MoE on the paged cache."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from node.kernels.choice import choose_kernels
+from node.kernels.interface import Rotary
+from node.settings import ModelSettings, StartupError
+from node.text.batch import Batch
+from node.text.cache import CacheShape, KvCache
+from node.text.decoder_config import UnsupportedConfig, parse_config
+from node.text.decoder_weights import DecoderWeights, Layer
+from node.text.experts import Experts
+from node.text.rope import Rope
+
+_REPLAYED_TOKENS = 256  # in a longer step, Python's share of the time is too small to be worth a recording
+
+
+def supports(config: Mapping[str, Any]) -> bool:
+    """Whether the decoder computes exactly the model that this config.json describes."""
+    try:
+        parse_config(config)
+    except UnsupportedConfig:
+        return False
+    return True
+
+
+class Activations(NamedTuple):
+    """The float32 [tokens, width] tensors that every layer reuses."""
+
+    hidden: Tensor
+    turns: Tensor
+    qkv: Tensor
+    attended: Tensor
+    inner: Tensor
+
+    def first(self, tokens: int) -> "Activations":
+        return self if tokens == self.hidden.shape[0] else Activations(*(x[:tokens] for x in self))
+
+
+class Decoder:
+    """One thread at a time may use it."""
+
+    def __init__(self, folder: str | Path, settings: ModelSettings, device: str | torch.device = "cpu") -> None:
+        path = Path(folder, "config.json")
+        try:
+            self._config = config = parse_config(json.loads(path.read_bytes()))
+        except (OSError, json.JSONDecodeError) as error:
+            raise StartupError(f"Can't read {path}: {error}. Name a folder that holds a checkpoint.") from None
+        self.device = torch.device(device)
+        self.dtype: torch.dtype = getattr(torch, config.dtype if settings.dtype == "auto" else settings.dtype)
+        self.vocab_size = config.vocab_size
+        self.hidden_size = config.hidden_size
+        self.context_length = config.context_length  # the checkpoint's own, whatever `max_model_len` says
+        try:
+            self.cache_shape = CacheShape(
+                config.num_hidden_layers, config.kv_heads, config.head_size, settings.block_size, self.dtype
+            )
+        except ValueError as error:
+            raise StartupError(str(error)) from None
+
+        self.kernels = choose_kernels(settings.kernels, self.device, self.dtype)
+        self._weights = DecoderWeights(Path(folder), config, self.kernels)
+        self.weight_bytes = self._weights.nbytes
+        self.has_head = self._weights.head is not None
+        self._rope = Rope(config.rope_parameters, config.head_size, self.device)
+        self._dense = not any(isinstance(layer.mlp, Experts) for layer in self._weights.layers)
+        self._widths = [heads * config.head_size for heads in (config.num_attention_heads, *[config.kv_heads] * 2)]
+        self._reserve(settings.max_batch_tokens)
+
+    @torch.inference_mode()
+    def forward(self, batch: Batch, cache: KvCache, wanted: Sequence[int] | Tensor) -> Tensor:
+        """Put the batch into the cache, and give the final float32 [wanted, hidden_size] of those of its tokens."""
+        tokens = len(batch)
+        wanted = wanted.tolist() if isinstance(wanted, Tensor) else list(wanted)
+        if tokens > self._reserved.hidden.shape[0]:
+            self._reserve(tokens)
+        if self._current.hidden.shape[0] != tokens:
+            self._current = self._reserved.first(tokens)
+        state, weights = self._current, self._weights
+        self.kernels.embed(weights.embedding, batch.tokens, state.hidden)
+        self._rope.turns(batch.positions, state.turns)
+        all_wanted = wanted == list(range(tokens))
+        last = weights.layers[-1]
+
+        def run_layers() -> None:
+            for layer in weights.layers:
+                self._attend(layer, state, batch, cache)
+                if all_wanted or layer is not last:
+                    self._mix(layer, state)
+
+        if self._dense and tokens <= _REPLAYED_TOKENS:
+            self.kernels.replay((tokens, all_wanted), batch, cache, run_layers)
+        else:
+            run_layers()
+
+        final = state.hidden.new_empty(len(wanted), self.hidden_size)
+        if wanted:
+            if not all_wanted:  # the other tokens have left their keys and values, which is all that they are for
+                state = state.first(len(wanted)) if len(wanted) <= tokens else self._activations(len(wanted))
+                state = state._replace(hidden=self._current.hidden[wanted], attended=self._current.attended[wanted])
+                self._mix(last, state)
+            self.kernels.normalize(state.hidden, weights.norm, final)
+        return final
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Float32 [rows, vocab_size]."""
+        if self._weights.head is None:
+            raise ValueError("This checkpoint has no output head, so it can embed text but not generate it.")
+        logits = torch.empty(hidden.shape[0], self.vocab_size, dtype=torch.float32, device=self.device)
+        self.kernels.linear(hidden.float().contiguous(), self._weights.head, logits)
+        return logits
+
+    def _attend(self, layer: Layer, state: Activations, batch: Batch, cache: KvCache) -> None:
+        self.kernels.linear(state.hidden, layer.qkv, state.qkv, norm=layer.attention_norm)
+        query, key, value = state.qkv.split_with_sizes(self._widths, dim=1)
+        rotary = Rotary(state.turns, layer.query_norm, layer.key_norm)
+        scale = self._config.head_size**-0.5
+        self.kernels.attend_into(
+            query, key, value, state.attended, batch, cache, layer.index, scale, layer.window, rotary
+        )
+
+    def _mix(self, layer: Layer, state: Activations) -> None:
+        """The rest of a layer, in which no token looks at another."""
+        self.kernels.linear(state.attended, layer.output, state.hidden, add=True)
+        if isinstance(layer.mlp, Experts):
+            layer.mlp.add_to(state.hidden, layer.mlp_norm, self.kernels)
+        else:
+            self.kernels.linear(state.hidden, layer.mlp.gate_up, state.inner, norm=layer.mlp_norm)
+            self.kernels.linear(state.inner, layer.mlp.down, state.hidden, add=True)
+
+    def _reserve(self, tokens: int) -> None:
+        self.kernels.forget()
+        self._reserved = self._current = self._activations(tokens)
+
+    def _activations(self, tokens: int) -> Activations:
+        config = self._config
+        widths = config.hidden_size, config.head_size, sum(self._widths), self._widths[0], config.intermediate_size
+        return Activations(*(torch.empty(tokens, width, dtype=torch.float32, device=self.device) for width in widths))
