@@ -1,0 +1,73 @@
+"""What a diffusers folder holds, read without loading a model."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from node.settings import StartupError
+
+# diffusion_pytorch_model.fp16.safetensors, model.fp16-00001-of-00002.safetensors, model-00001-of-00002.bin
+_WEIGHTS = re.compile(r"[^.]+(?:\.(?P<variant>[^.-]+)(?:-\d+-of-\d+)?)?\.(?:safetensors|bin)")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartupError(f"Cannot read {path}: {error}. Give a whole diffusers pipeline folder.") from error
+    if not isinstance(config, dict):
+        raise StartupError(f"{path} holds no JSON object. Give a whole diffusers pipeline folder.")
+    return config
+
+
+class PipelineFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        index = _read(path / "model_index.json")
+        declared = index.get("_class_name")
+        if not declared:
+            raise StartupError(f"{path / 'model_index.json'} has no _class_name. Save the pipeline with diffusers.")
+        self.has_own_class = isinstance(declared, list)  # [module, class]
+        self.class_name: str = declared[-1] if self.has_own_class else declared
+        self.components: dict[str, tuple[str, str]] = {  # the library and class of each
+            name: (entry[0], entry[1])
+            for name, entry in index.items()
+            if not name.startswith("_") and isinstance(entry, list) and len(entry) == 2 and isinstance(entry[0], str)
+        }
+
+    def config(self, component: str) -> dict[str, Any]:
+        """Empty for a component that is no model."""
+        path = self.path / component / "config.json"
+        return _read(path) if path.exists() else {}
+
+    def own_code(self) -> list[str]:
+        """The classes that the folder brings itself."""
+        classes = [
+            class_name
+            for name, (library, class_name) in self.components.items()
+            if (self.path / name / f"{library}.py").exists()
+        ]
+        return [self.class_name, *classes] if self.has_own_class else classes
+
+    def check(self, trust_remote_code: bool) -> None:
+        if (classes := self.own_code()) and not trust_remote_code:
+            raise StartupError(
+                f"{self.path} brings its own code for {', '.join(classes)}. If you trust it, pass --trust-remote-code."
+            )
+        for name in self.components:
+            if quantization := self.config(name).get("quantization_config"):
+                method = quantization.get("quant_method", "an unnamed method")
+                raise StartupError(
+                    f"The {name} of {self.path} is quantized with {method}, which Baton cannot serve. "
+                    "Use the checkpoint's 16-bit or 32-bit weights."
+                )
+
+    def variant(self) -> str | None:
+        """Which weights to load: the plain ones, unless some model lacks them."""
+        for name in self.components:
+            matches = (_WEIGHTS.fullmatch(file.name) for file in (self.path / name).glob("*"))
+            variants = {match["variant"] for match in matches if match}
+            if variants and None not in variants:
+                return next((each for each in ("fp16", "bf16") if each in variants), min(variants))
+        return None
