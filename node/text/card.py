@@ -1,0 +1,107 @@
+"""Describes a text checkpoint for the router, from its config files."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from adapter.card import TextCard
+from node.settings import ModelSettings, StartupError
+from node.text.folder import Json, read_json, read_text
+from node.text.model import Model
+from node.text.tokenizer import read_vocabulary
+
+
+class _Generation(Struct):
+    """What Baton takes from generation_config.json."""
+
+    eos_token_id: int | list[int] | None = None
+    temperature: Annotated[float, Meta(ge=0)] | None = None
+    top_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    top_k: int | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0)] | None = None
+
+
+class _NamedTemplate(Struct):
+    name: str
+    template: str
+
+
+def read_card(folder: Path, config: Json, settings: ModelSettings, model: Model) -> TextCard:
+    length = model.context_length if settings.max_model_len is None else settings.max_model_len
+    if not 2 <= length <= model.context_length:
+        raise StartupError(
+            f"--max-model-len is {length}, but must be from 2 to {model.context_length}, the model's own."
+        )
+    options = read_json(folder / "tokenizer_config.json", optional=True)
+    vocabulary = read_vocabulary(folder, config, options, settings.trust_remote_code)
+    generation = _read_generation(folder, config)
+    ends = generation.eos_token_id
+    # Chat checkpoints often name their end of turn in the tokenizer alone.
+    stop_tokens = dict.fromkeys([*(ends if isinstance(ends, list) else [ends]), vocabulary.end_token])
+    defaults = msgspec.structs.asdict(generation) | {"eos_token_id": None}
+    embeds = _pools_last_token(folder)
+    if not (model.has_head or embeds):
+        raise StartupError(
+            f"{folder} has no output head, and its modules.json asks for more than last-token pooling. "
+            "Baton gives only the last token's embedding."
+        )
+    return TextCard(
+        context_length=length,
+        vocab_size=model.vocab_size,
+        tokenizer=vocabulary.tokenizer,
+        chat_template=settings.chat_template or _chat_template(folder, options),
+        special_tokens=vocabulary.special_tokens,
+        stop_tokens=[token for token in stop_tokens if token is not None and 0 <= token < model.vocab_size],
+        sampling_defaults={name: max(value, 0) for name, value in defaults.items() if value is not None},
+        embedding_size=model.hidden_size if embeds else 0,
+        generates=model.has_head,
+    )
+
+
+def _read_generation(folder: Path, config: Json) -> _Generation:
+    path = folder / "generation_config.json"
+    values = read_json(path) if path.exists() else config  # older checkpoints keep these in config.json
+    if values.get("eos_token_id") is None:
+        values = values | {"eos_token_id": config.get("eos_token_id")}
+    try:
+        return msgspec.convert(values, _Generation, strict=False)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"{path if path.exists() else folder / 'config.json'} has a bad value: {error}.") from error
+
+
+def _chat_template(folder: Path, options: Json) -> str | None:
+    files = {"default": folder / "chat_template.jinja", "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
+    templates = {name: read_text(path) for name, path in files.items() if path.exists()}
+    if not templates:
+        try:
+            given = msgspec.convert(options.get("chat_template"), str | list[_NamedTemplate] | dict[str, str] | None)
+        except msgspec.ValidationError as error:
+            raise StartupError(f"{folder / 'tokenizer_config.json'} has a bad chat_template: {error}.") from error
+        if given is None or isinstance(given, str):
+            return given
+        templates = given if isinstance(given, dict) else {entry.name: entry.template for entry in given}
+    if "default" not in templates or "tool_use" not in templates:
+        return templates.get("default")
+    # Jinja drops a template's last newline, and `+` keeps it from trimming anything else around these tags.
+    with_tools, without = (templates[name].removesuffix("\n") for name in ("tool_use", "default"))
+    return "{% if tools +%}" + with_tools + "{%+ else +%}" + without + "{%+ endif %}"
+
+
+def _pools_last_token(folder: Path) -> bool:
+    """False if the checkpoint's sentence-transformers files ask for an embedding that Baton does not compute."""
+    path = folder / "modules.json"
+    if not path.exists():
+        return True
+    try:
+        modules: Any = json.loads(read_text(path))
+        paths = {module["type"].rpartition(".")[2]: folder / module["path"] for module in modules}
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise StartupError(f"{path} is not a list of modules ({error!r}). Mend it, or download it again.") from error
+    pooling = read_json(paths["Pooling"] / "config.json", optional=True) if "Pooling" in paths else {}
+    modes = {key.removeprefix("pooling_mode_") for key, on in pooling.items() if "pooling_mode_" in key and on}
+    last = modes <= {"lasttoken"} and pooling.get("pooling_mode", "lasttoken") in ("lasttoken", ["lasttoken"])
+    return last and paths.keys() <= {"Transformer", "Pooling", "Normalize"}

@@ -1,0 +1,73 @@
+"""Baton's paged attention, as an attention implementation of transformers."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+
+NAME = "baton"
+
+# Query, key and value as [tokens, heads, head_dim]; the layer's number; the scale; the window.
+Attend = Callable[[Tensor, Tensor, Tensor, int, float, int | None], Tensor]
+
+_EXTRAS = {"softcap": "soft-capping", "s_aux": "sinks", "position_bias": "a position bias", "alibi": "ALiBi"}
+
+
+class UnusualAttention(Exception):
+    """The model asks for something that paged attention does not compute."""
+
+
+class Pass:
+    """One forward pass. Not every model hands extra arguments down to its layers, so they find it in a variable."""
+
+    def __init__(self, attend: Attend) -> None:
+        self.attend = attend
+        self.layers = 0
+        self.windows: list[tuple[Tensor, int | None]] = []  # what each of the masks given out stands for
+
+    def run(self, trunk: Any, tokens: list[int], positions: list[int], device: torch.device) -> Any:
+        """The rows lie end to end as one sequence. Only attention needs to tell them apart."""
+        input_ids, position_ids = torch.tensor([[tokens], [positions]], device=device)
+        entered = _current.set(self)
+        try:
+            return trunk(input_ids=input_ids, position_ids=position_ids, use_cache=False)
+        finally:
+            _current.reset(entered)
+
+
+_current: ContextVar[Pass] = ContextVar("pass")
+
+
+def _mask(*, local_size: int | None = None, **_: Any) -> Tensor:
+    """A token in place of a mask. Which mask a layer gets is the only account of its window that all models give."""
+    token = torch.zeros(1, 1, 1, 1)
+    _current.get().windows.append((token, local_size))
+    return token
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    """Takes [1, heads, tokens, head_dim], and gives [1, tokens, heads, head_dim]."""
+    current = _current.get()
+    for name, meaning in _EXTRAS.items():
+        if options.get(name) is not None:
+            raise UnusualAttention(f"its attention uses {meaning}")
+    if options.get("is_causal") is False or not getattr(module, "is_causal", True):
+        raise UnusualAttention("its attention is bidirectional")
+    windows = [window for token, window in current.windows if token is attention_mask]
+    if not windows:
+        raise UnusualAttention("it builds its own attention mask")
+    scale = options.get("scaling")
+    scale = query.shape[3] ** -0.5 if scale is None else scale
+    q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
+    attended = current.attend(q, k, v, current.layers, scale, windows[0])
+    current.layers += 1
+    return attended[None], None
+
+
+AttentionInterface.register(NAME, _attention)
+AttentionMaskInterface.register(NAME, _mask)

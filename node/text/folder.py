@@ -1,0 +1,59 @@
+"""Reads the small files of a checkpoint folder as editors save them, with a byte order mark or CRLF."""
+
+import codecs
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from node.settings import StartupError
+
+Json = dict[str, Any]
+
+
+def read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+    except OSError as error:
+        raise StartupError(f"Can't read {path}: {error.strerror}. Check the folder, or download it again.") from error
+    except UnicodeError as error:
+        raise StartupError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from error
+
+
+def read_json(path: Path, *, optional: bool = False) -> Json:
+    if optional and not path.exists():
+        return {}
+    try:
+        value = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise StartupError(f"{path} is not valid JSON ({error}). Mend it, or download it again.") from error
+    if not isinstance(value, dict):
+        raise StartupError(f"{path} must hold a JSON object, not a {type(value).__name__}.")
+    return value
+
+
+@contextmanager
+def without_marks(folder: Path) -> Iterator[Path]:
+    """The folder as transformers can read it: if a JSON file has a byte order mark, a linked copy that has none."""
+    marked = {path for path in folder.glob("*.json") if _is_marked(path)}
+    if not marked:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="baton-") as scratch:
+        for path in folder.iterdir():
+            if path in marked:
+                Path(scratch, path.name).write_text(read_text(path), encoding="utf-8")
+            else:
+                Path(scratch, path.name).symlink_to(path.resolve())
+        yield Path(scratch)
+
+
+def _is_marked(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

@@ -1,0 +1,169 @@
+"""Runs the text scheduler's steps: feeds rows to the model, then samples, scores or embeds."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from adapter.results import Embedding, Token
+from adapter.work import TextWork
+from node.settings import ModelSettings, Seat
+from node.text.batch import Batch
+from node.text.cache import KvCache
+from node.text.cache_size import count_blocks
+from node.text.card import read_card
+from node.text.decoder import Decoder
+from node.text.folder import read_json
+from node.text.grammar import GrammarCompiler
+from node.text.model import load_model
+from node.text.output import Output
+from node.text.sampler import pick_tokens
+from node.text.scores import SCORED_AT_ONCE, read_scores
+from node.text.step import Row, RowResult, TextStep
+
+_NOT_FINITE = "The model gave NaN or infinite values. Check its weights, or serve it with --dtype float32."
+
+
+class _Fed(NamedTuple):
+    """A row that goes to the model."""
+
+    row: Row
+    tokens: list[int]
+    output: Output
+    result: RowResult
+
+
+class TextRunner:
+    """One thread calls `run`. `prepare` and `release` may be called from others.
+
+    A row that gets an error may not have written its keys and values, so its blocks must not enter the prefix cache.
+    """
+
+    def __init__(self, folder: Path, settings: ModelSettings, seat: Seat, allocate: Callable[[int], Tensor]) -> None:
+        config = read_json(folder / "config.json")
+        self._model = model = load_model(folder, config, settings, seat.device)
+        self.card = read_card(folder, config, settings, model)
+        blocks = count_blocks(model, self.card.context_length, settings, seat.memory)
+        self.cache = KvCache(model.cache_shape, blocks, seat.device, allocate)
+        layers = "" if isinstance(model, Decoder) else "transformers' layers, attention by "
+        self.summary = f"{str(model.dtype).removeprefix('torch.')}, {layers}{model.kernels}"
+        self._grammars = GrammarCompiler(self.card)
+        self._outputs: dict[str, Output] = {}
+
+    def prepare(self, leg: str, work: TextWork) -> None:
+        """Does a leg's slow set-up before its first row. Raises ValueError, worded for the client, on bad work."""
+        # The leg is entered before compiling, so that a `release` in the meantime leaves nothing behind.
+        output = self._outputs[leg] = Output(work, self.card.vocab_size)
+        try:
+            if work.sampling.grammar is not None:
+                output.grammar = self._grammars.compile(work.sampling.grammar, work.stop_tokens)
+                output.parse()
+        except ValueError:
+            self.release(leg)
+            raise
+
+    def release(self, leg: str) -> None:
+        """Call it after the leg's last step has run, since a row sets its leg up again."""
+        self._outputs.pop(leg, None)
+
+    @torch.inference_mode()
+    def run(self, step: TextStep) -> list[RowResult]:
+        results = [RowResult() for _ in step.rows]
+        fed = []
+        for row, result in zip(step.rows, results, strict=True):
+            try:
+                fed.append(_Fed(row, *self._admit(row), result))
+            except ValueError as error:
+                result.error = str(error)
+        if fed:
+            self._feed(fed)
+        return results
+
+    def _admit(self, row: Row) -> tuple[list[int], Output]:
+        """The tokens to feed, and the leg's output as it stands after them."""
+        work, card, end = row.work, self.card, row.start + row.count
+        if end > card.context_length:
+            raise ValueError(f"The sequence has {end} tokens, but the context holds {card.context_length}.")
+        if work.embed and not card.embedding_size:
+            raise ValueError("This checkpoint's embedding is not its last token's, which is all that Baton gives.")
+        if not card.generates and (not work.embed or work.prompt_logprobs is not None):
+            raise ValueError("This checkpoint has no output head. Use /v1/embeddings.")
+        if row.tokens and not 0 <= min(row.tokens) <= max(row.tokens) < card.vocab_size:
+            stray = next(token for token in row.tokens if not 0 <= token < card.vocab_size)
+            raise ValueError(f"The input holds token {stray}, but this model's run from 0 to {card.vocab_size - 1}.")
+
+        output = self._outputs.get(row.leg)
+        if output is None and row.tokens:
+            self.prepare(row.leg, work)
+            output = self._outputs.get(row.leg)
+        # The position says how long the output is. A row planned ahead of one that failed finds it too short.
+        length = end - len(work.prompt)
+        if output is None or length > len(output.tokens) or (length < 1 and not row.tokens):
+            raise ValueError(f"No token was sampled for position {end - 1}, so the request can't go on here.")
+        if row.last and length < len(output.tokens):
+            output.rewind(max(length, 0))
+        return row.tokens or [output.tokens[length - 1]], output
+
+    def _feed(self, fed: list[_Fed]) -> None:
+        batch = Batch((item.tokens, item.row.start, item.row.blocks) for item in fed)
+        ends = list(zip(fed, batch.last_tokens, strict=True))
+        sampled = [(item, index) for item, index in ends if item.row.last and not item.row.work.embed]
+        embedded = [(item, index) for item, index in ends if item.row.last and item.row.work.embed]
+        wanted = [index for _, index in sampled + embedded]
+        scored = []
+        for item, span in zip(fed, batch.spans, strict=True):
+            work = item.row.work
+            if work.prompt_logprobs is not None and (targets := work.prompt[span.start + 1 : span.end + 1]):
+                scored.append((item, len(wanted), targets, work.prompt_logprobs))
+                wanted += range(span.first, span.first + len(targets))
+
+        hidden = self._model.forward(batch, self.cache, wanted)
+        for item, first, targets, top in scored:
+            self._score_prompt(item.result, hidden[first : first + len(targets)], targets, top)
+        for index, (item, _) in enumerate(embedded, len(sampled)):
+            if hidden[index].isfinite().all():
+                item.result.value = Embedding(torch.nn.functional.normalize(hidden[index], dim=0).tolist())
+            else:
+                item.result.error = _NOT_FINITE
+        if sampled:
+            self._sample([item for item, _ in sampled], self._model.logits(hidden[: len(sampled)]))
+
+    def _score_prompt(self, result: RowResult, hidden: Tensor, targets: list[int], top: int) -> None:
+        scores = []
+        for first in range(0, len(targets), SCORED_AT_ONCE):
+            part = slice(first, first + SCORED_AT_ONCE)
+            logprobs = self._model.logits(hidden[part]).log_softmax(1)
+            scores += read_scores(logprobs, targets[part], [top] * len(logprobs))
+        if any(math.isnan(score.logprob) for score in scores):
+            result.error = _NOT_FINITE
+        else:
+            result.prompt_scores = scores
+
+    def _sample(self, fed: list[_Fed], logits: Tensor) -> None:
+        samplings = [item.row.work.sampling for item in fed]
+        tops = {i: sampling.logprobs for i, sampling in enumerate(samplings) if sampling.logprobs is not None}
+        logprobs = logits[list(tops)].log_softmax(1) if tops else None  # before `adjust` overwrites the logits
+        for i, item in enumerate(fed):
+            if not item.output.plain:
+                try:
+                    item.output.adjust(logits[i])
+                except ValueError as error:
+                    item.result.error = str(error)
+
+        tokens = pick_tokens(logits, samplings, [len(item.output.tokens) for item in fed])
+        scores = {}
+        if logprobs is not None:
+            found = read_scores(logprobs, [tokens[i] or 0 for i in tops], list(tops.values()))
+            scores = dict(zip(tops, found, strict=True))
+        for i, (item, token) in enumerate(zip(fed, tokens, strict=True)):
+            if item.result.error:
+                continue
+            if token is None:
+                masked = logits[i].isneginf().all()
+                item.result.error = "min_tokens and stop_token_ids leave no token to pick." if masked else _NOT_FINITE
+            else:
+                item.output.append(token)
+                item.result.value = Token(token, scores.get(i))
