@@ -1,0 +1,67 @@
+"""What the handlers share: the gateway, the threads, and each model's tokenizer and template."""
+
+import asyncio
+
+from aiohttp import web
+
+from adapter.card import ImageCard, TextCard
+from router.api.errors import ApiError, invalid
+from router.api.lanes import Lane
+from router.api.text_model import TextModel
+from router.gateway import Gateway
+from router.request import Model
+
+_SMALL_BODY = 64 * 1024  # tokenizes in some tens of milliseconds
+
+
+class Backend:
+    def __init__(self, gateway: Gateway, keep_alive: float) -> None:
+        self.gateway = gateway
+        self.keep_alive = keep_alive
+        self.small = Lane("text", threads=2, room=4096)
+        self.large = Lane("long-text", threads=2, room=256)
+        self.grammars = Lane("grammar", threads=2, room=1024)
+        self.pictures = Lane("image", threads=2, room=64)
+        self._text_models: dict[str, asyncio.Task[TextModel]] = {}
+
+    def lane(self, request: web.Request) -> Lane:
+        """The lane for text work on a body that has been read."""
+        return self.small if request.content.total_bytes <= _SMALL_BODY else self.large
+
+    def named(self, name: str) -> Model:
+        models = self.gateway.models()
+        if not models:
+            raise ApiError(503, "No rank has offered a model yet. Start a node, or wait for /ready.", code="no_route")
+        if name not in models:
+            message = f"The model {name[:200]!r} is not served here. Served: {', '.join(sorted(models))}."
+            raise ApiError(404, message, "model", "model_not_found")
+        return models[name]
+
+    def find(self, name: str | None, kind: type[TextCard | ImageCard]) -> Model:
+        """The model of this name, or with no name the only one of its kind."""
+        word = "text" if kind is TextCard else "image"
+        models = self.gateway.models()
+        fitting = sorted(model.name for model in models.values() if isinstance(model.card, kind))
+        if not name and models and len(fitting) != 1:
+            raise invalid("model", f"must name a served {word} model. Served: {', '.join(fitting) or 'none'}.")
+        model = self.named(name or "".join(fitting))
+        if not isinstance(model.card, kind):
+            raise invalid("model", f"{name!r} is no {word} model. Those served: {', '.join(fitting) or 'none'}.")
+        return model
+
+    async def text_model(self, model: Model) -> TextModel:
+        """Loads a card once, however many requests are waiting for it."""
+        assert isinstance(model.card, TextCard)
+        loading = self._text_models.get(model.card_id)
+        if loading is None:
+            served = {other.card_id for other in self.gateway.models().values()}
+            self._text_models = {key: task for key, task in self._text_models.items() if key in served}
+            loading = self._text_models[model.card_id] = asyncio.create_task(self.large.run(TextModel, model.card))
+        return await asyncio.shield(loading)
+
+    def close(self) -> None:
+        for lane in (self.small, self.large, self.grammars, self.pictures):
+            lane.close()
+
+
+BACKEND = web.AppKey("backend", Backend)

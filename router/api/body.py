@@ -1,0 +1,96 @@
+"""From a JSON body to a checked struct, and from a reply to JSON."""
+
+import json
+import re
+from typing import Any, ClassVar, TypeVar
+
+import msgspec
+import orjson
+from aiohttp import web
+
+from router.api import limits
+from router.api.backend import BACKEND
+from router.api.errors import ApiError, invalid
+
+_INLINE_BYTES = 16 * 1024  # parsing this much costs less than a hop to a thread
+_LOCATION = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$\.?(.*)`)?", re.DOTALL)
+_MISSING = re.compile(r"Object missing required field `(.*)`")
+
+
+class Body(msgspec.Struct, kw_only=True):
+    # Fields that other servers honour and Baton can't, with the values that ask for nothing.
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
+
+    model: str | None = None
+
+
+B = TypeVar("B", bound=Body)
+
+
+async def read_body(request: web.Request, shape: type[B]) -> B:
+    """Ignores Content-Type, since `curl -d` labels JSON as a form."""
+    check_length(request.content_length or 0, limits.BODY_BYTES)
+    raw = await request.read()
+    if len(raw) <= _INLINE_BYTES:
+        return _parse(raw, shape)
+    return await request.app[BACKEND].lane(request).admit(_parse, raw, shape)
+
+
+def check_length(length: int, limit: int) -> None:
+    if length > limit:
+        raise ApiError(413, f"The body has {length} bytes or more, and the limit is {limit}.", code="body_too_large")
+
+
+def _parse(raw: bytes, shape: type[B]) -> B:
+    try:
+        fields = load_json(raw.decode(json.detect_encoding(raw)))
+    except ValueError as error:
+        raise ApiError(400, f"The body can't be read as JSON: {error}.", code="invalid_json") from None
+    if not isinstance(fields, dict):
+        raise ApiError(400, "The body must be a JSON object.", code="invalid_json")
+    return check_fields(fields, shape)
+
+
+def load_json(text: str) -> Any:
+    """Parses within the limits, or raises `ValueError`. NaN and lone surrogates are not JSON."""
+    brackets = text.count("[") + text.count("{")
+    if brackets > limits.BODY_BRACKETS or text.count(",") > limits.BODY_COMMAS:
+        raise ValueError(f"it has over {limits.BODY_BRACKETS} brackets or {limits.BODY_COMMAS} commas; split it up")
+    value = orjson.loads(text)
+    if brackets <= limits.NESTING:
+        return value
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(limits.NESTING):
+        members = (outer.values() if isinstance(outer, dict) else outer for outer in level)
+        level = [inner for group in members for inner in group if isinstance(inner, (dict, list))]
+    if level:
+        raise ValueError(f"it is nested more than {limits.NESTING} levels deep")
+    return value
+
+
+def check_fields(fields: dict[str, Any], shape: type[B], *, strict: bool = True) -> B:
+    """A null counts as absent. Without `strict`, strings stand for numbers and booleans, as in a form."""
+    given = {name: value for name, value in fields.items() if value is not None}
+    for name in sorted(given.keys() & shape.unsupported.keys()):
+        if given[name] not in shape.unsupported[name]:
+            raise invalid(name, "is not supported. Leave it out.", "unsupported_parameter")
+    try:
+        return msgspec.convert(given, shape, strict=strict)
+    except msgspec.ValidationError as error:
+        raise _explain(str(error), given) from None
+
+
+def _explain(complaint: str, given: dict[str, Any]) -> ApiError:
+    located = _LOCATION.fullmatch(complaint)
+    assert located
+    problem, path = located[1], (located[2] or "").replace("[...]", "")
+    if missing := _MISSING.fullmatch(problem):
+        return invalid(f"{path}.{missing[1]}".lstrip("."), "is required.", "missing_required_parameter")
+    value = f"can't be {given[path]}" if isinstance(given.get(path), int | float) else "is not valid"
+    return invalid(path, f"{value}: {problem[0].lower()}{problem[1:]}.")
+
+
+def json_reply(value: object, headers: dict[str, str] | None = None) -> web.Response:
+    """Takes a value, or the bytes of one that a thread has encoded."""
+    body = value if isinstance(value, bytes) else orjson.dumps(value)
+    return web.Response(body=body, content_type="application/json", headers=headers)

@@ -1,0 +1,52 @@
+"""Errors in OpenAI's shape."""
+
+import logging
+
+import orjson
+from aiohttp import web
+
+from router.request import Outcome
+
+log = logging.getLogger(__name__)
+
+_STATUSES = {Outcome.INVALID: 400, Outcome.OVERLOADED: 429, Outcome.NO_ROUTE: 503}
+_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_MESSAGE_LENGTH = 2000  # a message may quote what the client sent
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message
+        self.param = param
+        self.code = code
+
+    def body(self) -> bytes:
+        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        # Paths and headers that are not UTF-8 reach us as lone surrogates, which JSON can't carry.
+        message = self.message[:_MESSAGE_LENGTH].encode(errors="replace").decode()
+        return orjson.dumps({"error": {"message": message, "type": kind, "param": self.param, "code": self.code}})
+
+    def response(self) -> web.Response:
+        response = web.Response(status=self.status, body=self.body(), content_type="application/json")
+        if self.status in (429, 503):
+            response.headers["Retry-After"] = "1"
+        elif self.status == 401:
+            response.headers["WWW-Authenticate"] = "Bearer"
+        return response
+
+
+def invalid(param: str, problem: str, code: str | None = None) -> ApiError:
+    """A 400 whose message starts with the field's name."""
+    return ApiError(400, f"`{param}` {problem}", param, code)
+
+
+def failure(outcome: Outcome, message: str) -> ApiError:
+    """The error for a request that the gateway refused or could not finish."""
+    return ApiError(_STATUSES.get(outcome, 500), message or f"The request ended as {outcome}.", code=outcome.value)
+
+
+def unexpected(error: Exception) -> ApiError:
+    log.error("A request failed in the router", exc_info=error)
+    return ApiError(500, "The router failed on this request. Its log has the cause.")

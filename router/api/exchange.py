@@ -1,0 +1,25 @@
+"""The gateway requests of one HTTP request. However the handler ends, none of them outlives it."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from adapter.roles import Stage
+from router.gateway import Gateway
+from router.request import Outcome, Request
+
+
+@contextmanager
+def submitted(gateway: Gateway, requests: list[Request]) -> Iterator[None]:
+    """Closes what is still running on the way out, with any request that was appended to the list meanwhile."""
+    gateway.submit(tuple(requests))
+    try:
+        yield
+    finally:
+        for request in requests:
+            gateway.close(request, Outcome.CANCELLED)
+
+
+def route_header(requests: Iterable[Request]) -> dict[str, str]:
+    """The route of the first request that has one."""
+    route = next((request.route for request in requests if request.route), None)
+    return {"x-baton-route": ",".join(f"{stage}={route[stage]}" for stage in Stage if stage in route)} if route else {}

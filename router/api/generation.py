@@ -1,0 +1,191 @@
+"""Runs the choices of a text request, and answers with a stream or with one reply."""
+
+import asyncio
+from dataclasses import dataclass, field
+from functools import partial
+
+import orjson
+from aiohttp import web
+
+from adapter.results import PromptScores, Result, Score, Token
+from adapter.work import TextWork
+from router.api.backend import BACKEND
+from router.api.body import json_reply
+from router.api.choice import Choice
+from router.api.detokenizer import Detokenizer
+from router.api.errors import failure
+from router.api.exchange import route_header, submitted
+from router.api.sse import EventStream
+from router.api.stops import StopScanner
+from router.api.text_body import TextBody
+from router.api.vocabulary import Vocabulary
+from router.api.writer import Envelope, Json, Step, Writer, usage
+from router.request import End, Model, Outcome, Request
+
+_INLINE_ENTRIES = 2048  # tokens and logprobs that are quicker to write than to hand to a thread
+
+
+@dataclass(slots=True)
+class Strand:
+    """One choice, from its work to its writer."""
+
+    work: TextWork
+    choice: Choice
+    writer: Writer
+    request: Request = field(init=False)
+    steps: list[Step] = field(default_factory=list)  # these two are kept only for a whole reply
+    scores: list[Score] | None = None
+    ended: bool = False
+
+
+def make_strands(
+    body: TextBody,
+    works: list[TextWork],
+    writers: list[Writer],
+    vocabulary: Vocabulary,
+    *,
+    hidden: frozenset[int],
+    fresh: bool,
+) -> list[Strand]:
+    strings, keep = body.stop_strings(), body.include_stop_str_in_output
+    strands = []
+    for work, writer in zip(works, writers, strict=True):
+        scanner = StopScanner(strings, keep=keep) if strings else None
+        strands.append(Strand(work, Choice(work, Detokenizer(vocabulary, hidden, fresh=fresh), scanner, keep), writer))
+    return strands
+
+
+Item = tuple[Strand, Step | PromptScores | End] | Exception
+
+
+class Generation:
+    def __init__(
+        self, http: web.Request, model: Model, body: TextBody, envelope: Envelope, strands: list[Strand]
+    ) -> None:
+        self._backend = http.app[BACKEND]
+        self._body = body
+        self._envelope = envelope
+        self._strands = strands
+        self._mute = body.output_limit()[1] == 0
+        self._running = len(strands)
+        for place, strand in enumerate(strands):
+            deliver = partial(self._deliver, strand)
+            strand.request = Request(f"{envelope.id}-{place}", model, strand.work, deliver, body.priority)
+        self._requests = [strand.request for strand in strands]
+        self._stream = EventStream[Item](http, self._requests, self._backend.keep_alive) if body.stream else None
+        self._over: asyncio.Queue[Exception | None] = asyncio.Queue()  # tells a whole reply how it went
+
+    async def respond(self) -> web.StreamResponse:
+        if self._stream is not None:
+            return await self._stream.serve(partial(self._send_events, self._stream))
+        with submitted(self._backend.gateway, self._requests):
+            if error := await self._over.get():
+                raise error
+        lane = self._backend.small if (entries := self._entries()) < 32 * _INLINE_ENTRIES else self._backend.large
+        reply = self._whole() if entries < _INLINE_ENTRIES else await lane.run(self._whole)
+        return json_reply(reply, route_header(self._requests))
+
+    def _deliver(self, strand: Strand, result: Result | End) -> None:
+        """The path of every token. Text is made here, so that a stop string ends the work even if nobody reads."""
+        choice, stream = strand.choice, self._stream
+        try:
+            if type(result) is not Token:
+                self._deliver_other(strand, result)
+            elif choice.finish is None and not self._mute:
+                text = choice.advance(result.id)
+                if stream is not None and stream.writable():
+                    if event := strand.writer.chunk(result, text, choice.finish, choice.stop_reason):
+                        stream.write(event)
+                else:
+                    self._record(strand, Step(result, text, choice.finish, choice.stop_reason))
+                if type(choice.stop_reason) is str:
+                    asyncio.get_running_loop().call_soon(self._stop, strand)  # the gateway is in the middle of a call
+        except Exception as error:  # the gateway must not see it, so the handler reports it
+            self._fail(error)
+
+    def _deliver_other(self, strand: Strand, result: Result | End) -> None:
+        if isinstance(result, PromptScores):
+            if self._stream is None:
+                strand.scores = result.scores
+            else:
+                self._stream.put((strand, result))
+        elif isinstance(result, End):
+            if strand.choice.finish is None:
+                if result.outcome not in (Outcome.STOP, Outcome.LENGTH):
+                    raise failure(result.outcome, result.message)
+                text = strand.choice.end("length" if self._mute else result.outcome.value)
+                self._record(strand, Step(None, text, strand.choice.finish))
+            self._end(strand)
+
+    def _record(self, strand: Strand, step: Step) -> None:
+        if self._stream is None:
+            strand.steps.append(step)
+        else:
+            self._stream.put((strand, step))
+
+    def _stop(self, strand: Strand) -> None:
+        self._backend.gateway.close(strand.request, Outcome.STOP)
+        self._end(strand)
+
+    def _end(self, strand: Strand) -> None:
+        if strand.ended:
+            return
+        strand.ended = True
+        self._running -= 1
+        if self._running:
+            return
+        if self._stream is None:
+            self._over.put_nowait(None)
+        else:
+            self._stream.put((strand, End(Outcome.STOP)))
+
+    def _fail(self, error: Exception) -> None:
+        if self._stream is None:
+            self._over.put_nowait(error)
+        else:
+            self._stream.put(error)
+            # The handler may be stuck behind a slow reader, while the other choices run on for nothing.
+            for request in self._requests:
+                asyncio.get_running_loop().call_soon(self._backend.gateway.close, request, Outcome.CANCELLED)
+
+    async def _send_events(self, stream: EventStream[Item]) -> None:
+        with submitted(self._backend.gateway, self._requests):
+            while True:
+                item = await stream.next()
+                if isinstance(item, Exception):
+                    raise item
+                strand, news = item
+                if isinstance(news, End):
+                    break
+                if isinstance(news, PromptScores):
+                    await stream.send(await self._backend.large.run(_echo_chunk, strand.writer, news.scores))
+                else:
+                    await stream.send(strand.writer.chunk(*news))
+        last = self._envelope.event([], self._usage()) if self._envelope.final_usage else b""
+        await stream.send(last + b"data: [DONE]\n\n")
+
+    def _usage(self) -> Json:
+        firsts = self._strands[:: self._body.n]  # a prompt counts once, however many choices it has
+        groups = (self._requests[start : start + self._body.n] for start in range(0, len(self._requests), self._body.n))
+        # Later choices hit the blocks that the first one computed, which saved this request nothing.
+        cached = sum(min(request.cached_tokens for request in group) for group in groups)
+        completion = sum(strand.choice.count for strand in self._strands)
+        return usage(sum(len(strand.work.prompt) for strand in firsts), completion, cached)
+
+    def _entries(self) -> int:
+        each = 1 + (self._strands[0].work.sampling.logprobs or 0)
+        return each * sum(len(strand.steps) + len(strand.scores or ()) for strand in self._strands)
+
+    def _whole(self) -> bytes:
+        choices = []
+        for strand in self._strands:
+            if strand.scores is not None:
+                strand.writer.echo(strand.scores)
+            # One call of orjson for a whole batch would hold the GIL for too long.
+            choices.append(orjson.Fragment(orjson.dumps(strand.writer.whole(strand.steps))))
+        return orjson.dumps({**self._envelope.fields, "choices": choices, "usage": self._usage()})
+
+
+def _echo_chunk(writer: Writer, scores: list[Score]) -> bytes:
+    writer.echo(scores)
+    return writer.chunk(None, "", None, None)

@@ -1,0 +1,34 @@
+"""The most that one HTTP request may bring. docs/api.md lists them."""
+
+MIB = 2**20
+
+BODY_BYTES = 16 * MIB
+NESTING = 64
+# A JSON parser holds the GIL until it is done, and its time goes by these counts rather than by bytes.
+BODY_COMMAS = 2_000_000
+BODY_BRACKETS = 200_000
+
+CHOICES = 128  # `n`
+SEQUENCES = 2048  # prompts times `n`, or inputs to embed
+PROMPT_TOKENS = 4_000_000  # of all those sequences together
+MESSAGES = 16_384
+STOP_STRINGS = 64
+STOP_LENGTH = 1024
+STOP_TOKENS = 1024
+BIASED_TOKENS = 16_384
+TOP_LOGPROBS = 20
+SALT_LENGTH = 1024
+TOOLS = 512
+GRAMMAR_BYTES = 1 * MIB
+SCHEMA_DEPTH = 1500  # the depths of its distinct $refs, added up
+TOKENIZE_TOKENS = 1_000_000  # for /tokenize and /detokenize, which may exceed the context
+
+IMAGES = 10  # `n`
+PREVIEWS = 3
+IMAGE_PROMPT_LENGTH = 32_000
+IMAGE_SIDE = 4096
+IMAGE_PIXELS = 2048 * 2048
+STEPS = 1000
+UPLOAD_BYTES = 64 * MIB
+UPLOAD_PIXELS = 64_000_000
+FORM_PARTS = 64

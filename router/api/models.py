@@ -1,0 +1,34 @@
+"""/v1/models."""
+
+import time
+
+from aiohttp import web
+
+from adapter.card import TextCard
+from router.api.backend import BACKEND
+from router.api.body import json_reply
+from router.request import Model
+
+_STARTED = int(time.time())
+
+
+async def list_all(request: web.Request) -> web.Response:
+    models = request.app[BACKEND].gateway.models()
+    return json_reply({"object": "list", "data": [_describe(models[name]) for name in sorted(models)]})
+
+
+async def retrieve(request: web.Request) -> web.Response:
+    return json_reply(_describe(request.app[BACKEND].named(request.match_info["name"])))
+
+
+def _describe(model: Model) -> dict[str, object]:
+    text = isinstance(model.card, TextCard)
+    return {
+        "id": model.name,
+        "object": "model",
+        "created": _STARTED,
+        "owned_by": "baton",
+        "root": model.name,
+        "kind": "text" if text else "image",
+        "max_model_len": model.max_tokens if text else None,
+    }

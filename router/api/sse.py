@@ -1,0 +1,96 @@
+"""A stream of server-sent events."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from time import monotonic
+from typing import Generic, TypeVar
+
+from aiohttp import HttpVersion11, web
+
+from router.api.errors import ApiError, unexpected
+from router.api.exchange import route_header
+from router.request import Request
+
+T = TypeVar("T")
+
+_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_BUFFER_BYTES = 32 * 1024
+_TURN = 64  # items of a backlog that one stream takes before the others get a turn
+
+
+class EventStream(Generic[T]):
+    """The handler takes items with `next`, and sends their events. While it has caught up, `write` goes around it.
+
+    Items wait unrendered, so a reader that stalls costs only its items. The headers go out with the first event or
+    comment, and until then a failure can still be an HTTP status.
+    """
+
+    def __init__(self, http: web.Request, requests: Sequence[Request], keep_alive: float) -> None:
+        self._http = http
+        self._requests = requests
+        self._keep_alive = keep_alive
+        self._response = web.StreamResponse(headers=_HEADERS)
+        self._items: asyncio.Queue[T] = asyncio.Queue()
+        self._taken = 0
+        self._last_write = monotonic()
+        self._direct: asyncio.Transport | None = None  # set only while the handler waits, with nothing to do
+
+    def put(self, item: T) -> None:
+        self._direct = None
+        self._items.put_nowait(item)
+
+    def writable(self) -> bool:
+        transport = self._direct
+        return (
+            transport is not None and transport.get_write_buffer_size() < _BUFFER_BYTES and not transport.is_closing()
+        )
+
+    def write(self, event: bytes) -> None:
+        """Sends without waking the handler, which would cost more than all else that a token takes."""
+        assert self._direct is not None
+        self._direct.write(b"%x\r\n%b\r\n" % (len(event), event))
+        self._last_write = monotonic()
+
+    async def next(self) -> T:
+        self._taken += 1
+        if self._taken % _TURN == 0:
+            await asyncio.sleep(0)
+        while self._items.empty():
+            patience = self._last_write + self._keep_alive - monotonic()
+            if patience <= 0:
+                await self.send(b": keep-alive\n\n")
+                continue
+            # `write` frames chunks, which HTTP/1.0 does not have.
+            if self._response.prepared and self._http.version >= HttpVersion11:
+                self._direct = self._http.transport
+            try:
+                async with asyncio.timeout(patience):
+                    return await self._items.get()
+            except TimeoutError:
+                continue
+            finally:
+                self._direct = None
+        return self._items.get_nowait()
+
+    async def send(self, event: bytes) -> None:
+        """An empty event sends only the headers."""
+        if not self._response.prepared:
+            self._response.headers.update(route_header(self._requests))
+            await self._response.prepare(self._http)
+        if event:
+            await self._response.write(event)
+            self._last_write = monotonic()
+
+    async def serve(self, produce: Callable[[], Awaitable[None]]) -> web.StreamResponse:
+        """Runs the function that sends the events. Once the headers are out, its failure is the last event."""
+        try:
+            await produce()
+        except ConnectionError:
+            pass  # the client has left
+        except Exception as error:
+            if not self._response.prepared:
+                raise
+            reported = error if isinstance(error, ApiError) else unexpected(error)
+            if (transport := self._http.transport) and not transport.is_closing():
+                await self._response.write(b"data: %b\n\n" % reported.body())
+        return self._response

@@ -1,0 +1,110 @@
+"""What the two text routes' replies have in common."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import orjson
+
+from adapter.results import Score, Token
+from router.api.text_body import StreamOptions, TextBody
+
+Json = dict[str, Any]
+
+
+class Step(NamedTuple):
+    """A token, with the text that it lets out."""
+
+    token: Token | None  # None if the choice ended without one
+    text: str
+    finish: str | None = None
+    stop_reason: str | int | None = None
+
+
+def usage(prompt: int, completion: int, cached: int | None = None) -> Json:
+    counts: Json = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+    return counts if cached is None else counts | {"prompt_tokens_details": {"cached_tokens": cached}}
+
+
+def finite(logprob: float) -> float:
+    """JSON has no minus infinity. This is OpenAI's stand-in."""
+    return logprob if logprob > -9999.0 else -9999.0
+
+
+class Envelope:
+    """The fields around the choices."""
+
+    def __init__(self, prefix: str, kind: str, model: str, body: TextBody) -> None:
+        self.id = f"{prefix}-{secrets.token_hex(12)}"
+        self.fields: Json = {"id": self.id, "object": kind, "created": int(time.time()), "model": model}
+        options = (body.stream and body.stream_options) or StreamOptions()
+        self.running_usage = bool(options.continuous_usage_stats)
+        self.final_usage = bool(options.include_usage) or self.running_usage
+        self.token_ids = body.return_token_ids
+
+    def event(self, choices: list[Json], counts: Json | None = None) -> bytes:
+        tail = {"usage": counts} if self.final_usage else {}
+        return b"data: %b\n\n" % orjson.dumps({**self.fields, "choices": choices, **tail})
+
+
+class Writer(ABC):
+    """Writes one choice: as a chunk for each step, or whole."""
+
+    def __init__(self, envelope: Envelope, index: int, prompt: list[int], *, scored: bool) -> None:
+        self._envelope = envelope
+        self._index = index
+        self._prompt = prompt
+        self._detailed = scored or envelope.token_ids  # then even a token without text has something to report
+        self._count = 0
+        self._opened = False
+        self._frame: tuple[bytes, bytes] | None = None
+
+    @abstractmethod
+    def _fields(self, steps: Sequence[Step], *, streamed: bool) -> Json | None:
+        """The route's own fields of a choice, or None if these steps show nothing."""
+
+    @abstractmethod
+    def _plain(self, text: str) -> Json | None:
+        """What `_fields` gives for nothing but text, or None if the text must be parsed."""
+
+    def echo(self, scores: list[Score]) -> None:
+        """Takes the prompt's scores, which come before any step, and only if the work asked for them."""
+        raise TypeError(f"{type(self).__name__} can't echo a prompt")
+
+    def chunk(self, token: Token | None, text: str, finish: str | None, stop_reason: str | int | None) -> bytes:
+        """The event for one step, which is empty if there is nothing to say."""
+        self._count += token is not None
+        frame = self._frame
+        if frame is not None and finish is None:
+            return frame[0] + orjson.dumps(text) + frame[1] if text else b""
+        choice = self._choice([Step(token, text, finish, stop_reason)], streamed=True)
+        if choice is None:
+            return b""
+        envelope = self._envelope
+        if envelope.running_usage:
+            return envelope.event([choice], usage(len(self._prompt), self._count))
+        if not self._detailed and (plain := self._plain("\0")):
+            template = envelope.event([{"index": self._index, **plain, "finish_reason": None}])
+            before, _, after = template.rpartition(orjson.dumps("\0"))
+            self._frame = before, after
+        return envelope.event([choice])
+
+    def whole(self, steps: Sequence[Step]) -> Json | None:
+        return self._choice(steps, streamed=False)
+
+    def _choice(self, steps: Sequence[Step], *, streamed: bool) -> Json | None:
+        fields = self._fields(steps, streamed=streamed)
+        if fields is None:
+            return None
+        last = steps[-1]
+        choice = {"index": self._index, "finish_reason": last.finish, **fields}
+        if last.finish:
+            choice["stop_reason"] = last.stop_reason
+        if self._envelope.token_ids:
+            choice["token_ids"] = [step.token.id for step in steps if step.token]
+            if not self._opened:
+                choice["prompt_token_ids"] = self._prompt
+        self._opened = True
+        return choice
