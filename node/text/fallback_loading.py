@@ -11,6 +11,7 @@ from node.settings import ModelSettings, StartupError
 from node.text.folder import Json, read_json, without_marks
 
 _LENGTH_KEYS = "max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length"
+_STATE_KEYS = "state_size", "mamba_d_state", "lru_width", "rescale_every"
 _BUFFERS = ".inv_freq", ".masked_bias", ".attn.bias", ".attention.bias"  # constants that old checkpoints saved
 
 
@@ -82,6 +83,8 @@ def _unusual_layers(config: Any) -> str | None:
         return "it uses chunked attention"
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         return f"it is a state-space or hybrid model, with {' and '.join(sorted(others))} layers"
+    if any(hasattr(config, key) for key in _STATE_KEYS):
+        return "it is a state-space or hybrid model"
     return None
 
 
@@ -89,8 +92,6 @@ def _unusual_class(config: Any) -> str | None:
     causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
     if causal is None:
         return "it is not a causal language model"
-    if getattr(transformers, causal)._is_stateful:
-        return "it is a state-space or hybrid model"
     known = causal, modeling_auto.MODEL_MAPPING_NAMES.get(config.model_type)
     for name in config.architectures or ():
         if name.lower() not in [str(known_name).lower() for known_name in known]:

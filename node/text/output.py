@@ -20,6 +20,7 @@ class Output:
         self.work = work
         self.tokens = list(work.output)
         self.grammar: Grammar | None = None
+        self._vocab_size = vocab_size
         self._parsed = 0  # how many of the tokens the grammar has seen
         self._counts = Counter(work.output)
         self._seen: Tensor | None = None  # the tokens of prompt and output, for the repetition penalty
@@ -30,6 +31,14 @@ class Output:
         self._counts[token] += 1
         if self._seen is not None and self._counts[token] == 1:
             self._seen = torch.cat([self._seen, self._seen.new_tensor([token])])
+
+    def catch_up(self, work: TextWork) -> None:
+        """Takes on a later copy of the work. A decode leg may be prepared before prefill has sent its first token."""
+        if work is not self.work:
+            _check(work, self._vocab_size)
+            self.work = work
+            for token in work.output[len(self.tokens) :]:
+                self.append(token)
 
     def rewind(self, length: int) -> None:
         """Drops tokens that were sampled ahead and never used, as when the leg was preempted."""

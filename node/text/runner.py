@@ -95,8 +95,9 @@ class TextRunner:
             stray = next(token for token in row.tokens if not 0 <= token < card.vocab_size)
             raise ValueError(f"The input holds token {stray}, but this model's run from 0 to {card.vocab_size - 1}.")
 
-        output = self._outputs.get(row.leg)
-        if output is None and row.tokens:
+        if (output := self._outputs.get(row.leg)) is not None:
+            output.catch_up(work)
+        elif row.tokens:
             self.prepare(row.leg, work)
             output = self._outputs.get(row.leg)
         # The position says how long the output is. A row planned ahead of one that failed finds it too short.
