@@ -4,8 +4,32 @@ import torch
 
 from node import settings
 from node.kernels.interface import Kernels
+from node.kernels.library import Level, Library, Unavailable
+from node.kernels.native import NativeKernels
 from node.kernels.twins import TorchKernels
 
 
 def choose_kernels(wish: settings.Kernels, device: str | torch.device, dtype: torch.dtype) -> Kernels:
-    return TorchKernels(torch.device(device), dtype, "asked for" if wish == "torch" else "no native kernels")
+    """`auto` takes the fastest that works here. Any other wish is met, or refused."""
+    device = torch.device(device)
+    if wish == "torch":
+        return TorchKernels(device, dtype, "asked for")
+    try:
+        if device.type != "cpu":
+            raise Unavailable(f"the native kernels are for CPUs, not {device.type}")
+        library = Library()
+        return NativeKernels(library, _level(wish, library.level, dtype), dtype)
+    except Unavailable as why:
+        if wish != "auto":
+            raise settings.StartupError(f"Can't use the {wish} kernels: {why}. Set kernels to auto.") from None
+        return TorchKernels(device, dtype, str(why))
+
+
+def _level(wish: settings.Kernels, best: Level, dtype: torch.dtype) -> Level:
+    least = Level.AVX512 if wish == "avx512" else Level.AVX2
+    if best < least:
+        raise Unavailable(f"this CPU lacks {least.name}")
+    if wish == "avx2":
+        return Level.AVX2
+    # The dot product instruction rounds activations to bfloat16, which only a bfloat16 model allows.
+    return best if dtype == torch.bfloat16 else min(best, Level.AVX512)

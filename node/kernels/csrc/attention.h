@@ -1,0 +1,172 @@
+/* Causal attention over the cache's pages, in place.
+ *
+ * The query heads that share a KV head are laid out as lines, token after token. A task takes a band of lines through
+ * two products, with the keys and then the values, so prefill and decode are the same code. */
+#pragma once
+#include "pages.h"
+#include "pool.h"
+
+typedef struct {
+    const Op *op;
+    const Paging *paging;
+    int sharing;     /* query heads for each KV head */
+    int *first_task; /* of each row, and then the count of all */
+} Attention;
+
+/* Which row a task belongs to. Makes `task` relative to that row, and gives its tasks for each KV head. */
+INLINE const Span *find_span(const Attention *job, int *task, int *per_head) {
+    int low = 0, high = job->paging->rows;
+    while (high - low > 1) {
+        int middle = (low + high) / 2;
+        if (job->first_task[middle] <= *task) low = middle;
+        else high = middle;
+    }
+    *task -= job->first_task[low];
+    *per_head = (job->first_task[low + 1] - job->first_task[low]) / job->paging->kv_heads;
+    return &job->paging->spans[low];
+}
+
+/* One task for each tile, because neighbouring tokens share words. */
+FUNCTION static void write_tile(const void *context, int task, char *scratch) {
+    const Attention *job = context;
+    const Op *op = job->op;
+    const Paging *paging = job->paging;
+    int per_head, dim = paging->head_dim, width = head_chunks(paging) * TILE;
+    const Span *span = find_span(job, &task, &per_head);
+    int kv_head = task / per_head, tile = span->start / TILE + task % per_head;
+    char *keys = find_tile(paging, span, op->layer, kv_head, tile);
+    float *head = (float *)scratch;
+    for (int at = MAX(tile * TILE, span->start); at < MIN((tile + 1) * TILE, span->start + span->length); at++) {
+        int token = span->first + at - span->start;
+        read_head(row_of(op->key, token) + kv_head * dim, op->key_norm, turns_of(op, token), dim, head);
+        write_key(paging->format, keys, at % TILE, head, width);
+        read_head(row_of(op->value, token) + kv_head * dim, (Norm){0}, NULL, dim, head);
+        write_value(paging->format, keys + tile_bytes(paging), at % TILE, head, width);
+    }
+}
+
+/* One line's softmax over slots `from` to `to` - 1 of [tile][line][16], not yet divided by the sum that it returns. */
+INLINE float weigh(int format, float *scores, char *weights, int line, int lines, int tiles, int from, int to,
+                   float scale) {
+    size_t stride = lines * TILE, begin = line * TILE, end = tiles * stride;
+    for (int at = 0; at < from; at++) scores[begin + at / TILE * stride + at % TILE] = -INFINITY;
+    for (int at = to; at < tiles * TILE; at++) scores[begin + at / TILE * stride + at % TILE] = -INFINITY;
+    vec most = splat(-INFINITY), sum = {0};
+    for (size_t at = begin; at < end; at += stride)
+        most = greater(most, greater(load(scores + at), load(scores + at + TILE - LANES)));
+    float peak = lane_max(most);
+    for (size_t at = begin; at < end; at += stride)
+        UNROLL for (int i = 0; i < TILE; i += LANES) {
+            vec weight = exponential((load(scores + at + i) - peak) * scale);
+            store_left(format, weights, at + i, weight);
+            sum += weight;
+        }
+    return lane_sum(sum);
+}
+
+typedef struct {
+    float *head, *scores;
+    char *queries, *weights, *last_values;
+    const char **tiles;
+    size_t bytes;
+} Workspace;
+
+INLINE Workspace lay_out(char *scratch, const Paging *paging, int lines, int tiles) {
+    size_t head = head_chunks(paging) * TILE * sizeof(float), scores = (tiles + 1) * lines * TILE * sizeof(float);
+    size_t at_queries = head, at_values = at_queries + lines * head, at_scores = at_values + tile_bytes(paging);
+    /* Float32 weights replace their scores. Narrower ones would land on another line's. */
+    size_t at_weights = at_scores + (left_bytes(paging->format) == 4 ? 0 : scores), at_tiles = at_weights + scores;
+    size_t bytes = at_tiles + (tiles + 3) * sizeof(char *);
+    if (!scratch) return (Workspace){.bytes = bytes};
+    return (Workspace){(float *)scratch,     (float *)(scratch + at_scores),      scratch + at_queries, scratch + at_weights,
+                       scratch + at_values, (const char **)(scratch + at_tiles), bytes};
+}
+
+INLINE int first_visible(const Op *op, int position) { return op->window ? MAX(position + 1 - op->window, 0) : 0; }
+
+FUNCTION static void attend_band(const void *context, int task, char *scratch) {
+    const Attention *job = context;
+    const Op *op = job->op;
+    const Paging *paging = job->paging;
+    int per_head, sharing = job->sharing, format = paging->format, dim = paging->head_dim, chunks = head_chunks(paging);
+    const Span *span = find_span(job, &task, &per_head);
+    int kv_head = task / per_head, band = task % per_head, first = band_start(span->length * sharing, band);
+    int lines = band_start(span->length * sharing, band + 1) - first;
+    int first_tile = first_visible(op, span->start + first / sharing) / TILE;
+    int seen = span->start + (first + lines - 1) / sharing + 1 - first_tile * TILE, tiles = CEIL_DIV(seen, TILE);
+    ptrdiff_t chunk = chunk_bytes(format), to_values = tile_bytes(paging);
+    Workspace space = lay_out(scratch, paging, lines, tiles);
+
+    /* The last tile is repeated, so that they can be taken two at a time and looked ahead to. */
+    for (int i = 0; i < tiles + 3; i++)
+        space.tiles[i] = find_tile(paging, span, op->layer, kv_head, first_tile + MIN(i, tiles - 1));
+    for (int line = 0; line < lines; line++) {
+        int token = span->first + (first + line) / sharing, head = kv_head * sharing + (first + line) % sharing;
+        read_head(row_of(op->x, token) + head * dim, op->norm, turns_of(op, token), dim, space.head);
+        pack_left(format, space.queries, line, lines, space.head, chunks);
+    }
+
+    Product scoring = {.left = space.queries, .chunks = chunks, .stride = chunk, .pace = chunk / (TILE / 2)};
+    for (int i = 0; i < tiles; i += 2) {
+        if (band == 0) /* later bands find the values in cache */
+            for (int panel = 0; panel < 2; panel++)
+                for (int at = 0; at < to_values; at += 64) __builtin_prefetch(space.tiles[i + panel] + to_values + at, 0, 2);
+        scoring.right = space.tiles[i];
+        scoring.offset[1] = space.tiles[i + 1] - space.tiles[i];
+        scoring.ahead[0] = space.tiles[i + 2];
+        scoring.ahead[1] = space.tiles[i + 3];
+        scoring.out = space.scores + (size_t)i * lines * TILE;
+        multiply(&scoring, format, lines);
+    }
+
+    float shares[MAX_ROWS];
+    for (int line = 0; line < lines; line++) {
+        int position = span->start + (first + line) / sharing;
+        int from = first_visible(op, position) - first_tile * TILE, to = position + 1 - first_tile * TILE;
+        shares[line] = 1 / weigh(format, space.scores, space.weights, line, lines, tiles, from, to, op->scale);
+    }
+
+    for (int i = 0; i < tiles; i++) space.tiles[i] += to_values;
+    int used = span->start + span->length - (first_tile + tiles - 1) * TILE;
+    if (used < TILE) {
+        copy_used_values(format, space.tiles[tiles - 1], chunks, used, space.last_values);
+        space.tiles[tiles - 1] = space.last_values;
+    }
+    _Alignas(64) float sums[2 * MAX_ROWS * TILE];
+    Product mixing = {.left = space.weights, .chunks = tiles, .table = space.tiles, .ahead = {scratch, scratch}, .out = sums};
+    for (int panel = 0; panel < chunks; panel += 2) {
+        mixing.offset[0] = panel * chunk;
+        mixing.offset[1] = MIN(panel + 1, chunks - 1) * chunk;
+        multiply(&mixing, format, lines);
+        int width = MIN(2 * TILE, dim - panel * TILE);
+        for (int line = 0; line < lines; line++) {
+            int token = span->first + (first + line) / sharing, head = kv_head * sharing + (first + line) % sharing;
+            float *out = row_of(op->out, token) + head * dim + panel * TILE;
+            for (int i = 0; i < width; i += LANES) {
+                vec y = load(sums + (i / TILE * lines + line) * TILE + i % TILE) * shares[line];
+                if (width - i >= LANES) store(out + i, y);
+                else for (int lane = 0; lane < width - i; lane++) out[i + lane] = y[lane];
+            }
+        }
+    }
+}
+
+FUNCTION static int attend(const Op *op, const Paging *paging) {
+    int rows = paging->rows, longest = 0;
+    Attention job = {op, paging, op->heads / paging->kv_heads, (int *)pool_shared((rows + 1) * sizeof(int))};
+    if (!job.first_task) return -1;
+    job.first_task[0] = 0;
+    for (int row = 0; row < rows; row++) {
+        const Span *span = &paging->spans[row];
+        int tiles = CEIL_DIV(span->start + span->length, TILE);
+        job.first_task[row + 1] = job.first_task[row] + paging->kv_heads * (tiles - span->start / TILE);
+        longest = MAX(longest, tiles);
+    }
+    if (pool_reserve(lay_out(NULL, paging, MAX_ROWS, longest).bytes)) return -1;
+    pool_run(write_tile, &job, job.first_task[rows]);
+
+    for (int row = 0; row < rows; row++)
+        job.first_task[row + 1] = job.first_task[row] + paging->kv_heads * band_count(paging->spans[row].length * job.sharing);
+    pool_run(attend_band, &job, job.first_task[rows]);
+    return 0;
+}

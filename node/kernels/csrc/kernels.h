@@ -1,0 +1,32 @@
+/* All the kernels, compiled once for each instruction set. The including file defines:
+ *   RUN             the entry point's name
+ *   TARGET          the instructions that the compiler may use
+ *   LANES           floats in a vector
+ *   MAX_ROWS        the most rows whose sums fit in registers
+ *   TWO_PANEL_ROWS  the most rows whose sums fit for two panels at once
+ *   DOT             whether bfloat16 products use the dot product instruction
+ *
+ * Every sum runs in an order that depends only on its own token. So a token's results have the same bits however it
+ * is batched or chunked, and on any number of threads. */
+#include "attention.h"
+#include "linear.h"
+
+FUNCTION static void normalize_token(const void *job, int token, char *scratch) {
+    const Op *op = job;
+    normalize(row_of(op->x, token), op->norm, op->width, row_of(op->out, token));
+}
+
+FUNCTION int RUN(const Op *op, const Paging *paging) {
+    switch (op->kind) {
+    case EMBED:
+        pool_run(embed_token, op, op->tokens);
+        return 0;
+    case NORMALIZE:
+        pool_run(normalize_token, op, op->tokens);
+        return 0;
+    case LINEAR:
+        return linear(op);
+    default:
+        return attend(op, paging);
+    }
+}

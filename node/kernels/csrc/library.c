@@ -1,0 +1,38 @@
+/* The library's entry points. Python calls them through ctypes, which releases the GIL. */
+#include <cpuid.h>
+#include <pthread.h>
+
+#include "ops.h"
+#include "pool.h"
+
+#define EXPORT __attribute__((visibility("default")))
+
+enum level { NONE, AVX2, AVX512, AVX512_BF16 };
+
+/* The best instruction set that both the CPU and the operating system support. */
+EXPORT int baton_level(void) {
+    unsigned a, b, c, d;
+    __builtin_cpu_init();
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return NONE;
+    if (!__get_cpuid(1, &a, &b, &c, &d) || !(c & bit_F16C)) return NONE;
+    if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
+        !__builtin_cpu_supports("avx512dq") || !__builtin_cpu_supports("avx512vl"))
+        return AVX2;
+    return __builtin_cpu_supports("avx512bf16") ? AVX512_BF16 : AVX512;
+}
+
+/* Lets Python notice a library that was built from other sources than its own. */
+EXPORT size_t baton_struct_bytes(void) { return sizeof(Op) + sizeof(Paging); }
+
+/* Run the ops in order. Returns 0, or -1 if memory ran out. */
+EXPORT int baton_run(int level, int threads, const Op *ops, int count, const Paging *paging) {
+    static pthread_mutex_t one_caller = PTHREAD_MUTEX_INITIALIZER;
+    int (*run)(const Op *, const Paging *) = level == AVX2 ? run_avx2 : level == AVX512 ? run_avx512 : run_avx512_bf16;
+    int status = 0;
+    pthread_mutex_lock(&one_caller);
+    pool_resize(threads);
+    for (int i = 0; i < count && !status; i++)
+        if (ops[i].tokens) status = run(&ops[i], paging);
+    pthread_mutex_unlock(&one_caller);
+    return status;
+}

@@ -1,0 +1,61 @@
+/* What Python and the kernels agree on. `library.py` mirrors these structs field by field. */
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+
+enum { TILE = 16 }; /* columns of a panel, values in a chunk, and tokens in a tile of the cache */
+enum format { FLOAT32, FLOAT16, BFLOAT16 };
+enum kind { EMBED, NORMALIZE, LINEAR, ATTEND };
+
+/* Float32 rows, `stride` floats apart. */
+typedef struct {
+    float *data;
+    int64_t stride;
+} Rows;
+
+typedef struct {
+    const float *weight; /* NULL: no norm */
+    double eps;
+} Norm;
+
+/* [group of 2 panels][chunk of 16 inputs][panel][16 inputs x 16 outputs], padded with zeros.
+ * A gated matrix has gates in a group's first panel, and their up projections in the second. */
+typedef struct {
+    const char *data;
+    const float *bias; /* [group][panel][16], or NULL */
+    int64_t format, inputs, outputs, gated;
+} Matrix;
+
+typedef struct {
+    int64_t kind, tokens;
+    Rows x, out;
+    Norm norm; /* of x; in attention, of each query head */
+    /* EMBED, LINEAR */
+    Matrix matrix;
+    int64_t add;
+    const int32_t *ids;
+    /* NORMALIZE */
+    int64_t width;
+    /* ATTEND */
+    Rows key, value, turns;
+    Norm key_norm;
+    int64_t layer, heads, window;
+    double scale;
+} Op;
+
+typedef struct {
+    int32_t first, length, start, table; /* `table` is where its blocks begin in `Paging.tables` */
+} Span;
+
+/* A batch and its cache. Kept apart from the ops, which can then be replayed on another batch. */
+typedef struct {
+    char *pages;
+    const Span *spans;
+    const int32_t *tables;
+    int64_t rows, format, kv_heads, head_dim, block_size, block_bytes;
+} Paging;
+
+/* One for each instruction set. They return 0, or -1 if memory ran out. */
+int run_avx2(const Op *op, const Paging *paging);
+int run_avx512(const Op *op, const Paging *paging);
+int run_avx512_bf16(const Op *op, const Paging *paging);

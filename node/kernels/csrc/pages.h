@@ -1,0 +1,79 @@
+/* Finding and writing the cache's tiles. `cache.py` describes their layout. */
+#pragma once
+#include "product.h"
+
+INLINE int head_chunks(const Paging *paging) { return CEIL_DIV(paging->head_dim, TILE); }
+
+/* Of a tile's keys, and also of its values, which follow them. */
+INLINE size_t tile_bytes(const Paging *paging) { return head_chunks(paging) * chunk_bytes(paging->format); }
+
+INLINE char *find_tile(const Paging *paging, const Span *span, int layer, int kv_head, int tile) {
+    int per_block = paging->block_size / TILE;
+    size_t block = paging->tables[span->table + tile / per_block];
+    size_t within = (layer * paging->kv_heads + kv_head) * per_block + tile % per_block;
+    return paging->pages + block * paging->block_bytes + within * 2 * tile_bytes(paging);
+}
+
+/* A head of queries or keys, normed, rotated and padded to whole chunks. `turns` may be NULL. */
+INLINE void read_head(const float *x, Norm norm, const float *turns, int head_dim, float *out) {
+    normalize(x, norm, head_dim, out);
+    for (int i = head_dim; i % TILE; i++) out[i] = 0;
+    if (!turns) return;
+    int half = head_dim / 2, i = 0;
+    for (; i + LANES <= half; i += LANES) {
+        vec low = load(out + i), high = load(out + half + i), cos = load(turns + i), sin = load(turns + half + i);
+        store(out + i, low * cos - high * sin);
+        store(out + half + i, high * cos + low * sin);
+    }
+    for (; i < half; i++) {
+        float low = out[i], high = out[half + i];
+        out[i] = low * turns[i] - high * turns[half + i];
+        out[half + i] = high * turns[i] + low * turns[half + i];
+    }
+}
+
+INLINE const float *turns_of(const Op *op, int token) { return op->turns.data ? row_of(op->turns, token) : NULL; }
+
+/* A token is one column of its tile's keys. */
+INLINE void write_key(int format, char *tile, int slot, const float *key, int width) {
+    for (int i = 0; i < width; i += LANES) {
+        if (format == BFLOAT16) {
+            halves h = to_bfloat16(load(key + i));
+            UNROLL for (int k = 0; k < LANES; k += 2)
+                ((word *)tile)[(i + k) / 2 * TILE + slot] = h[k] | (uint32_t)h[k + 1] << 16;
+        } else if (format == FLOAT16) {
+            for (int k = i; k < i + LANES; k++) ((uint16_t *)tile)[k * TILE + slot] = _cvtss_sh(key[k], 0);
+        } else {
+            for (int k = i; k < i + LANES; k++) ((float *)tile)[k * TILE + slot] = key[k];
+        }
+    }
+}
+
+/* And it is one step along the summed axis of its tile's values, which have a panel for every 16 channels. */
+INLINE void write_value(int format, char *tile, int slot, const float *value, int width) {
+    for (int i = 0; i < width; i += LANES) {
+        int at = i / TILE * TILE * TILE;
+        if (format == BFLOAT16) {
+            words *pairs = (words *)(tile + 2 * at + 4 * (slot / 2 * TILE + i % TILE));
+            words bits = __builtin_convertvector(to_bfloat16(load(value + i)), words);
+            *pairs = slot % 2 ? (*pairs & 0xffff) | bits << 16 : (*pairs & 0xffff0000u) | bits;
+        } else if (format == FLOAT16) {
+            for (int k = i; k < i + LANES; k++) ((uint16_t *)tile)[at + slot * TILE + k % TILE] = _cvtss_sh(value[k], 0);
+        } else {
+            store((float *)tile + at + slot * TILE + i % TILE, load(value + i));
+        }
+    }
+}
+
+/* Copy a tile's values with zeros in all but its first `used` slots: a stale NaN would survive a weight of zero. */
+INLINE void copy_used_values(int format, const char *tile, int chunks, int used, char *copy) {
+    int chunk = chunk_bytes(format), slot_bytes = chunk / TILE;
+    int kept = (format == BFLOAT16 ? used / 2 * 2 : used) * slot_bytes;
+    for (int i = 0; i < chunks; i++, tile += chunk, copy += chunk) {
+        memcpy(copy, tile, kept);
+        memset(copy + kept, 0, chunk - kept);
+        if (format == BFLOAT16 && used % 2)
+            for (int at = kept; at < kept + 4 * TILE; at += 4 * LANES)
+                *(words *)(copy + at) = *(const words *)(tile + at) & 0xffff;
+    }
+}

@@ -1,0 +1,162 @@
+/* Each thread gets a run of neighbouring tasks, so that it streams through memory, and then steals from the far end
+ * of the others' runs. There is no barrier: a job waits only for tasks that were begun, never for a thread that is
+ * asleep or has lost its core. */
+#include "pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <time.h>
+
+enum {
+    MAX_THREADS = 256,
+    PATIENCE_NS = 400000, /* spans the Python between two steps, yet an idle rank is asleep at once */
+    SPINS = 256,          /* between looks at the clock */
+};
+
+typedef struct {
+    char *data;
+    size_t bytes;
+} Buffer;
+
+typedef struct {
+    _Alignas(64) _Atomic uint64_t run; /* the unclaimed tasks: next in the low half, end in the high half */
+    _Alignas(64) atomic_bool asleep;
+    pthread_mutex_t mutex;
+    pthread_cond_t bell;
+    Buffer scratch;
+} Lane;
+
+static Lane lanes[MAX_THREADS]; /* lane 0 is the caller's */
+static int started;
+static Buffer shared;
+static _Alignas(64) atomic_int active;
+static _Alignas(64) atomic_int unfinished;
+static _Alignas(64) struct {
+    atomic_uint serial;
+    Task *task; /* this and `job` may be read only while holding a task, which keeps the job from ending */
+    const void *job;
+} current;
+
+static int64_t now_ns(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000000LL + time.tv_nsec;
+}
+
+static void wake(Lane *lane) {
+    if (!lane->asleep) return;
+    pthread_mutex_lock(&lane->mutex);
+    lane->asleep = 0;
+    pthread_mutex_unlock(&lane->mutex);
+    pthread_cond_signal(&lane->bell);
+}
+
+static int has_news(int self, unsigned seen) {
+    return self ? current.serial != seen && self < active : unfinished == 0;
+}
+
+/* Spin for a while, then sleep. A worker waits for a new job, and the caller for the end of this one. */
+static void await(int self, unsigned seen) {
+    int64_t deadline = 0;
+    for (;;) {
+        for (int spin = 0; spin < SPINS; spin++) {
+            if (has_news(self, seen)) return;
+            __builtin_ia32_pause();
+        }
+        if (!deadline) deadline = now_ns() + PATIENCE_NS;
+        else if (now_ns() > deadline) break;
+        if (self) sched_yield(); /* it holds no task, so this is the harmless moment to lend out the core */
+    }
+    Lane *lane = &lanes[self];
+    pthread_mutex_lock(&lane->mutex);
+    for (lane->asleep = 1; !has_news(self, seen); lane->asleep = 1) pthread_cond_wait(&lane->bell, &lane->mutex);
+    lane->asleep = 0;
+    pthread_mutex_unlock(&lane->mutex);
+}
+
+static int claim(Lane *lane, int own) {
+    uint64_t run = lane->run;
+    for (;;) {
+        uint32_t next = (uint32_t)run, end = run >> 32;
+        if (next >= end) return -1;
+        if (atomic_compare_exchange_weak(&lane->run, &run, own ? run + 1 : run - (1ULL << 32)))
+            return own ? next : end - 1;
+    }
+}
+
+static void work(int self) {
+    int done = 0, threads = active;
+    for (int turn = 0; turn < threads; turn++)
+        for (int index; (index = claim(&lanes[(self + turn) % threads], turn == 0)) >= 0; done++)
+            current.task(current.job, index, lanes[self].scratch.data);
+    if (done && atomic_fetch_sub(&unfinished, done) == done && self) wake(&lanes[0]);
+}
+
+static void *serve(void *lane) {
+    int self = (Lane *)lane - lanes;
+    for (unsigned seen = 0;;) {
+        await(self, seen);
+        seen = current.serial;
+        work(self);
+    }
+    return NULL;
+}
+
+static int start(Lane *lane) {
+    pthread_mutex_init(&lane->mutex, NULL);
+    pthread_cond_init(&lane->bell, NULL);
+    if (lane == lanes) return 0;
+    sigset_t all, before; /* signals are for Python's threads */
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    pthread_t thread;
+    int failed = pthread_create(&thread, NULL, serve, lane);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (!failed) pthread_detach(thread);
+    return failed;
+}
+
+void pool_resize(int threads) {
+    while (started < threads && started < MAX_THREADS && !start(&lanes[started])) started++;
+    active = threads < started ? threads : started;
+}
+
+static char *grow(Buffer *buffer, size_t bytes) {
+    if (buffer->bytes < bytes) {
+        free(buffer->data);
+        bytes = (bytes + bytes / 2 + 63) / 64 * 64;
+        buffer->data = aligned_alloc(64, bytes);
+        buffer->bytes = buffer->data ? bytes : 0;
+    }
+    return buffer->data;
+}
+
+char *pool_shared(size_t bytes) { return grow(&shared, bytes); }
+
+int pool_reserve(size_t bytes) {
+    /* All that were ever started: a worker that is late for a resize may still take a task. */
+    for (int lane = 0; lane < started; lane++)
+        if (!grow(&lanes[lane].scratch, bytes)) return -1;
+    return 0;
+}
+
+void pool_run(Task *task, const void *job, int count) {
+    uint64_t threads = active < count ? active : count;
+    if (threads <= 1) {
+        for (int index = 0; index < count; index++) task(job, index, lanes[0].scratch.data);
+        return;
+    }
+    current.task = task;
+    current.job = job;
+    unfinished = count;
+    for (uint64_t lane = 0; lane < threads; lane++)
+        lanes[lane].run = lane * count / threads | (lane + 1) * count / threads << 32;
+    current.serial++;
+    for (uint64_t lane = 1; lane < threads; lane++) wake(&lanes[lane]);
+    work(0);
+    await(0, 0);
+}

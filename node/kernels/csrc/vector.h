@@ -1,0 +1,109 @@
+/* The vector layer. It is the compiler's generic vectors but for four instructions, so a test can run the AVX-512
+ * kernels on an AVX2 machine by defining EMULATION as a header that gives those four. */
+#pragma once
+#include <immintrin.h>
+#include <math.h>
+#include <string.h>
+
+#include "ops.h"
+
+#ifdef EMULATION
+#undef TARGET
+#define TARGET "avx2,fma,f16c"
+#endif
+#define FUNCTION __attribute__((target(TARGET)))
+#define INLINE FUNCTION static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+
+typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+typedef uint32_t word __attribute__((may_alias));
+
+#ifdef EMULATION
+#include EMULATION
+#elif LANES == 8
+INLINE vec multiply_add(vec a, vec b, vec sum) { return _mm256_fmadd_ps(a, b, sum); }
+INLINE vec greater(vec a, vec b) { return _mm256_max_ps(a, b); }
+INLINE vec from_float16(halves a) { return _mm256_cvtph_ps((__m128i)a); }
+#else
+INLINE vec multiply_add(vec a, vec b, vec sum) { return _mm512_fmadd_ps(a, b, sum); }
+INLINE vec greater(vec a, vec b) { return _mm512_max_ps(a, b); }
+INLINE vec from_float16(halves a) { return _mm512_cvtph_ps((__m256i)a); }
+#if DOT
+INLINE vec dot_add(words a, words b, vec sum) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+#endif
+#endif
+
+/* `multiply_add` in place and in the order written. Left to itself, the compiler shuffles sums and spills some. */
+INLINE vec accumulate(vec a, vec b, vec sum) {
+#ifdef EMULATION
+    sum = multiply_add(a, b, sum);
+#else
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#endif
+    return sum;
+}
+
+INLINE vec load(const void *from) { return *(const vec *)from; }
+INLINE void store(void *to, vec a) { *(vec *)to = a; }
+INLINE vec splat(float a) { return a - (vec){0}; }
+
+/* The two bfloat16 values in each word. */
+INLINE vec first_of_pair(words a) { return (vec)(a << 16); }
+INLINE vec second_of_pair(words a) { return (vec)(a & 0xffff0000u); }
+
+/* Rounds to the nearest, ties to even. */
+INLINE halves to_bfloat16(vec a) {
+    words bits = (words)a;
+    return __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, halves);
+}
+
+INLINE float lane_sum(vec a) {
+    float sum = 0;
+    UNROLL for (int lane = 0; lane < LANES / 2; lane++) sum += a[lane] + a[lane + LANES / 2];
+    return sum;
+}
+
+INLINE float lane_max(vec a) {
+    float most = a[0];
+    UNROLL for (int lane = 1; lane < LANES; lane++) most = MAX(most, a[lane]);
+    return most;
+}
+
+/* e^x = 2^n e^r with |r| <= ln(2) / 2, by Taylor's series. Exactly zero below -64, which keeps denormals, and the slow
+ * paths that they take, out of later products. */
+INLINE vec exponential(vec x) {
+    const float shifter = 12582912.0f; /* 1.5 * 2^23: adding it leaves the nearest integer in the low bits */
+    ints vanishes = x < -64.0f;
+    x = -greater(splat(-88.0f), -x);
+    vec shifted = multiply_add(x, splat(1.44269504f), splat(shifter)), n = shifted - shifter;
+    vec r = multiply_add(n, splat(-1.42860682e-6f), multiply_add(n, splat(-0.693145751953125f), x));
+    const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+    vec sum = splat(1.0f / 5040);
+    UNROLL for (int i = 0; i < 7; i++) sum = multiply_add(sum, r, splat(terms[i]));
+    return (vec)((ints)(sum * (vec)(((words)shifted + 127) << 23)) & ~vanishes);
+}
+
+INLINE float *row_of(Rows rows, int64_t row) { return rows.data + row * rows.stride; }
+
+/* out = the RMS norm of x, or a plain copy if there is no norm. */
+INLINE void normalize(const float *x, Norm norm, int width, float *out) {
+    int whole = width / LANES * LANES;
+    if (!norm.weight) {
+        for (int i = 0; i < whole; i += LANES) store(out + i, load(x + i));
+        for (int i = whole; i < width; i++) out[i] = x[i];
+        return;
+    }
+    vec squares = {0};
+    for (int i = 0; i < whole; i += LANES) squares = multiply_add(load(x + i), load(x + i), squares);
+    float sum = lane_sum(squares);
+    for (int i = whole; i < width; i++) sum += x[i] * x[i];
+    float scale = 1 / sqrtf(sum / width + (float)norm.eps);
+    for (int i = 0; i < whole; i += LANES) store(out + i, load(x + i) * scale * load(norm.weight + i));
+    for (int i = whole; i < width; i++) out[i] = x[i] * scale * norm.weight[i];
+}

@@ -1,0 +1,59 @@
+"""Lays weights out as the native kernels read them, in memory that huge pages can back."""
+
+import contextlib
+import mmap
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from node.kernels.interface import Matrix
+from node.text.cache import TILE
+
+_HUGE_PAGE = 2 << 20
+_REGION = 256 << 20  # address space only: a page is committed when it is first written
+
+
+class Arena:
+    """Hands out memory back to back, so that prefetching runs on from one matrix into the next.
+
+    A region is unmapped when the last tensor in it dies.
+    """
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def take(self, nbytes: int) -> Tensor:
+        if nbytes > len(self._free):
+            region = mmap.mmap(-1, max(nbytes, _REGION) + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            with contextlib.suppress(AttributeError, OSError):  # not every system has transparent huge pages
+                region.madvise(mmap.MADV_HUGEPAGE)
+            memory = torch.frombuffer(region, dtype=torch.uint8)
+            self._free = memory[-memory.data_ptr() % _HUGE_PAGE :]
+        taken, self._free = self._free[:nbytes], self._free[nbytes:]
+        return taken
+
+
+def pack_matrix(weight: Tensor, bias: Tensor | None, gated: bool, arena: Arena) -> Matrix:
+    """See `Matrix` in csrc/ops.h for the layout."""
+    rows, inputs = weight.shape
+    panels = _panels(_padded(weight, 1, TILE), gated)
+    # A pair of bfloat16 moves as one word.
+    words = panels.view(torch.int32) if weight.dtype == torch.bfloat16 else panels
+    chunks = words.unflatten(3, (panels.shape[3] // TILE, -1)).permute(0, 3, 1, 4, 2)
+    data = arena.take(panels.nbytes)
+    data.view(words.dtype).view(chunks.shape).copy_(chunks)
+    bias = None if bias is None else _panels(bias.float()[:, None], gated).contiguous()
+    return Matrix(data.view(weight.dtype), bias, inputs, rows // 2 if gated else rows, gated)
+
+
+def _panels(weight: Tensor, gated: bool) -> Tensor:
+    """[outputs, inputs] as [group, panel, output, inputs]."""
+    if gated:
+        return _padded(weight.unflatten(0, (2, -1)), 1, TILE).unflatten(1, (-1, TILE)).transpose(0, 1)
+    return _padded(weight, 0, 2 * TILE).unflatten(0, (-1, 2, TILE))
+
+
+def _padded(x: Tensor, dim: int, multiple: int) -> Tensor:
+    missing = -x.shape[dim] % multiple
+    return functional.pad(x, [0, 0] * (x.dim() - 1 - dim) + [0, missing]) if missing else x.contiguous()
