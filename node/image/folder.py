@@ -35,6 +35,7 @@ class PipelineFolder:
             for name, entry in index.items()
             if not name.startswith("_") and isinstance(entry, list) and len(entry) == 2 and isinstance(entry[0], str)
         }
+        self.absent = [name for name, entry in index.items() if entry == [None, None]]  # such as T5, left out of SD3
 
     def config(self, component: str) -> dict[str, Any]:
         """Empty for a component that is no model."""

@@ -1,6 +1,6 @@
 """Builds a diffusers pipeline with the weights of one role."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,7 +17,9 @@ from node.settings import StartupError
 
 def load_whole(folder: PipelineFolder, device: torch.device, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     with _loading(folder):
-        return _load(folder, dtype=dtype, trust_remote_code=trust_remote_code).to(device)
+        pipeline = _load(folder, dtype=dtype, trust_remote_code=trust_remote_code)
+        _place(pipeline, folder.components, device)
+    return pipeline
 
 
 def load_stages(
@@ -34,9 +36,7 @@ def load_stages(
             with torch.device("meta"):
                 others[name] = getattr(diffusers, folder.components[name][1]).from_config(folder.config(name))
         pipeline = _load(folder, dtype=dtypes, **others)
-        for name in own:
-            if isinstance(model := getattr(pipeline, name, None), torch.nn.Module):
-                model.requires_grad_(False).to(device)
+        _place(pipeline, own, device)
     return family(pipeline, device, dtype)
 
 
@@ -51,9 +51,18 @@ def _needs(role: Role, component: str, family: type[Family]) -> bool:
 
 
 def _load(folder: PipelineFolder, **arguments: Any) -> Any:
+    arguments |= dict.fromkeys(folder.absent)
     pipeline = diffusers.DiffusionPipeline.from_pretrained(folder.path, variant=folder.variant(), **arguments)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
+
+
+def _place(pipeline: Any, components: Iterable[str], device: torch.device) -> None:
+    for name in components:
+        if isinstance(model := getattr(pipeline, name, None), torch.nn.Module):
+            if missing := [key for key, weight in model.named_parameters() if weight.is_meta]:
+                raise ValueError(f"its {name} lacks {len(missing)} weights, such as {missing[0]}. Download it again.")
+            model.requires_grad_(False).to(device)
 
 
 @contextmanager

@@ -2,8 +2,7 @@
 
 import copy
 import inspect
-from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,11 +22,6 @@ class _Kept(NamedTuple):
     noise: Tensor
 
 
-@cache
-def _takes_generator(sampler_class: Any) -> bool:
-    return "generator" in inspect.signature(sampler_class.step).parameters
-
-
 class Trajectory:
     """Draws from its generator in the order of diffusers' pipelines: picture, noise, masked picture, then steps."""
 
@@ -38,6 +32,7 @@ class Trajectory:
         self.sampler = copy.deepcopy(family.pipeline.scheduler)
         self.done = 0  # model calls; a second-order sampler makes two per step
         self._family = family
+        self._sampler_draws = "generator" in inspect.signature(self.sampler.step).parameters
         self._shape = family.latent_shape(work)
         self._scale = family.cfg_scale(work)
         sides = ["prompt"] if self._scale is None else ["negative", "prompt"]
@@ -67,7 +62,7 @@ class Trajectory:
             prediction = predictions.clone()  # a sampler's history must not keep the whole batch alive
         else:
             prediction = family.guide(predictions[:1], predictions[1:], self._scale)
-        noise = {"generator": self.generator} if _takes_generator(type(self.sampler)) else {}
+        noise = {"generator": self.generator} if self._sampler_draws else {}
         output = self.sampler.step(prediction, timestep, self.latents, **noise)
         self.latents = output.prev_sample.to(family.dtype)
         self.done += 1

@@ -55,8 +55,8 @@ class WholePipeline:
     def warm_up(self) -> int:
         side = 4 * self.card.size_multiple
         # Some pipelines round any size up to a trained one, which is too much to ask of a CPU at start-up.
-        exact = {"use_resolution_binning": False}.items()
-        extra = {name: value for name, value in exact if name in call_defaults(type(self._pipeline))}
+        rounds = "use_resolution_binning" in call_defaults(self._pipeline.__class__)
+        extra = {"use_resolution_binning": False} if rounds else {}
         self._draw(ImageWork("warm-up", side, side, steps=2, seed=0), **extra)
         return 0  # nothing is batched
 
@@ -100,7 +100,7 @@ def _unwrap(parcel: bytes | None) -> ImageResult:
 
 def _describe(pipeline: Any) -> ImageCard:
     """Pipelines follow conventions for their sizes, and no rule; each guess falls back on the usual value."""
-    defaults = call_defaults(type(pipeline))
+    defaults = call_defaults(pipeline.__class__)
     denoiser = getattr(pipeline, "transformer", None) or getattr(pipeline, "unet", None)
     config = getattr(denoiser, "config", {})
     scale = _number(getattr(pipeline, "vae_scale_factor", None), 8)

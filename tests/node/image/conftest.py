@@ -30,7 +30,7 @@ SAMPLERS = {
     "unipc": ("UniPCMultistepScheduler", {}),
     "heun": ("HeunDiscreteScheduler", {}),
     "kdpm2-ancestral": ("KDPM2AncestralDiscreteScheduler", {}),
-    "edm": ("EDMDPMSolverMultistepScheduler", {}),
+    "edm": ("EDMDPMSolverMultistepScheduler", {"sigma_min": 0.002, "sigma_max": 80.0}),
     "flow-heun": ("FlowMatchHeunDiscreteScheduler", {}),
     "flow-dpm": ("DPMSolverMultistepScheduler", {"use_flow_sigmas": True, "prediction_type": "flow_prediction"}),
 }

@@ -242,7 +242,9 @@ def _pipeline(folder: Path, kind: str, dtype: torch.dtype):
         name = type(base).__name__.removesuffix("Pipeline").removesuffix("Inpaint")
         pipeline = getattr(diffusers, f"{name}{kind}Pipeline")(**base.components)
     else:
-        pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, dtype=dtype)
+        index = json.loads((folder / "model_index.json").read_text())
+        absent = {name: None for name, entry in index.items() if entry == [None, None]}
+        pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, dtype=dtype, **absent)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
 

@@ -37,7 +37,7 @@ def test_generations_edits_and_inpainting_share_a_batch(checkpoint, name):
     assert_like_diffusers(checkpoint(name), generations(name) + edits)
 
 
-@pytest.mark.parametrize("name", ["sd3+flow-dpm", "flux-schnell+flow-dpm"])
+@pytest.mark.parametrize("name", ["sd3+flow-dpm", "flux-dev+flow-dpm"])
 def test_flow_models_take_a_multistep_sampler(checkpoint, name):
     assert_like_diffusers(checkpoint(name), generations(name)[:2])
 
