@@ -14,6 +14,7 @@ NAME = "baton"
 Attend = Callable[[Tensor, Tensor, Tensor, int, float, int | None], Tensor]
 
 _EXTRAS = {"softcap": "soft-capping", "s_aux": "sinks", "position_bias": "a position bias", "alibi": "ALiBi"}
+_POSITIONS = "position_ids", "cache_position"  # any other tensor would change the result
 
 
 class UnusualAttention(Exception):
@@ -53,9 +54,9 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, head_dim], and gives [1, tokens, heads, head_dim]."""
     current = _current.get()
-    for name, meaning in _EXTRAS.items():
-        if options.get(name) is not None:
-            raise UnusualAttention(f"its attention uses {meaning}")
+    for name, option in options.items():
+        if (name in _EXTRAS and option is not None) or (isinstance(option, Tensor) and name not in _POSITIONS):
+            raise UnusualAttention(f"its attention uses {_EXTRAS.get(name, name)}")
     if options.get("is_causal") is False or not getattr(module, "is_causal", True):
         raise UnusualAttention("its attention is bidirectional")
     windows = [window for token, window in current.windows if token is attention_mask]

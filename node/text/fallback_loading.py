@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
+from transformers.pytorch_utils import Conv1D
 
 from node.settings import ModelSettings, StartupError
 from node.text.folder import Json, read_json, without_marks
@@ -56,6 +57,10 @@ def load_pretrained(folder: Path, settings: ModelSettings, device: torch.device)
         raise refusal(folder, kind, f"weights that its config.json calls for are missing, such as {missing[0]}")
     if extra := sorted(name for name in report["unexpected_keys"] if not name.endswith(_BUFFERS)):
         raise refusal(folder, kind, f"it has weights that its config.json does not explain, such as {extra[0]}")
+    for module in model.modules():
+        # GPT-2 stores its matrices transposed, a layout for which torch's 16-bit CPU product is many times slower.
+        if isinstance(module, Conv1D) and model.dtype != torch.float32:
+            module.weight.data = module.weight.data.t().contiguous().t()
     return model.to(device).eval(), has_head, length
 
 

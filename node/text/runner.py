@@ -18,7 +18,7 @@ from node.text.card import read_card
 from node.text.decoder import Decoder
 from node.text.folder import read_json
 from node.text.grammar import GrammarCompiler
-from node.text.model import load_model
+from node.text.model import Model, load_model
 from node.text.output import Output
 from node.text.sampler import pick_tokens
 from node.text.scores import SCORED_AT_ONCE, read_scores
@@ -48,8 +48,7 @@ class TextRunner:
         self.card = read_card(folder, config, settings, model)
         blocks = count_blocks(model, self.card.context_length, settings, seat.memory)
         self.cache = KvCache(model.cache_shape, blocks, seat.device, allocate)
-        layers = "" if isinstance(model, Decoder) else "transformers' layers, attention by "
-        self.summary = f"{str(model.dtype).removeprefix('torch.')}, {layers}{model.kernels}"
+        self.summary = _summarize(model)
         self._grammars = GrammarCompiler(self.card)
         self._outputs: dict[str, Output] = {}
 
@@ -168,3 +167,10 @@ class TextRunner:
             else:
                 item.output.append(token)
                 item.result.value = Token(token, scores.get(i))
+
+
+def _summarize(model: Model) -> str:
+    name, reason = model.kernels.name, model.kernels.reason
+    kernels = f"{name if name == 'torch' else name.upper()} kernels" + (f" ({reason})" if reason else "")
+    layers = "" if isinstance(model, Decoder) else "transformers' layers, attention on "
+    return f"{str(model.dtype).removeprefix('torch.')}, {layers}{kernels}"

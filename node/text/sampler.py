@@ -94,7 +94,7 @@ def _draw(weights: Tensor, samplings: Sequence[Sampling], places: Sequence[int])
     rows = np.arange(len(samplings))
     round_ = 0
     while len(rows):
-        noise = _noise([(samplings[i].seed, places[i], round_) for i in rows], GROUP + sums.shape[1])
+        noise = _noise([(samplings[i].seed, places[i], round_) for i in rows.tolist()], GROUP + sums.shape[1])
         left = sums[rows]
         groups = (left / noise[:, GROUP:]).argmax(1)
         index = torch.from_numpy(rows * sums.shape[1] + groups).to(weights.device)
@@ -118,4 +118,5 @@ def _noise(keys: Sequence[tuple[int, int, int]], count: int) -> NDArray[np.float
     """Positive, exponentially distributed numbers, [keys, count]. A hash gives the same bits on every machine."""
     stream = b"".join(hashlib.shake_128(struct.pack("<3Q", *key)).digest(4 * count) for key in keys)
     uniform = (np.frombuffer(stream, "<u4").reshape(len(keys), count) + 0.5) / 2**32
-    return np.negative(np.log(uniform), dtype=np.float64)
+    noise: NDArray[np.float64] = -np.log(uniform)
+    return noise

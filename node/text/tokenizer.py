@@ -18,6 +18,7 @@ _PLAIN = ("PreTrainedTokenizer", "TokenizersBackend")
 # Which rules apply, by model type and declared class. transformers overrules some declarations.
 _RULES = {
     **{(family, name): "file" for family in ("llama", "mistral", "qwen3", "qwen3_moe") for name in _PLAIN},
+    **{(family, "None"): "file" for family in ("llama", "mistral")},  # no class declared
     **{(family, "Qwen2Tokenizer"): "qwen" for family in ("llama", "qwen2", "qwen3", "qwen3_moe")},
     ("llama", "GPT2Tokenizer"): "gpt2",
     ("llama", "LlamaTokenizer"): "llama",
@@ -27,9 +28,9 @@ _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _END = "<|endoftext|>"
-_DEFAULT_SPECIALS: dict[str, dict[str, str]] = {
+_DEFAULT_SPECIALS: dict[str, dict[str, str | None]] = {
     "file": {},
-    "gpt2": {"unk_token": _END, "bos_token": _END, "eos_token": _END},
+    "gpt2": {"unk_token": _END, "bos_token": _END, "eos_token": _END, "pad_token": None},
     "qwen": {"unk_token": _END, "eos_token": _END, "pad_token": _END},
     "llama": {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"},
 }
@@ -67,7 +68,10 @@ def _has_tokens(spec: Json, tokens: Json) -> bool:
 def _follow(rules: str, spec: Json, options: Json) -> Vocabulary | None:
     """None if transformers would change the tokenizer in a way that is not followed here."""
     named = {key: _content(value) for key, value in options.items() if key.endswith("_token")}
-    specials = {key: text for key, text in (_DEFAULT_SPECIALS[rules] | named).items() if isinstance(text, str)}
+    padding = {"pad_token": (spec.get("padding") or {}).get("pad_token")}
+    specials = {
+        key: text for key, text in (padding | _DEFAULT_SPECIALS[rules] | named).items() if isinstance(text, str)
+    }
     added = {token["id"]: token for token in spec.get("added_tokens") or []}
     ids = {token["content"]: index for index, token in added.items()}
     extras = options.get("extra_special_tokens") or options.get("additional_special_tokens") or []
