@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from adapter.results import Result
 from adapter.roles import Stage
 from router.gateway import Gateway
-from router.request import Outcome, Request
+from router.request import End, Outcome, Request
 
 
 @contextmanager
@@ -17,6 +18,11 @@ def submitted(gateway: Gateway, requests: list[Request]) -> Iterator[None]:
     finally:
         for request in requests:
             gateway.close(request, Outcome.CANCELLED)
+            request.deliver = _discard  # it refers back to the request, and a cycle would keep pixels until a full GC
+
+
+def _discard(result: Result | End) -> None:
+    pass
 
 
 def route_header(requests: Iterable[Request]) -> dict[str, str]:

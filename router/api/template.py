@@ -13,7 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 class _Generation(Extension):
     """`{% generation %}` marks text for training. Serving just renders what is inside."""
 
-    tags = {"generation"}  # noqa: RUF012 - jinja declares it so
+    tags = {"generation"}
 
     def parse(self, parser: Parser) -> nodes.Node:
         next(parser.stream)

@@ -177,8 +177,6 @@ class TextBody(Body, kw_only=True):
         tokens = list(dict.fromkeys([*ends, *self.stop_token_ids]))
         if grammar is not None and not tokens:
             raise invalid("stop_token_ids", "is required for structured output, as this model names no end token.")
-        if grammar is not None and self.min_tokens:
-            raise invalid("min_tokens", "can't go with structured output, which may be complete sooner. Leave it out.")
         return tokens
 
     def _sampling(self, model: TextModel, grammar: str | None, logprobs: int | None) -> Sampling:
