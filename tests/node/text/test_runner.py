@@ -15,7 +15,7 @@ from transformers import AutoModel, AutoModelForCausalLM
 from adapter.work import Sampling, TextWork
 from node.settings import StartupError
 from node.text.step import Row, TextStep
-from tests.node.text.checkpoints import make_checkpoint
+from tests.node.text.checkpoints import make_checkpoint, smollm_folder
 from tests.node.text.driver import drive, generate, make_runner, own_logits
 
 VOCAB = 300  # more than the tokenizer's 259
@@ -64,6 +64,14 @@ def test_greedy_tokens_equal_transformers_in_a_chunked_batch(runner, model):
         for prompt in prompts
     ]
     assert generate(runner, *(TextWork(prompt, 10) for prompt in prompts), chunk=9) == expected
+
+
+def test_the_published_default_model_equals_transformers_in_float32():
+    runner = make_runner(smollm_folder(), dtype="float32")
+    prompt = Tokenizer.from_str(runner.card.tokenizer).encode("The three primary colours are").ids
+    model = AutoModelForCausalLM.from_pretrained(smollm_folder(), dtype=torch.float32)
+    expected = model.generate(torch.tensor([prompt]), max_new_tokens=8)[0, len(prompt) :].tolist()
+    assert generate(runner, TextWork(prompt, 8, stop_tokens=runner.card.stop_tokens)) == [expected]
 
 
 def test_bias_comes_first_then_repetition_then_frequency_and_presence(runner, model):
