@@ -14,6 +14,7 @@ from node.image.families.family import Family
 
 _BUDGET = 4.0  # seconds, roughly, for all the timing
 _FIXED_SHARE = 0.05
+_SHORT_STEP = 0.5  # seconds
 _GROWTH = 4
 
 
@@ -23,7 +24,7 @@ def paying_rows(seconds: Callable[[int], float], most: int) -> int:
     def best(rows: int) -> float:
         # Short calls are repeated, since other processes disturb them.
         times = [seconds(rows)]
-        while len(times) < 4 and sum(times) + times[-1] < _BUDGET / 8:
+        while len(times) < 3 and sum(times) + times[-1] < _BUDGET / 8:
             times.append(seconds(rows))
         return min(times)
 
@@ -33,21 +34,21 @@ def paying_rows(seconds: Callable[[int], float], most: int) -> int:
         rows = min(rows * _GROWTH, most)
         together = best(rows)
     if rows == 1:
-        return 1
-    ceiling = rows * _GROWTH  # the line is not trusted far beyond what was timed
-    per_row = (together - alone) / (rows - 1)
-    if per_row <= 0:
-        return ceiling
-    return max(1, min(ceiling, int((alone - per_row) / per_row / _FIXED_SHARE)))
+        # Too slow to time again. A model so large spends much of a small call reading its weights.
+        return _GROWTH
+    per_row = max((together - alone) / (rows - 1), 1e-9)
+    paying = min((alone - per_row) / per_row / _FIXED_SHARE, rows * _GROWTH)  # not far beyond what was timed
+    # On a busy machine the fixed part can vanish in the noise, so a step that is short anyway is always allowed.
+    return max(1, int(paying), int(_SHORT_STEP * rows / together))
 
 
 def measure_batch_tokens(family: Family, max_batch: int, memory: int) -> int:
     """Also warms the denoiser up."""
     device = family.device
-    if _time_call(family, side=8, rows=1) > _BUDGET:
-        return 8 * 8
-    side = 16 if device.type == "cpu" else 32
-    side = min(side, family.card.width // family.token_side)
+    side = min(16 if device.type == "cpu" else 32, family.card.width // family.token_side)
+    first = _time_call(family, side=8, rows=1)  # also pages the weights in, and picks kernels
+    if device.type == "cpu" and first > _BUDGET:
+        return side**2 * _GROWTH
     if device.type != "cuda":
         return side**2 * paying_rows(lambda rows: _time_call(family, side, rows), max_batch)
     held = torch.cuda.memory_allocated(device)

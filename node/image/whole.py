@@ -1,5 +1,8 @@
 """Any other text-to-image pipeline. Its own call is the one denoising step, and the other stages pass things on."""
 
+import logging
+import re
+from inspect import Parameter
 from typing import Any
 
 import diffusers
@@ -16,10 +19,13 @@ from node.image.parcel import pack, unpack
 from node.image.step import ImageResult, ImageRow
 from node.settings import StartupError
 
+log = logging.getLogger(__name__)
+
 _OPTIONS = ("negative_prompt", "guidance_scale", "true_cfg_scale")
 _NEEDED = {"prompt", "width", "height", "num_inference_steps", "generator"}
-# Arguments that show a call to make something else, or to need more than text
-_FOREIGN = {"num_frames", "video", "audio_length_in_s", "control_image", "mask_image", "strength"}
+# Arguments and class names that show a call to make something else, or to need more than text
+_FOREIGN = {"num_frames", "video", "video_length", "control_image", "mask_image", "strength"}
+_FOREIGN_NAMES = re.compile("Control|Edit|Prior|Video")
 _FLAGS = ("nsfw_content_detected", "nsfw_detected")
 
 
@@ -38,7 +44,9 @@ def _check_call(pipeline_class: Any) -> None:
     defaults = call_defaults(pipeline_class)
     # Some text-to-image calls take an optional picture; diffusers' list tells them from editors.
     edits = "image" in defaults and pipeline_class not in AUTO_TEXT2IMAGE_PIPELINES_MAPPING.values()
-    if edits or _NEEDED - defaults.keys() or _FOREIGN & defaults.keys() or "ControlNet" in pipeline_class.__name__:
+    required = {name for name, default in defaults.items() if default is Parameter.empty} - {"self", "args", "kwargs"}
+    foreign = _FOREIGN & defaults.keys() or _FOREIGN_NAMES.search(pipeline_class.__name__)
+    if edits or foreign or not required <= _NEEDED <= defaults.keys():
         raise StartupError(
             f"{pipeline_class.__name__} is not a text-to-image pipeline. "
             "Serve one whose call makes a picture from a prompt, a size and a number of steps."
@@ -57,7 +65,8 @@ class WholePipeline:
         # Some pipelines round any size up to a trained one, which is too much to ask of a CPU at start-up.
         rounds = "use_resolution_binning" in call_defaults(self._pipeline.__class__)
         extra = {"use_resolution_binning": False} if rounds else {}
-        self._draw(ImageWork("warm-up", side, side, steps=2, seed=0), **extra)
+        if error := self._draw(ImageWork("warm-up", side, side, steps=2, seed=0), **extra).error:
+            log.warning("The warm-up at %dx%d failed, which may be only for its size: %s", side, side, error)
         return 0  # nothing is batched
 
     def run(self, stage: Stage, rows: list[ImageRow]) -> list[ImageResult]:
@@ -82,7 +91,9 @@ class WholePipeline:
                 **options,
                 **extra,
             )
-        except (ValueError, IndexError) as error:  # its own checks, and samplers that run off their tables
+        except (torch.OutOfMemoryError, torch.AcceleratorError):
+            raise  # the rank's trouble, not the request's
+        except (ValueError, IndexError, RuntimeError) as error:  # its own checks, too many steps, an unfit size
             return ImageResult(error=f"{type(self._pipeline).__name__} refuses these arguments: {error}")
         pixels = torch.from_numpy(np.array(output.images[0].convert("RGB")))
         flagged = any(any(getattr(output, name, None) or ()) for name in _FLAGS)

@@ -86,6 +86,8 @@ def test_a_quantized_model_is_refused_on_every_role(copy):
         "StableDiffusionControlNetPipeline",
         "QwenImageEditPipeline",
         "WanPipeline",
+        "SanaVideoPipeline",
+        "KandinskyPipeline",
         "DDPMPipeline",
         "NotYetWrittenPipeline",
     ],
