@@ -10,6 +10,7 @@ from torch.nn import functional
 from node.kernels.interface import Matrix
 from node.text.cache import TILE
 
+_PLANE_GAP = 1088  # as in csrc/ops.h
 _HUGE_PAGE = 2 << 20
 _REGION = 256 << 20  # address space only: a page is committed when it is first written
 
@@ -40,9 +41,9 @@ def pack_matrix(weight: Tensor, bias: Tensor | None, gated: bool, arena: Arena) 
     panels = _panels(_padded(weight, 1, TILE), gated)
     # A pair of bfloat16 moves as one word.
     words = panels.view(torch.int32) if weight.dtype == torch.bfloat16 else panels
-    chunks = words.unflatten(3, (panels.shape[3] // TILE, -1)).permute(0, 3, 1, 4, 2)
-    data = arena.take(panels.nbytes)
-    data.view(words.dtype).view(chunks.shape).copy_(chunks)
+    planes = words.unflatten(3, (panels.shape[3] // 4, 2, -1)).permute(1, 4, 0, 3, 5, 2)
+    data = arena.take(panels.nbytes + 4 * _PLANE_GAP)
+    data.view(2, 2, -1)[..., :-_PLANE_GAP].view(words.dtype).view(planes.shape).copy_(planes)
     bias = None if bias is None else _panels(bias.float()[:, None], gated).contiguous()
     return Matrix(data.view(weight.dtype), bias, inputs, rows // 2 if gated else rows, gated)
 

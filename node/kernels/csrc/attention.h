@@ -71,84 +71,100 @@ typedef struct {
     size_t bytes;
 } Workspace;
 
+INLINE void *carve(uintptr_t *next, size_t bytes) { return (void *)((*next += bytes) - bytes); }
+
+/* With no `scratch`, only the size means anything. */
 INLINE Workspace lay_out(char *scratch, const Paging *paging, int lines, int tiles) {
     size_t head = head_chunks(paging) * TILE * sizeof(float), scores = (tiles + 1) * lines * TILE * sizeof(float);
-    size_t at_queries = head, at_values = at_queries + lines * head, at_scores = at_values + tile_bytes(paging);
+    uintptr_t next = (uintptr_t)scratch;
+    Workspace space;
+    space.head = carve(&next, head);
+    space.queries = carve(&next, lines * head);
+    space.last_values = carve(&next, tile_bytes(paging));
+    space.scores = carve(&next, scores);
     /* Float32 weights replace their scores. Narrower ones would land on another line's. */
-    size_t at_weights = at_scores + (left_bytes(paging->format) == 4 ? 0 : scores), at_tiles = at_weights + scores;
-    size_t bytes = at_tiles + (tiles + 3) * sizeof(char *);
-    if (!scratch) return (Workspace){.bytes = bytes};
-    return (Workspace){(float *)scratch,     (float *)(scratch + at_scores),      scratch + at_queries, scratch + at_weights,
-                       scratch + at_values, (const char **)(scratch + at_tiles), bytes};
+    space.weights = left_bytes(paging->format) == 4 ? (char *)space.scores : carve(&next, scores / 2);
+    space.tiles = carve(&next, (tiles + TABLE_LEAD) * sizeof(char *));
+    space.bytes = next - (uintptr_t)scratch;
+    return space;
 }
 
 INLINE int first_visible(const Op *op, int position) { return op->window ? MAX(position + 1 - op->window, 0) : 0; }
+
+/* scores = queries x keys, two tiles at a time. */
+INLINE void score(const Paging *paging, const Workspace *space, int lines, int tiles) {
+    ptrdiff_t odd = pair_bytes(paging->format), to_values = tile_bytes(paging);
+    Product product = {.left = space->queries, .chunks = head_chunks(paging), .odd = odd, .step = 2 * odd};
+    product.pace = product.step;
+    for (int i = 0; i < tiles; i += 2) {
+        product.right = space->tiles[i];
+        product.offset[1] = space->tiles[i + 1] - space->tiles[i];
+        for (int panel = 0; panel < 2; panel++) /* the next keys, or after the last, the first values */
+            product.ahead[panel] = i + 2 < tiles ? space->tiles[i + 2 + panel] : space->tiles[panel] + to_values;
+        product.out = space->scores + (size_t)i * lines * TILE;
+        multiply(&product, paging->format, lines);
+    }
+}
+
+/* outs = weights x values x shares, 32 channels at a time. The last tile has `used` slots that are not stale. */
+INLINE void mix(const Paging *paging, const Workspace *space, int lines, int tiles, int used, const float *shares,
+                float *const *outs) {
+    int format = paging->format, chunks = head_chunks(paging);
+    for (int i = 0; i < tiles + TABLE_LEAD; i++) space->tiles[i] += tile_bytes(paging);
+    if (used < TILE) {
+        copy_used_values(format, space->tiles[tiles - 1], chunks, used, space->last_values);
+        space->tiles[tiles - 1] = space->last_values;
+    }
+    _Alignas(64) float sums[2 * MAX_ROWS * TILE];
+    Product product = {.left = space->weights, .chunks = tiles, .table = space->tiles, .odd = pair_bytes(format)};
+    product.step = product.pace = 2 * product.odd;
+    product.out = sums;
+    for (int panel = 0; panel < chunks; panel += 2) {
+        product.offset[0] = panel * chunk_bytes(format);
+        product.offset[1] = MIN(panel + 1, chunks - 1) * chunk_bytes(format);
+        multiply(&product, format, lines);
+        int width = MIN(2 * TILE, paging->head_dim - panel * TILE);
+        for (int line = 0; line < lines; line++)
+            for (int i = 0; i < width; i += LANES) {
+                vec y = load(sums + (i / TILE * lines + line) * TILE + i % TILE) * shares[line];
+                float *out = outs[line] + panel * TILE + i;
+                if (width - i >= LANES) store(out, y);
+                else for (int lane = 0; lane < width - i; lane++) out[lane] = y[lane];
+            }
+    }
+}
 
 FUNCTION static void attend_band(const void *context, int task, char *scratch) {
     const Attention *job = context;
     const Op *op = job->op;
     const Paging *paging = job->paging;
-    int per_head, sharing = job->sharing, format = paging->format, dim = paging->head_dim, chunks = head_chunks(paging);
+    int per_head, sharing = job->sharing, dim = paging->head_dim;
     const Span *span = find_span(job, &task, &per_head);
     int kv_head = task / per_head, band = task % per_head, first = band_start(span->length * sharing, band);
     int lines = band_start(span->length * sharing, band + 1) - first;
-    int first_tile = first_visible(op, span->start + first / sharing) / TILE;
-    int seen = span->start + (first + lines - 1) / sharing + 1 - first_tile * TILE, tiles = CEIL_DIV(seen, TILE);
-    ptrdiff_t chunk = chunk_bytes(format), to_values = tile_bytes(paging);
+    int first_tile = first_visible(op, span->start + first / sharing) / TILE, origin = first_tile * TILE;
+    int tiles = (span->start + (first + lines - 1) / sharing) / TILE + 1 - first_tile;
     Workspace space = lay_out(scratch, paging, lines, tiles);
 
-    /* The last tile is repeated, so that they can be taken two at a time and looked ahead to. */
-    for (int i = 0; i < tiles + 3; i++)
-        space.tiles[i] = find_tile(paging, span, op->layer, kv_head, first_tile + MIN(i, tiles - 1));
+    /* The last tile is repeated, so that tiles can be taken two at a time, and looked ahead to. */
+    for (int i = 0; i < tiles + TABLE_LEAD; i++)
+        space.tiles[i] = i < tiles ? find_tile(paging, span, op->layer, kv_head, first_tile + i) : space.tiles[i - 1];
+    float *outs[MAX_ROWS], shares[MAX_ROWS];
+    int positions[MAX_ROWS];
     for (int line = 0; line < lines; line++) {
         int token = span->first + (first + line) / sharing, head = kv_head * sharing + (first + line) % sharing;
+        positions[line] = span->start + token - span->first;
+        outs[line] = row_of(op->out, token) + head * dim;
         read_head(row_of(op->x, token) + head * dim, op->norm, turns_of(op, token), dim, space.head);
-        pack_left(format, space.queries, line, lines, space.head, chunks);
+        pack_left(paging->format, space.queries, line, lines, space.head, head_chunks(paging));
     }
 
-    Product scoring = {.left = space.queries, .chunks = chunks, .stride = chunk, .pace = chunk / (TILE / 2)};
-    for (int i = 0; i < tiles; i += 2) {
-        if (band == 0) /* later bands find the values in cache */
-            for (int panel = 0; panel < 2; panel++)
-                for (int at = 0; at < to_values; at += 64) __builtin_prefetch(space.tiles[i + panel] + to_values + at, 0, 2);
-        scoring.right = space.tiles[i];
-        scoring.offset[1] = space.tiles[i + 1] - space.tiles[i];
-        scoring.ahead[0] = space.tiles[i + 2];
-        scoring.ahead[1] = space.tiles[i + 3];
-        scoring.out = space.scores + (size_t)i * lines * TILE;
-        multiply(&scoring, format, lines);
-    }
-
-    float shares[MAX_ROWS];
+    score(paging, &space, lines, tiles);
     for (int line = 0; line < lines; line++) {
-        int position = span->start + (first + line) / sharing;
-        int from = first_visible(op, position) - first_tile * TILE, to = position + 1 - first_tile * TILE;
-        shares[line] = 1 / weigh(format, space.scores, space.weights, line, lines, tiles, from, to, op->scale);
+        int from = first_visible(op, positions[line]) - origin, to = positions[line] + 1 - origin;
+        shares[line] = 1 / weigh(paging->format, space.scores, space.weights, line, lines, tiles, from, to, op->scale);
     }
-
-    for (int i = 0; i < tiles; i++) space.tiles[i] += to_values;
-    int used = span->start + span->length - (first_tile + tiles - 1) * TILE;
-    if (used < TILE) {
-        copy_used_values(format, space.tiles[tiles - 1], chunks, used, space.last_values);
-        space.tiles[tiles - 1] = space.last_values;
-    }
-    _Alignas(64) float sums[2 * MAX_ROWS * TILE];
-    Product mixing = {.left = space.weights, .chunks = tiles, .table = space.tiles, .ahead = {scratch, scratch}, .out = sums};
-    for (int panel = 0; panel < chunks; panel += 2) {
-        mixing.offset[0] = panel * chunk;
-        mixing.offset[1] = MIN(panel + 1, chunks - 1) * chunk;
-        multiply(&mixing, format, lines);
-        int width = MIN(2 * TILE, dim - panel * TILE);
-        for (int line = 0; line < lines; line++) {
-            int token = span->first + (first + line) / sharing, head = kv_head * sharing + (first + line) % sharing;
-            float *out = row_of(op->out, token) + head * dim + panel * TILE;
-            for (int i = 0; i < width; i += LANES) {
-                vec y = load(sums + (i / TILE * lines + line) * TILE + i % TILE) * shares[line];
-                if (width - i >= LANES) store(out + i, y);
-                else for (int lane = 0; lane < width - i; lane++) out[i + lane] = y[lane];
-            }
-        }
-    }
+    mix(paging, &space, lines, tiles, span->start + span->length - origin - (tiles - 1) * TILE, shares, outs);
 }
 
 FUNCTION static int attend(const Op *op, const Paging *paging) {
@@ -165,8 +181,10 @@ FUNCTION static int attend(const Op *op, const Paging *paging) {
     if (pool_reserve(lay_out(NULL, paging, MAX_ROWS, longest).bytes)) return -1;
     pool_run(write_tile, &job, job.first_task[rows]);
 
-    for (int row = 0; row < rows; row++)
-        job.first_task[row + 1] = job.first_task[row] + paging->kv_heads * band_count(paging->spans[row].length * job.sharing);
+    for (int row = 0; row < rows; row++) {
+        int bands = band_count(paging->spans[row].length * job.sharing);
+        job.first_task[row + 1] = job.first_task[row] + paging->kv_heads * bands;
+    }
     pool_run(attend_band, &job, job.first_task[rows]);
     return 0;
 }

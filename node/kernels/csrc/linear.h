@@ -6,7 +6,8 @@
 enum {
     SLAB_BYTES = 256 << 10, /* of packed tokens: they stay in L2 while all the weights stream past */
     MIN_SLAB_TOKENS = 96,   /* with fewer, reading the weights once per slab would be the limit */
-    STREAM_LEAD = 4096,     /* bytes by which prefetches run ahead of weights that are read only once */
+    STREAM_TOKENS = 2,      /* so few only wait for memory, */
+    STREAM_LEAD = 512,      /* and do best with prefetches just this many bytes ahead */
 };
 
 typedef struct {
@@ -14,6 +15,12 @@ typedef struct {
     char *left; /* [band][chunk][row][16] */
     int chunks, groups, bands, slabs;
 } Linear;
+
+INLINE int group_count(const Matrix *matrix) { return CEIL_DIV(matrix->outputs, matrix->gated ? TILE : 2 * TILE); }
+
+INLINE size_t plane_bytes(const Matrix *matrix) {
+    return (size_t)group_count(matrix) * CEIL_DIV(matrix->inputs, TILE) * chunk_bytes(matrix->format) / 2 + PLANE_GAP;
+}
 
 INLINE char *band_left(const Linear *job, int token) {
     return job->left + (size_t)token * job->chunks * TILE * left_bytes(job->op->matrix.format);
@@ -66,20 +73,25 @@ FUNCTION static void multiply_group(const void *context, int task, char *scratch
     const Op *op = job->op;
     int format = op->matrix.format, slab = task / job->groups, group = task % job->groups;
     int from = slab * job->bands / job->slabs, to = (slab + 1) * job->bands / job->slabs;
-    ptrdiff_t chunk = chunk_bytes(format), panel_bytes = job->chunks * chunk, pair_bytes = chunk / (TILE / 2);
+    ptrdiff_t step = pair_bytes(format), steps = job->chunks * TILE / 4, plane = plane_bytes(&op->matrix);
     _Alignas(64) float sums[2 * MAX_ROWS * TILE];
-    const char *weights = op->matrix.data + group * 2 * panel_bytes;
-    Product product = {.chunks = job->chunks, .right = weights, .stride = 2 * chunk, .offset = {0, chunk}, .out = sums};
-    if (op->tokens <= TWO_PANEL_ROWS) {
-        product.ahead[0] = weights + STREAM_LEAD;
-        product.ahead[1] = product.ahead[0] + pair_bytes;
-        product.pace = 2 * pair_bytes;
+    Product product = {
+        .chunks = job->chunks,
+        .right = op->matrix.data + group * steps * step,
+        .offset = {0, 2 * plane},
+        .odd = plane,
+        .step = step,
+        .out = sums,
+    };
+    if (op->tokens <= STREAM_TOKENS) {
+        product.ahead[0] = product.right + STREAM_LEAD;
+        product.pace = step;
     } else {
         /* The next group arrives at an even pace while the bands take turns at this one. */
-        product.ahead[0] = weights + 2 * panel_bytes;
-        product.ahead[1] = product.ahead[0] + panel_bytes;
-        product.pace = CEIL_DIV(pair_bytes, to - from);
+        product.ahead[0] = product.right + steps * step;
+        product.pace = CEIL_DIV(step, to - from);
     }
+    product.ahead[1] = product.ahead[0] + 2 * plane;
     for (int band = from, first = band_start(op->tokens, from); band < to; band++) {
         int rows = band_start(op->tokens, band + 1) - first;
         product.left = band_left(job, first);
@@ -90,7 +102,7 @@ FUNCTION static void multiply_group(const void *context, int task, char *scratch
         }
         multiply(&product, format, rows);
         finish(op, sums, group, first, rows);
-        for (int panel = 0; panel < 2; panel++) product.ahead[panel] += product.pace * job->chunks * (TILE / 2);
+        for (int panel = 0; panel < 2; panel++) product.ahead[panel] += product.pace * steps;
         first += rows;
     }
 }
@@ -101,7 +113,7 @@ FUNCTION static int linear(const Op *op) {
     Linear job = {
         .op = op,
         .chunks = CEIL_DIV(matrix->inputs, TILE),
-        .groups = CEIL_DIV(matrix->outputs, matrix->gated ? TILE : 2 * TILE),
+        .groups = group_count(matrix),
         .bands = band_count(op->tokens),
     };
     int64_t token_bytes = job.chunks * TILE * left_bytes(matrix->format);
@@ -117,11 +129,11 @@ FUNCTION static int linear(const Op *op) {
 FUNCTION static void embed_token(const void *job, int token, char *scratch) {
     const Op *op = job;
     int format = op->matrix.format, inputs = op->matrix.inputs, id = op->ids[token], column = id % TILE;
-    size_t chunk = chunk_bytes(format), group = id / (2 * TILE);
-    const char *panel = op->matrix.data + (group * 2 * CEIL_DIV(inputs, TILE) + id / TILE % 2) * chunk;
+    size_t plane = plane_bytes(&op->matrix), group_bytes = CEIL_DIV(inputs, TILE) * chunk_bytes(format) / 2;
+    const char *panel = op->matrix.data + id / TILE % 2 * 2 * plane + id / (2 * TILE) * group_bytes;
     float *out = row_of(op->out, token);
     for (int i = 0; i < inputs; i++) {
-        const char *pair = panel + i / TILE * 2 * chunk + i % TILE / 2 * (chunk / (TILE / 2));
+        const char *pair = panel + i / 2 % 2 * plane + i / 4 * pair_bytes(format);
         out[i] = load_right(format, pair, i % 2, column / LANES)[column % LANES];
     }
 }

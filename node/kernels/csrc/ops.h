@@ -4,6 +4,7 @@
 #include <stdint.h>
 
 enum { TILE = 16 }; /* columns of a panel, values in a chunk, and tokens in a tile of the cache */
+enum { PLANE_GAP = 1088 }; /* bytes after each plane of a matrix, so that the planes fall on different cache sets */
 enum format { FLOAT32, FLOAT16, BFLOAT16 };
 enum kind { EMBED, NORMALIZE, LINEAR, ATTEND };
 
@@ -18,8 +19,9 @@ typedef struct {
     double eps;
 } Norm;
 
-/* [group of 2 panels][chunk of 16 inputs][panel][16 inputs x 16 outputs], padded with zeros.
- * A gated matrix has gates in a group's first panel, and their up projections in the second. */
+/* A group of 32 outputs is two panels. The data is [panel][even or odd pair][group][pair of inputs x 16 outputs],
+ * padded with zeros. So a product reads four planes at once, and a core draws more from memory through four streams
+ * than through one. A gated matrix has gates in a group's first panel, and their up projections in the second. */
 typedef struct {
     const char *data;
     const float *bias; /* [group][panel][16], or NULL */

@@ -58,7 +58,8 @@ INLINE void write_value(int format, char *tile, int slot, const float *value, in
             words bits = __builtin_convertvector(to_bfloat16(load(value + i)), words);
             *pairs = slot % 2 ? (*pairs & 0xffff) | bits << 16 : (*pairs & 0xffff0000u) | bits;
         } else if (format == FLOAT16) {
-            for (int k = i; k < i + LANES; k++) ((uint16_t *)tile)[at + slot * TILE + k % TILE] = _cvtss_sh(value[k], 0);
+            uint16_t *step = (uint16_t *)tile + at + slot * TILE;
+            for (int k = i; k < i + LANES; k++) step[k % TILE] = _cvtss_sh(value[k], 0);
         } else {
             store((float *)tile + at + slot * TILE + i % TILE, load(value + i));
         }

@@ -1,26 +1,31 @@
 /* The one inner loop: a few rows times two panels of 16 columns. Weights, keys and values are all stored as panels.
  *
  * The summed axis comes in chunks of 16. The left side is [chunk][row][16], in float32, or in bfloat16 where the dot
- * product instruction reads it. A panel's chunk is [16][column], or in bfloat16, [8][column][pair]. */
+ * product instruction reads it. A panel's chunk is eight pairs of steps along that axis, each [2][column], or in
+ * bfloat16, [column][2]. */
 #pragma once
 #include "vector.h"
 
-enum { VECTORS = TILE / LANES }; /* across a panel */
+enum {
+    VECTORS = TILE / LANES, /* across a panel */
+    TABLE_LEAD = 4,         /* a table's chunks are fetched this far ahead, so it has this many spare entries */
+};
 
 typedef struct {
     const char *left;
     int chunks;
-    const char *right;        /* the first panel's first chunk */
-    ptrdiff_t stride;         /* from one chunk to the next */
+    const char *right;        /* the first chunk, which the others follow, */
     const char *const *table; /* or else, where each chunk is */
     ptrdiff_t offset[2];      /* of each panel from there */
-    const char *ahead[2];     /* memory to fetch meanwhile: two streams, */
-    ptrdiff_t pace;           /* which each advance by this many bytes for every two values summed */
+    ptrdiff_t odd, step;      /* from an even pair to the odd one after it, and to the next even one */
+    const char *ahead[2];     /* without a table: two panels to fetch meanwhile, whose odd pairs are as far away */
+    ptrdiff_t pace;           /* how far that moves with each step */
     float *out;               /* [panel][row][16] */
 } Product;
 
 INLINE int right_bytes(int format) { return format == FLOAT32 ? 4 : 2; }
 INLINE int left_bytes(int format) { return DOT && format == BFLOAT16 ? 2 : 4; }
+INLINE int pair_bytes(int format) { return 2 * TILE * right_bytes(format); }
 INLINE int chunk_bytes(int format) { return TILE * TILE * right_bytes(format); }
 
 /* Put a vector into a left side, `index` values from its start. */
@@ -45,44 +50,57 @@ INLINE vec load_right(int format, const char *pair, int second, int vector) {
     return second ? second_of_pair(both) : first_of_pair(both);
 }
 
+/* Add one pair's terms. `apart` leads from the first panel to the second. */
+INLINE void add_pair(vec sums[][2 * VECTORS], int format, int rows, int width, const char *left, const char *right,
+                     ptrdiff_t apart) {
+#if DOT
+    if (format == BFLOAT16) {
+        words columns[2];
+        UNROLL for (int v = 0; v < width; v++) columns[v] = *(const words *)(right + v * apart);
+        UNROLL for (int row = 0; row < rows; row++) {
+            words x = ((const word *)left)[row * TILE / 2] + (words){0};
+            UNROLL for (int v = 0; v < width; v++) sums[row][v] = dot_add(x, columns[v], sums[row][v]);
+        }
+        return;
+    }
+#endif
+    UNROLL for (int second = 0; second < 2; second++) {
+        vec columns[2 * VECTORS];
+        UNROLL for (int v = 0; v < width; v++)
+            columns[v] = load_right(format, right + v / VECTORS * apart, second, v % VECTORS);
+        UNROLL for (int row = 0; row < rows; row++) {
+            vec x = splat(((const float *)left)[row * TILE + second]);
+            UNROLL for (int v = 0; v < width; v++) sums[row][v] = accumulate(x, columns[v], sums[row][v]);
+        }
+        /* Without this, the compiler holds the raw pairs for the second half, and spills sums instead. */
+        if (!second) __asm__ volatile("" : "+r"(right));
+    }
+}
+
 /* `format`, `rows` and `panels` are constants wherever this is inlined, so the sums stay in registers. */
 INLINE void multiply_panels(const Product *p, int format, int rows, int first, int panels) {
-    const int width = panels * VECTORS, pair_bytes = 2 * TILE * right_bytes(format);
-    const ptrdiff_t pace = p->pace, apart = p->offset[1] - p->offset[0], ahead_apart = p->ahead[1] - p->ahead[0];
-    const char *left = p->left, *ahead = p->ahead[first];
+    const int width = panels * VECTORS;
+    const ptrdiff_t step = p->step, pace = p->pace;
+    ptrdiff_t hop = p->odd, ahead_hop = p->odd; /* to the next pair: to an odd one and to an even one by turns */
+    const ptrdiff_t apart = p->offset[1] - p->offset[0], ahead_apart = p->table ? apart : p->ahead[1] - p->ahead[0];
+    const char *left = p->left, *right = p->table ? NULL : p->right + p->offset[first], *ahead = p->ahead[first];
     vec sums[MAX_ROWS][2 * VECTORS];
     UNROLL for (int row = 0; row < rows; row++)
         UNROLL for (int v = 0; v < width; v++) sums[row][v] = (vec){0};
 
     for (int chunk = 0; chunk < p->chunks; chunk++) {
-        const char *right = (p->table ? p->table[chunk] : p->right + chunk * p->stride) + p->offset[first];
+        if (p->table) {
+            right = p->table[chunk] + p->offset[first];
+            ahead = p->table[chunk + TABLE_LEAD] + p->offset[first];
+        }
         _Pragma("GCC unroll 1") for (int pair = 0; pair < TILE / 2; pair++) {
             UNROLL for (int panel = 0; panel < panels; panel++)
-                UNROLL for (int line = 0; line < pair_bytes; line += 64)
+                UNROLL for (int line = 0; line < pair_bytes(format); line += 64)
                     __builtin_prefetch(ahead + panel * ahead_apart + line, 0, 2);
-#if DOT
-            if (format == BFLOAT16) {
-                UNROLL for (int row = 0; row < rows; row++) {
-                    words x = ((const word *)left)[row * TILE / 2] + (words){0};
-                    UNROLL for (int v = 0; v < width; v++)
-                        sums[row][v] = dot_add(x, *(const words *)(right + v * apart), sums[row][v]);
-                }
-            } else
-#endif
-                UNROLL for (int second = 0; second < 2; second++) {
-                    vec columns[2 * VECTORS];
-                    UNROLL for (int v = 0; v < width; v++)
-                        columns[v] = load_right(format, right + v / VECTORS * apart, second, v % VECTORS);
-                    UNROLL for (int row = 0; row < rows; row++) {
-                        vec x = splat(((const float *)left)[row * TILE + second]);
-                        UNROLL for (int v = 0; v < width; v++) sums[row][v] = accumulate(x, columns[v], sums[row][v]);
-                    }
-                    /* Without this, the compiler holds the raw pairs for the second half, and spills sums instead. */
-                    __asm__ volatile("" : "+r"(right));
-                }
+            add_pair(sums, format, rows, width, left, right, apart);
             left += 2 * left_bytes(format);
-            right += pair_bytes;
-            ahead += pace;
+            right += hop, hop = step - hop;
+            ahead += ahead_hop, ahead_hop = pace - ahead_hop;
         }
         left += (rows - 1) * TILE * left_bytes(format);
     }

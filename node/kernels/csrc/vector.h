@@ -57,7 +57,7 @@ INLINE vec splat(float a) { return a - (vec){0}; }
 INLINE vec first_of_pair(words a) { return (vec)(a << 16); }
 INLINE vec second_of_pair(words a) { return (vec)(a & 0xffff0000u); }
 
-/* Rounds to the nearest, ties to even. */
+/* Rounds to the nearest, ties to even. The NaNs that arithmetic makes stay NaNs. */
 INLINE halves to_bfloat16(vec a) {
     words bits = (words)a;
     return __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, halves);

@@ -1,0 +1,50 @@
+"""Every native back end that this machine can run, on its own instructions or else on emulated ones."""
+
+import functools
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import node.kernels
+from node.kernels.library import Level, Library, Unavailable
+from node.kernels.native import NativeKernels
+
+SOURCES = Path(node.kernels.__file__).parent / "csrc"
+EMULATION = Path(__file__).with_name("emulation.h")
+VARIANTS = [
+    pytest.param(level, dtype, id=f"{level.name.lower()}-{str(dtype).removeprefix('torch.')}")
+    for level, dtype in [
+        *((level, d) for level in (Level.AVX2, Level.AVX512) for d in (torch.float32, torch.bfloat16, torch.float16)),
+        (Level.AVX512_BF16, torch.bfloat16),
+    ]
+]
+
+
+def installed_library() -> Library:
+    try:
+        library = Library()
+    except Unavailable as why:
+        pytest.skip(str(why))
+    if library.level < Level.AVX2:
+        pytest.skip("this CPU lacks AVX2")
+    return library
+
+
+@functools.cache
+def emulated_library() -> Library:
+    with tempfile.TemporaryDirectory() as folder:
+        path = f"{folder}/emulated.so"
+        flags = ["-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-O1", "-ffp-contract=off", "-Wno-psabi"]
+        # The AVX2 kernels are never run from this library, so a third of the compiling can go.
+        sources = [source for source in SOURCES.glob("*.c") if source.name != "avx2.c"]
+        defines = [f'-DEMULATION="{EMULATION}"', "-Drun_avx2=run_avx512"]
+        subprocess.run(["cc", *flags, *defines, *sources, "-o", path, "-lm"], check=True)
+        return Library(path)
+
+
+def native_kernels(level: Level, dtype: torch.dtype) -> NativeKernels:
+    library = installed_library()
+    return NativeKernels(library if library.level >= level else emulated_library(), level, dtype)

@@ -1,0 +1,49 @@
+import importlib.util
+
+import pytest
+import torch
+
+from node.kernels import choice
+from node.kernels.choice import choose_kernels
+from node.kernels.library import Level
+from node.settings import StartupError
+from tests.node.kernels.backends import installed_library
+
+
+def pretend(monkeypatch, level):
+    library = installed_library()
+    library.level = level
+    monkeypatch.setattr(choice, "Library", lambda: library)
+
+
+@pytest.mark.parametrize(
+    ("cpu", "wish", "dtype", "chosen"),
+    [
+        (Level.AVX512_BF16, "auto", torch.bfloat16, "avx512_bf16"),
+        (Level.AVX512_BF16, "avx512", torch.float32, "avx512"),
+        (Level.AVX512_BF16, "avx2", torch.bfloat16, "avx2"),
+        (Level.AVX512, "auto", torch.bfloat16, "avx512"),
+        (Level.AVX2, "auto", torch.float16, "avx2"),
+        (Level.AVX2, "torch", torch.float32, "torch (asked for)"),
+        (Level.NONE, "auto", torch.float32, "torch (this CPU lacks AVX2)"),
+    ],
+)
+def test_the_best_kernels_that_the_cpu_and_the_wish_allow_are_chosen(monkeypatch, cpu, wish, dtype, chosen):
+    pretend(monkeypatch, cpu)
+    assert str(choose_kernels(wish, "cpu", dtype)) == chosen
+
+
+def test_a_wish_that_the_cpu_cannot_meet_is_refused(monkeypatch):
+    pretend(monkeypatch, Level.AVX2)
+    with pytest.raises(StartupError, match="lacks AVX512"):
+        choose_kernels("avx512", "cpu", torch.float32)
+
+
+def test_without_the_library_the_twins_run_and_say_why(monkeypatch):
+    installed_library()
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    assert "install a C compiler" in choose_kernels("auto", "cpu", torch.float32).reason
+
+
+def test_other_devices_get_the_twins():
+    assert choose_kernels("auto", "cuda:0", torch.bfloat16).name == "torch"
