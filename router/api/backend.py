@@ -6,6 +6,7 @@ from aiohttp import web
 
 from adapter.card import ImageCard, TextCard
 from router.api.errors import ApiError, invalid
+from router.api.grammar_check import GrammarCheck
 from router.api.lanes import Lane
 from router.api.text_model import TextModel
 from router.gateway import Gateway
@@ -22,6 +23,7 @@ class Backend:
         self.large = Lane("long-text", threads=2, room=256)
         self.grammars = Lane("grammar", threads=2, room=1024)
         self.pictures = Lane("image", threads=2, room=64)
+        self.check_grammar = GrammarCheck()
         self._text_models: dict[str, asyncio.Task[TextModel]] = {}
 
     def lane(self, request: web.Request) -> Lane:
@@ -62,6 +64,7 @@ class Backend:
     def close(self) -> None:
         for lane in (self.small, self.large, self.grammars, self.pictures):
             lane.close()
+        self.check_grammar.close()
 
 
 BACKEND = web.AppKey("backend", Backend)

@@ -54,8 +54,13 @@ def _parse(raw: bytes, shape: type[B]) -> B:
 def load_json(text: str) -> Any:
     """Parses within the limits, or raises `ValueError`. NaN and lone surrogates are not JSON."""
     brackets = text.count("[") + text.count("{")
-    if brackets > limits.BODY_BRACKETS or text.count(",") > limits.BODY_COMMAS:
-        raise ValueError(f"it has over {limits.BODY_BRACKETS} brackets or {limits.BODY_COMMAS} commas; split it up")
+    for name, count, limit in (
+        ("opening brackets", brackets, limits.BODY_BRACKETS),
+        ("commas", text.count(","), limits.BODY_COMMAS),
+        ("colons", text.count(":"), limits.BODY_COLONS),
+    ):
+        if count > limit:
+            raise ValueError(f"it has {count} {name}, and the limit is {limit}")
     value = orjson.loads(text)
     if brackets <= limits.NESTING:
         return value

@@ -16,7 +16,7 @@ from router.api.conversation import Function, Messages, Tools, functions_of, ren
 from router.api.dialect import CALL, END_CALL, END_THINK, THINK, CallFormat, Thinking
 from router.api.errors import invalid
 from router.api.generation import Generation, Strand, make_strands
-from router.api.grammar import build_grammar
+from router.api.grammar import checked_grammar
 from router.api.splitter import Splitter
 from router.api.text_body import TextBody, TopLogprobs
 from router.api.text_model import TextModel
@@ -76,7 +76,9 @@ async def complete(http: web.Request) -> web.StreamResponse:
     grammar, calling = None, prompt.calling
     if answer or (calling and (calling.required or any(function.strict for function in calling.functions))):
         added = text_model.vocabulary.added
-        grammar = await backend.grammars.admit(build_grammar, answer, calling, prompt.thinking, added)
+        grammar = await backend.grammars.admit(
+            checked_grammar, backend.check_grammar, answer, calling, prompt.thinking, added
+        )
     envelope = Envelope("chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion", model.name, body)
     strands = await lane.run(_plan, body, text_model, model.max_tokens, prompt, grammar, envelope)
     return await Generation(http, model, body, envelope, strands).respond()

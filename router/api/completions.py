@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
+import orjson
 from aiohttp import web
 
 from adapter.card import TextCard
@@ -15,7 +16,7 @@ from router.api.detokenizer import Detokenizer
 from router.api.dialect import Thinking
 from router.api.errors import invalid
 from router.api.generation import Generation, Strand, make_strands
-from router.api.grammar import build_grammar
+from router.api.grammar import checked_grammar
 from router.api.text_body import TextBody, TopLogprobs
 from router.api.text_model import Prompts, TextModel, split_prompts
 from router.api.vocabulary import Vocabulary
@@ -41,7 +42,7 @@ async def complete(http: web.Request) -> web.StreamResponse:
     text_model = await backend.text_model(model)
     grammar = None
     if answer := constraint_of(body):
-        grammar = await backend.grammars.admit(build_grammar, answer, None, Thinking.NO, {})
+        grammar = await backend.grammars.admit(checked_grammar, backend.check_grammar, answer, None, Thinking.NO, {})
     envelope = Envelope("cmpl", "text_completion", model.name, body)
     strands = await backend.lane(http).admit(_plan, body, text_model, model.max_tokens, grammar, envelope)
     return await Generation(http, model, body, envelope, strands).respond()
@@ -93,13 +94,13 @@ class CompletionWriter(Writer):
             self._rows.append((id, score, min(offset, len(self._echoed))))
             offset += len(ruler.push(id))
 
-    def _plain(self, text: str) -> Json:
-        return {"text": text, "logprobs": None}
+    def _plain(self, text: str) -> bytes:
+        return b'"text":' + orjson.dumps(text) if text else b""
 
     def _fields(self, steps: Sequence[Step], *, streamed: bool) -> Json | None:
         text, self._echoed = self._echoed + "".join(step.text for step in steps), ""
         if not self._scored:
-            return self._plain(text) if text or steps[-1].finish or self._detailed else None
+            return {"text": text, "logprobs": None} if text or steps[-1].finish or self._detailed else None
         rows, self._rows = self._rows, []
         for step in steps:
             if step.token:

@@ -1,13 +1,11 @@
-"""What a client asks its answer to look like, in any server's spelling, checked and put in llguidance's Lark."""
+"""What a client asks its answer to look like, in any server's spelling, as an expression of llguidance's Lark."""
 
 import json
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
-from llguidance import LLMatcher, LLTokenizer, regex_to_lark
+from llguidance import regex_to_lark
 
-from router.api import limits
 from router.api.body import load_json
 from router.api.errors import invalid
 from router.api.text_body import Schema, StructuredOutputs, TextBody
@@ -28,22 +26,13 @@ class Constraint:
     compact: bool = False
 
     def expression(self) -> str:
-        """A checked Lark expression. Checking compiles it, so this belongs on a lane."""
         if self.schema is not None:
-            expression = self._json(self.schema)
-        elif self.regex is not None:
-            expression = f"/{regex_to_lark(self.regex)}/"
-        elif self.choices:
-            expression = " | ".join(map(json.dumps, self.choices))
-        else:
-            raise invalid(self.param, "is empty. Give the schema, pattern or choices to follow.")
-        if len(expression) > limits.GRAMMAR_BYTES:
-            raise invalid(self.param, f"takes {len(expression)} bytes, and the limit is {limits.GRAMMAR_BYTES}.")
-        # Building a matcher releases the GIL. The ranks' own vocabulary is not needed to find mistakes.
-        matcher = LLMatcher(_bytes_tokenizer(), f"start: {expression}", log_level=0)
-        if matcher.is_error():
-            raise invalid(self.param, f"can't be enforced: {matcher.get_error()[:500]}")
-        return expression
+            return self._json(self.schema)
+        if self.regex:
+            return f"/{regex_to_lark(self.regex)}/"
+        if self.choices:
+            return " | ".join(json.dumps(choice, ensure_ascii=False) for choice in self.choices)
+        raise invalid(self.param, "is empty. Give the schema, pattern or choices to follow.")
 
     def _json(self, schema: Any) -> str:
         if isinstance(schema, str):
@@ -53,9 +42,6 @@ class Constraint:
                 raise invalid(self.param, f"must be a JSON schema: {error}.") from None
             if not isinstance(schema, dict):
                 raise invalid(self.param, "must be a JSON schema, which is an object.")
-        if (depth := _reference_depth(schema)) > limits.SCHEMA_DEPTH:
-            problem = f"could nest {depth} levels through its $refs, and the limit is {limits.SCHEMA_DEPTH}. Use fewer."
-            raise invalid(self.param, problem)
         return "%json " + json.dumps(schema | {"x-guidance": _COMPACT if self.compact else _SPACED})
 
 
@@ -92,26 +78,3 @@ def constraint_of(body: TextBody) -> Constraint | None:
     if len(asked) > 1:
         raise invalid(asked[1].param, f"can't go with `{asked[0].param}`. Give one of them.")
     return asked[0] if asked else None
-
-
-def _reference_depth(schema: dict[str, Any]) -> int:
-    """A bound on how deep llguidance recurses. It enters each target once, and a long chain overflows its stack."""
-    sites: list[tuple[str, int]] = []
-    bases = 0
-    waiting: list[tuple[Any, int]] = [(schema, 1)]
-    while waiting:
-        node, depth = waiting.pop()
-        if isinstance(node, dict):
-            bases += depth > 1 and any(isinstance(node.get(key), str) for key in ("$id", "id"))
-            if isinstance(node.get("$ref"), str):
-                sites.append((node["$ref"], depth))
-            node = list(node.values())
-        if isinstance(node, list):
-            waiting += [(child, depth + 1) for child in node]
-    # Under different base URIs, equal references can name different targets.
-    return sum(depth for _, depth in sites) if bases else sum(dict(sorted(sites)).values())
-
-
-@cache
-def _bytes_tokenizer() -> LLTokenizer:
-    return LLTokenizer("byte")

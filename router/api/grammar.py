@@ -2,11 +2,10 @@
 
 import json
 
-from router.api import limits
 from router.api.calls import Calling
 from router.api.constraint import Constraint
 from router.api.dialect import CALL, END_CALL, END_THINK, THINK, CallFormat, Thinking
-from router.api.errors import invalid
+from router.api.grammar_check import GrammarCheck
 
 _ANY_TEXT = "/(?s:.*)/"
 _NEWLINE = r'"\n"'
@@ -38,6 +37,17 @@ class _Rules:
         return json.dumps({"grammars": [{"lark_grammar": lark}]})
 
 
+def checked_grammar(
+    check: GrammarCheck, answer: Constraint | None, calling: Calling | None, thinking: Thinking, added: dict[str, int]
+) -> str:
+    """Waits for the check, so it belongs on a lane. The parts are checked apart, to name the field at fault."""
+    if answer is not None:
+        check(build_grammar(answer, None, Thinking.NO, {}), answer.param)
+    if calling is not None:
+        check(build_grammar(None, calling, Thinking.NO, {}), "tools")
+    return build_grammar(answer, calling, thinking, added)
+
+
 def build_grammar(answer: Constraint | None, calling: Calling | None, thinking: Thinking, added: dict[str, int]) -> str:
     """Needs an `answer` or a `calling`. `added` has the ids of the tokenizer's added tokens."""
     rules = _Rules(added)
@@ -50,10 +60,7 @@ def build_grammar(answer: Constraint | None, calling: Calling | None, thinking: 
     if thinking is not Thinking.NO:
         thought = f"{rules.through(END_THINK)} {_NEWLINE}? {_NEWLINE}?"
         reply = f"{thought} {reply}" if thinking is Thinking.OPEN else f"({rules.tag(THINK)} {thought})? {reply}"
-    grammar = rules.grammar(reply)
-    if calling is not None and len(grammar) > 2 * limits.GRAMMAR_BYTES:
-        raise invalid("tools", f"make a grammar of {len(grammar)} bytes, and the limit is {2 * limits.GRAMMAR_BYTES}.")
-    return grammar
+    return rules.grammar(reply)
 
 
 def _calls(rules: _Rules, calling: Calling, *, free: bool) -> list[str]:

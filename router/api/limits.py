@@ -6,6 +6,7 @@ BODY_BYTES = 16 * MIB
 NESTING = 64
 # A JSON parser holds the GIL until it is done, and its time goes by these counts rather than by bytes.
 BODY_COMMAS = 2_000_000
+BODY_COLONS = 250_000
 BODY_BRACKETS = 200_000
 
 CHOICES = 128  # `n`
@@ -19,8 +20,9 @@ BIASED_TOKENS = 16_384
 TOP_LOGPROBS = 20
 SALT_LENGTH = 1024
 TOOLS = 512
-GRAMMAR_BYTES = 1 * MIB
-SCHEMA_DEPTH = 1500  # the depths of its distinct $refs, added up
+GRAMMAR_BYTES = 2 * MIB
+GRAMMAR_SECONDS = 5
+GRAMMAR_MEMORY = 1024 * MIB
 TOKENIZE_TOKENS = 1_000_000  # for /tokenize and /detokenize, which may exceed the context
 
 IMAGES = 10  # `n`

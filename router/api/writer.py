@@ -13,6 +13,9 @@ from router.api.text_body import StreamOptions, TextBody
 
 Json = dict[str, Any]
 
+_HEAD = b'data: %b,"choices":[{"index":%d,"finish_reason":null,"logprobs":null,'
+_USAGE_TAIL = b'}],"usage":{"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d}}\n\n'
+
 
 class Step(NamedTuple):
     """A token, with the text that it lets out."""
@@ -43,6 +46,7 @@ class Envelope:
         self.running_usage = bool(options.continuous_usage_stats)
         self.final_usage = bool(options.include_usage) or self.running_usage
         self.token_ids = body.return_token_ids
+        self.tail = b'}],"usage":null}\n\n' if self.final_usage else b"}]}\n\n"  # of a plain chunk
 
     def event(self, choices: list[Json], counts: Json | None = None) -> bytes:
         tail = {"usage": counts} if self.final_usage else {}
@@ -59,15 +63,15 @@ class Writer(ABC):
         self._detailed = scored or envelope.token_ids  # then even a token without text has something to report
         self._count = 0
         self._opened = False
-        self._frame: tuple[bytes, bytes] | None = None
+        self._head = b""  # a plain chunk, up to the route's own field; set once the first chunk is out
 
     @abstractmethod
     def _fields(self, steps: Sequence[Step], *, streamed: bool) -> Json | None:
         """The route's own fields of a choice, or None if these steps show nothing."""
 
     @abstractmethod
-    def _plain(self, text: str) -> Json | None:
-        """What `_fields` gives for nothing but text, or None if the text must be parsed."""
+    def _plain(self, text: str) -> bytes | None:
+        """A shortcut for a step of text alone: its field as JSON, b"" for no chunk, or None for the long way."""
 
     def echo(self, scores: list[Score]) -> None:
         """Takes the prompt's scores, which come before any step, and only if the work asked for them."""
@@ -76,20 +80,19 @@ class Writer(ABC):
     def chunk(self, token: Token | None, text: str, finish: str | None, stop_reason: str | int | None) -> bytes:
         """The event for one step, which is empty if there is nothing to say."""
         self._count += token is not None
-        frame = self._frame
-        if frame is not None and finish is None:
-            return frame[0] + orjson.dumps(text) + frame[1] if text else b""
+        envelope = self._envelope
+        if self._head and finish is None and (field := self._plain(text)) is not None:
+            if not field:
+                return b""
+            if not envelope.running_usage:
+                return self._head + field + envelope.tail
+            return self._head + field + _USAGE_TAIL % (len(self._prompt), self._count, len(self._prompt) + self._count)
         choice = self._choice([Step(token, text, finish, stop_reason)], streamed=True)
         if choice is None:
             return b""
-        envelope = self._envelope
-        if envelope.running_usage:
-            return envelope.event([choice], usage(len(self._prompt), self._count))
-        if not self._detailed and (plain := self._plain("\0")):
-            template = envelope.event([{"index": self._index, **plain, "finish_reason": None}])
-            before, _, after = template.rpartition(orjson.dumps("\0"))
-            self._frame = before, after
-        return envelope.event([choice])
+        if not self._head and not self._detailed:
+            self._head = _HEAD % (orjson.dumps(envelope.fields)[:-1], self._index)
+        return envelope.event([choice], usage(len(self._prompt), self._count) if envelope.running_usage else None)
 
     def whole(self, steps: Sequence[Step]) -> Json | None:
         return self._choice(steps, streamed=False)

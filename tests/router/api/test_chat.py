@@ -184,3 +184,15 @@ def test_the_prompt_is_the_one_that_transformers_renders(server, reference, mode
 def test_a_bad_field_is_named(server, fields, param):
     reply = send(server, "/v1/chat/completions", {"model": "hermes", "messages": HI, **fields})
     assert (reply.status, reply.error["param"]) == (400, param)
+
+
+@pytest.mark.parametrize("tools", [[], TOOLS])
+def test_a_stream_adds_up_to_the_whole_reply(server, tools):
+    server.gateway.script = saying('<think>\nIs 1 < 2?\n\nIt "is".\n</think>\n\nYes, 1 <  2 🦜\n\nand so on. ')
+    body = {"model": "hermes", "messages": HI, "tools": tools}
+    message = send(server, "/v1/chat/completions", body).json["choices"][0]["message"]
+    deltas = [
+        event["choices"][0]["delta"] for event in send(server, "/v1/chat/completions", body | {"stream": True}).events
+    ]
+    for key, text in (("reasoning", 'Is 1 < 2?\n\nIt "is".'), ("content", "Yes, 1 <  2 🦜\n\nand so on. ")):
+        assert "".join(delta.get(key, "") for delta in deltas) == message[key] == text

@@ -87,6 +87,7 @@ odd_forms = st.dictionaries(st.sampled_from(ImageBody.__struct_fields__), texts,
 )
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # aiohttp's, about the broken headers
 @settings(seeded, max_examples=300)
 @given(damaged(form(EDIT)) | odd_forms, st.sampled_from(["; boundary=edge"] * 8 + ["", "; boundary=\xe9"]))
 def test_a_broken_form_is_served_or_refused(server, body, boundary):

@@ -94,6 +94,7 @@ CHAIN = {"$ref": "#/$defs/0", "$defs": {str(i): {"items": {"$ref": f"#/$defs/{i 
         ({"guided_json": "{"}, "guided_json"),
         ({"guided_json": {"$ref": "#/nowhere"}}, "guided_json"),
         ({"guided_json": CHAIN}, "guided_json"),  # it would overflow llguidance's stack
+        ({"guided_json": {"properties": {str(i): {} for i in range(40_000)}}}, "guided_json"),  # and so would this
         ({"guided_choice": []}, "guided_choice"),
         ({"response_format": {"type": "json_schema"}}, "response_format"),
         ({"regex": "a", **OBJECT}, "regex"),
