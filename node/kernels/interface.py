@@ -42,7 +42,7 @@ class Norm:
 class Rotary:
     """What happens to each head of queries and keys before attention: a norm, if any, then the rotation."""
 
-    turns: Tensor  # float32 [tokens, head_dim]: cosines, then sines
+    turns: Tensor  # float32 [position, head_dim]: cosines, then sines
     query_norm: Norm | None = None
     key_norm: Norm | None = None
 

@@ -27,6 +27,12 @@ class Kind(IntEnum):
     ATTEND = 3
 
 
+class Status(IntEnum):
+    DONE = 0
+    NO_MEMORY = 1
+    BEYOND_TURNS = 2
+
+
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
@@ -54,7 +60,7 @@ class Op(Structure):
         ("width", c_int64),
         *_fields(Rows, "key value turns"),
         ("key_norm", NormView),
-        *_fields(c_int64, "layer heads window"),
+        *_fields(c_int64, "layer heads window positions"),
         ("scale", c_double),
     )
 
@@ -85,7 +91,10 @@ class Library:
 
     def run(self, level: Level, ops: "Op | ctypes.Array[Op]", paging: Paging | None = None) -> None:
         count = 1 if isinstance(ops, Op) else len(ops)
-        if self._library.baton_run(level, torch.get_num_threads(), ctypes.addressof(ops), count, paging):
+        status = self._library.baton_run(level, torch.get_num_threads(), ctypes.addressof(ops), count, paging)
+        if status == Status.BEYOND_TURNS:
+            raise IndexError("A token's position lies beyond the rotary table. Extend the table first.")
+        if status == Status.NO_MEMORY:
             raise MemoryError("The native kernels ran out of scratch memory. Allow fewer tokens in a step.")
 
 

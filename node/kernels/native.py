@@ -98,7 +98,8 @@ class NativeKernels(Kernels):
         op.key, op.value = _rows(key, tokens, kv_width), _rows(value, tokens, kv_width)
         op.layer, op.heads, op.window, op.scale = layer, width // shape.head_dim, window or 0, scale
         if rotary:
-            op.turns = _rows(rotary.turns, tokens, shape.head_dim)
+            op.turns = _rows(rotary.turns, rotary.turns.shape[0], shape.head_dim)
+            op.positions = rotary.turns.shape[0]
             op.norm, op.key_norm = _norm(rotary.query_norm, shape.head_dim), _norm(rotary.key_norm, shape.head_dim)
         self._submit(op, self._paging(batch, cache))
 
@@ -106,7 +107,8 @@ class NativeKernels(Kernels):
         """A whole step becomes one call, so it gives up and takes back the GIL only once."""
         ops = self._recordings.get((key, len(batch), cache.shape))
         if ops is None:
-            self._recording = recorded = []
+            recorded: list[Op] = []
+            self._recording = recorded
             try:
                 operations()
             finally:

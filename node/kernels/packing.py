@@ -50,9 +50,10 @@ def pack_matrix(weight: Tensor, bias: Tensor | None, gated: bool, arena: Arena) 
 
 def _panels(weight: Tensor, gated: bool) -> Tensor:
     """[outputs, inputs] as [group, panel, output, inputs]."""
+    inputs = weight.shape[1]
     if gated:
-        return _padded(weight.unflatten(0, (2, -1)), 1, TILE).unflatten(1, (-1, TILE)).transpose(0, 1)
-    return _padded(weight, 0, 2 * TILE).unflatten(0, (-1, 2, TILE))
+        return _padded(weight.view(2, -1, inputs), 1, TILE).view(2, -1, TILE, inputs).transpose(0, 1)
+    return _padded(weight, 0, 2 * TILE).view(-1, 2, TILE, inputs)
 
 
 def _padded(x: Tensor, dim: int, multiple: int) -> Tensor:

@@ -27,7 +27,7 @@ class PagedAttention:
         self.cache = cache
         size, device = cache.shape.block_size, cache.device
         tables = batch.tables(size, cache.blocks)
-        positions = torch.tensor(batch.positions, device=device)
+        self.positions = positions = torch.tensor(batch.positions, device=device)
         blocks = [span.blocks[at // size] for span in batch.spans for at in range(span.start, span.end)]
         self._block = torch.tensor(blocks, device=device)
         self._tile = positions % size // TILE

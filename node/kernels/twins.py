@@ -58,8 +58,9 @@ class TorchKernels(Kernels):
             self._attention = PagedAttention(batch, cache)
         query, key, value, out = (x.unflatten(1, (-1, cache.shape.head_dim)) for x in (query, key, value, out))
         if rotary:
-            query = _rotated(_normed(query, rotary.query_norm), rotary.turns)
-            key = _rotated(_normed(key, rotary.key_norm), rotary.turns)
+            turns = rotary.turns[self._attention.positions]
+            query = _rotated(_normed(query, rotary.query_norm), turns)
+            key = _rotated(_normed(key, rotary.key_norm), turns)
         self._attention.write(layer, key, value)
         self._attention.attend(layer, query, out, scale, window)
 

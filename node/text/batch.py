@@ -33,6 +33,8 @@ class Batch:
             self.spans.append(Span(len(self.tokens), len(tokens), start, blocks))
             self.tokens += tokens
             self.positions += range(start, start + len(tokens))
+        if not self.spans:
+            raise ValueError("A batch needs at least one row.")
 
     def __len__(self) -> int:
         return len(self.tokens)

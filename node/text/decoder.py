@@ -34,7 +34,6 @@ class Activations(NamedTuple):
     """The float32 [tokens, width] tensors that every layer reuses."""
 
     hidden: Tensor
-    turns: Tensor
     qkv: Tensor
     attended: Tensor
     inner: Tensor
@@ -71,7 +70,8 @@ class Decoder:
         self._rope = Rope(config.rope_parameters, config.head_size, self.device)
         self._dense = not any(isinstance(layer.mlp, Experts) for layer in self._weights.layers)
         self._widths = [heads * config.head_size for heads in (config.num_attention_heads, *[config.kv_heads] * 2)]
-        self._reserve(settings.max_batch_tokens)
+        self._reserved = self._activations(settings.max_batch_tokens)
+        self._current = self._reserved  # the part of it that the last step used
 
     @torch.inference_mode()
     def forward(self, batch: Batch, cache: KvCache, wanted: Sequence[int] | Tensor) -> Tensor:
@@ -79,12 +79,14 @@ class Decoder:
         tokens = len(batch)
         wanted = wanted.tolist() if isinstance(wanted, Tensor) else list(wanted)
         if tokens > self._reserved.hidden.shape[0]:
-            self._reserve(tokens)
+            self._reserved = self._activations(tokens)
+            self.kernels.forget()
+        if self._rope.extend(max(batch.positions)):
+            self.kernels.forget()
         if self._current.hidden.shape[0] != tokens:
             self._current = self._reserved.first(tokens)
         state, weights = self._current, self._weights
         self.kernels.embed(weights.embedding, batch.tokens, state.hidden)
-        self._rope.turns(batch.positions, state.turns)
         all_wanted = wanted == list(range(tokens))
         last = weights.layers[-1]
 
@@ -119,7 +121,7 @@ class Decoder:
     def _attend(self, layer: Layer, state: Activations, batch: Batch, cache: KvCache) -> None:
         self.kernels.linear(state.hidden, layer.qkv, state.qkv, norm=layer.attention_norm)
         query, key, value = state.qkv.split_with_sizes(self._widths, dim=1)
-        rotary = Rotary(state.turns, layer.query_norm, layer.key_norm)
+        rotary = Rotary(self._rope.turns, layer.query_norm, layer.key_norm)
         scale = self._config.head_size**-0.5
         self.kernels.attend_into(
             query, key, value, state.attended, batch, cache, layer.index, scale, layer.window, rotary
@@ -134,11 +136,7 @@ class Decoder:
             self.kernels.linear(state.hidden, layer.mlp.gate_up, state.inner, norm=layer.mlp_norm)
             self.kernels.linear(state.inner, layer.mlp.down, state.hidden, add=True)
 
-    def _reserve(self, tokens: int) -> None:
-        self.kernels.forget()
-        self._reserved = self._current = self._activations(tokens)
-
     def _activations(self, tokens: int) -> Activations:
         config = self._config
-        widths = config.hidden_size, config.head_size, sum(self._widths), self._widths[0], config.intermediate_size
+        widths = config.hidden_size, sum(self._widths), self._widths[0], config.intermediate_size
         return Activations(*(torch.empty(tokens, width, dtype=torch.float32, device=self.device) for width in widths))

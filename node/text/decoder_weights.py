@@ -1,5 +1,6 @@
 """Turns a checkpoint's tensors into the decoder's packed layers."""
 
+import ctypes
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,6 +39,7 @@ class DecoderWeights:
         self.layers = [self._layer(f"{root}layers.{index}", index) for index in range(config.num_hidden_layers)]
         self.norm = self._norm(f"{root}norm", config.hidden_size)
         self._files.check_all_taken()
+        _return_freed_memory()
 
     def _vocabulary(self, name: str, bare: bool) -> tuple[Matrix, Matrix | None]:
         files, tied, head_name = self._files, self._config.tie_word_embeddings, "lm_head.weight"
@@ -103,3 +105,9 @@ class DecoderWeights:
         weight = self._files.take(f"{path}.weight", width).to(self._kernels.device, torch.float32)
         self.nbytes += weight.nbytes
         return Norm(weight, self._config.rms_norm_eps)
+
+
+def _return_freed_memory() -> None:
+    """glibc would otherwise keep the holes that the unpacked tensors left, for as long as the rank lives."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

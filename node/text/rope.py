@@ -1,7 +1,6 @@
 """Rotary position embeddings: their frequencies under each kind of scaling, and a table of turns by position."""
 
 import math
-from collections.abc import Sequence
 from typing import Literal
 
 import torch
@@ -67,14 +66,15 @@ class Rope:
     def __init__(self, config: RopeConfig, head_dim: int, device: torch.device) -> None:
         self._frequencies = config.frequencies(head_dim)
         self._amplitude = config.amplitude
-        self._table = torch.empty(0, head_dim, dtype=torch.float32, device=device)
+        self.turns = torch.empty(0, head_dim, dtype=torch.float32, device=device)  # by position: cosines, then sines
 
-    def turns(self, positions: Sequence[int], out: Tensor) -> None:
-        """Fill [tokens, head_dim] with cosines, then sines."""
-        if missing := range(self._table.shape[0], max(positions) + 1, _PAGE):
-            self._table = torch.cat([self._table, *map(self._page, missing)])
-        torch.index_select(self._table, 0, torch.tensor(positions, device=out.device), out=out)
+    def extend(self, position: int) -> bool:
+        """Make the table reach this position, and say whether it had to move."""
+        missing = range(self.turns.shape[0], position + 1, _PAGE)
+        if missing:
+            self.turns = torch.cat([self.turns, *map(self._page, missing)])
+        return bool(missing)
 
     def _page(self, start: int) -> Tensor:
         angles = torch.arange(start, start + _PAGE, dtype=torch.float32)[:, None] * self._frequencies
-        return (torch.cat([angles.cos(), angles.sin()], dim=1) * self._amplitude).to(self._table.device)
+        return (torch.cat([angles.cos(), angles.sin()], dim=1) * self._amplitude).to(self.turns.device)

@@ -38,7 +38,7 @@ FUNCTION static void write_tile(const void *context, int task, char *scratch) {
     float *head = (float *)scratch;
     for (int at = MAX(tile * TILE, span->start); at < MIN((tile + 1) * TILE, span->start + span->length); at++) {
         int token = span->first + at - span->start;
-        read_head(row_of(op->key, token) + kv_head * dim, op->key_norm, turns_of(op, token), dim, head);
+        read_head(row_of(op->key, token) + kv_head * dim, op->key_norm, turns_at(op, at), dim, head);
         write_key(paging->format, keys, at % TILE, head, width);
         read_head(row_of(op->value, token) + kv_head * dim, (Norm){0}, NULL, dim, head);
         write_value(paging->format, keys + tile_bytes(paging), at % TILE, head, width);
@@ -155,7 +155,7 @@ FUNCTION static void attend_band(const void *context, int task, char *scratch) {
         int token = span->first + (first + line) / sharing, head = kv_head * sharing + (first + line) % sharing;
         positions[line] = span->start + token - span->first;
         outs[line] = row_of(op->out, token) + head * dim;
-        read_head(row_of(op->x, token) + head * dim, op->norm, turns_of(op, token), dim, space.head);
+        read_head(row_of(op->x, token) + head * dim, op->norm, turns_at(op, positions[line]), dim, space.head);
         pack_left(paging->format, space.queries, line, lines, space.head, head_chunks(paging));
     }
 
@@ -170,15 +170,16 @@ FUNCTION static void attend_band(const void *context, int task, char *scratch) {
 FUNCTION static int attend(const Op *op, const Paging *paging) {
     int rows = paging->rows, longest = 0;
     Attention job = {op, paging, op->heads / paging->kv_heads, (int *)pool_shared((rows + 1) * sizeof(int))};
-    if (!job.first_task) return -1;
+    if (!job.first_task) return NO_MEMORY;
     job.first_task[0] = 0;
     for (int row = 0; row < rows; row++) {
         const Span *span = &paging->spans[row];
         int tiles = CEIL_DIV(span->start + span->length, TILE);
         job.first_task[row + 1] = job.first_task[row] + paging->kv_heads * (tiles - span->start / TILE);
+        if (op->turns.data && span->start + span->length > op->positions) return BEYOND_TURNS;
         longest = MAX(longest, tiles);
     }
-    if (pool_reserve(lay_out(NULL, paging, MAX_ROWS, longest).bytes)) return -1;
+    if (pool_reserve(lay_out(NULL, paging, MAX_ROWS, longest).bytes)) return NO_MEMORY;
     pool_run(write_tile, &job, job.first_task[rows]);
 
     for (int row = 0; row < rows; row++) {
@@ -186,5 +187,5 @@ FUNCTION static int attend(const Op *op, const Paging *paging) {
         job.first_task[row + 1] = job.first_task[row] + paging->kv_heads * bands;
     }
     pool_run(attend_band, &job, job.first_task[rows]);
-    return 0;
+    return DONE;
 }

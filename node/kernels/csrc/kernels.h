@@ -20,10 +20,10 @@ FUNCTION int RUN(const Op *op, const Paging *paging) {
     switch (op->kind) {
     case EMBED:
         pool_run(embed_token, op, op->tokens);
-        return 0;
+        return DONE;
     case NORMALIZE:
         pool_run(normalize_token, op, op->tokens);
-        return 0;
+        return DONE;
     case LINEAR:
         return linear(op);
     default:

@@ -119,10 +119,10 @@ FUNCTION static int linear(const Op *op) {
     int64_t token_bytes = job.chunks * TILE * left_bytes(matrix->format);
     job.slabs = CEIL_DIV(op->tokens, MAX(SLAB_BYTES / token_bytes, MIN_SLAB_TOKENS));
     job.left = pool_shared(op->tokens * token_bytes);
-    if (!job.left || pool_reserve(job.chunks * TILE * sizeof(float))) return -1;
+    if (!job.left || pool_reserve(job.chunks * TILE * sizeof(float))) return NO_MEMORY;
     pool_run(pack_band, &job, job.bands);
     pool_run(multiply_group, &job, job.slabs * job.groups);
-    return 0;
+    return DONE;
 }
 
 /* A token's embedding is one column of a packed matrix. */

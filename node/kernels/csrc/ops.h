@@ -6,6 +6,7 @@
 enum { TILE = 16 }; /* columns of a panel, values in a chunk, and tokens in a tile of the cache */
 enum { PLANE_GAP = 1088 }; /* bytes after each plane of a matrix, so that the planes fall on different cache sets */
 enum format { FLOAT32, FLOAT16, BFLOAT16 };
+enum status { DONE, NO_MEMORY, BEYOND_TURNS };
 enum kind { EMBED, NORMALIZE, LINEAR, ATTEND };
 
 /* Float32 rows, `stride` floats apart. */
@@ -41,7 +42,7 @@ typedef struct {
     /* ATTEND */
     Rows key, value, turns;
     Norm key_norm;
-    int64_t layer, heads, window;
+    int64_t layer, heads, window, positions; /* `turns` has a row for each of `positions` */
     double scale;
 } Op;
 
@@ -57,7 +58,7 @@ typedef struct {
     int64_t rows, format, kv_heads, head_dim, block_size, block_bytes;
 } Paging;
 
-/* One for each instruction set. They return 0, or -1 if memory ran out. */
+/* One for each instruction set. They return a status. */
 int run_avx2(const Op *op, const Paging *paging);
 int run_avx512(const Op *op, const Paging *paging);
 int run_avx512_bf16(const Op *op, const Paging *paging);

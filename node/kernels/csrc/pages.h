@@ -32,7 +32,7 @@ INLINE void read_head(const float *x, Norm norm, const float *turns, int head_di
     }
 }
 
-INLINE const float *turns_of(const Op *op, int token) { return op->turns.data ? row_of(op->turns, token) : NULL; }
+INLINE const float *turns_at(const Op *op, int position) { return op->turns.data ? row_of(op->turns, position) : NULL; }
 
 /* A token is one column of its tile's keys. */
 INLINE void write_key(int format, char *tile, int slot, const float *key, int width) {

@@ -13,8 +13,9 @@
 
 enum {
     MAX_THREADS = 256,
-    PATIENCE_NS = 400000, /* spans the Python between two steps, yet an idle rank is asleep at once */
-    SPINS = 256,          /* between looks at the clock */
+    WORKER_SPIN_NS = 500000, /* spans the Python between two calls, yet an idle rank is soon asleep */
+    CALLER_SPIN_NS = 150000, /* a task that takes longer has probably lost its core, and can have this one */
+    SPINS = 256,             /* between looks at the clock */
 };
 
 typedef struct {
@@ -67,7 +68,7 @@ static void await(int self, unsigned seen) {
             if (has_news(self, seen)) return;
             __builtin_ia32_pause();
         }
-        if (!deadline) deadline = now_ns() + PATIENCE_NS;
+        if (!deadline) deadline = now_ns() + (self ? WORKER_SPIN_NS : CALLER_SPIN_NS);
         else if (now_ns() > deadline) break;
         if (self) sched_yield(); /* it holds no task, so this is the harmless moment to lend out the core */
     }

@@ -110,3 +110,9 @@ def test_a_cache_leaves_its_memory_untouched():
     cache = KvCache(shape, 5, "cpu", lambda nbytes: memory[:nbytes])
     assert cache.pages.data_ptr() == memory.data_ptr()
     assert (memory == 7).all()
+
+
+def test_a_position_beyond_the_rotary_table_is_refused():
+    x, kernels, batch = torch.zeros(1, 16), native_kernels(Level.AVX2, torch.float32), Batch([([0], 4, [0])])
+    with pytest.raises(IndexError, match="rotary table"):
+        kernels.attend_into(x, x, x, x, batch, stale_cache(1, 16, x.dtype), 0, SCALE, rotary=Rotary(torch.ones(4, 16)))

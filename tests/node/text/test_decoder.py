@@ -69,6 +69,18 @@ def test_any_choice_of_tokens_may_be_wanted_and_the_cache_is_the_same(folder, wa
     assert torch.equal(caches[0].pages, caches[1].pages)
 
 
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+def test_a_long_sequence_stays_right_as_tables_and_buffers_grow(tmp_path, kernels):
+    make_checkpoint(tmp_path, "qwen2", max_position_embeddings=4096)
+    decoder = Decoder(tmp_path, ModelSettings(kernels=kernels, block_size=32, max_batch_tokens=100))
+    prompt, cache, start, logits = PROMPTS[0] * 25, KvCache(decoder.cache_shape, 71), 0, []
+    for count in (100, 700, 100, 100, 100, 1050, 100):
+        batch = Batch([(prompt[start : start + count], start, range(70, -1, -1))])
+        logits.append(decoder.logits(decoder.forward(batch, cache, range(count))))
+        start += count
+    torch.testing.assert_close(torch.cat(logits), reference_logits(tmp_path, prompts=[prompt]), atol=1e-4, rtol=0)
+
+
 @pytest.fixture(scope="module")
 def question():
     tokenizer = AutoTokenizer.from_pretrained(smollm_folder())
