@@ -24,5 +24,8 @@ class ImageCard(Struct, frozen=True, tag="image"):
     max_steps: int = 1000  # the most that the sampler can take
     options: list[str] = []  # which optional fields of `ImageWork` it honours, such as "negative_prompt" or "mask"
 
+    def tokens(self, width: int, height: int) -> int:
+        return max(1, width * height // self.pixels_per_token)
+
 
 Card = TextCard | ImageCard

@@ -5,8 +5,10 @@ from typing import Literal
 from msgspec import Struct
 
 from adapter.roles import Role
+from node.logs import LogSettings
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
+Transport = Literal["auto", "tcp"]
 Kernels = Literal["auto", "avx512", "avx2", "torch"]
 
 
@@ -36,3 +38,31 @@ class Seat(Struct, frozen=True, kw_only=True):
     cores: tuple[int, ...] = ()
     threads: int = 1
     memory: int = 2**31  # bytes of its device that the rank may fill: weights, cache and activations
+
+
+class RankSettings(Struct, frozen=True, kw_only=True):
+    """What all of a node's ranks have in common. Times are in seconds."""
+
+    model: ModelSettings = ModelSettings()
+    logs: LogSettings = LogSettings()
+    secret: str | None = None
+    handoff_encryption: bool = True  # if there is a secret
+    transport: Transport = "auto"
+    advertise_host: str | None = None
+    freeze_timeout: float = 10.0  # for a rank that is silent, or whose step uses no CPU
+    step_timeout: float = 1800.0  # for a step that keeps its device busy
+
+
+class NodeSettings(Struct, frozen=True, kw_only=True):
+    source: str  # a Hugging Face name or a folder
+    revision: str | None = None
+    served_name: str | None = None
+    roles: tuple[Role, ...] = ()  # one for each rank; none picks what suits the model and the hardware
+    rank: RankSettings = RankSettings()
+    devices: tuple[str, ...] = ()  # none takes every GPU, or else the CPU
+    cpu_memory_utilization: float = 0.8
+    gpu_memory_utilization: float = 0.9
+    host: str = "127.0.0.1"
+    control_ports: tuple[int, ...] = ()  # none picks free ones
+    handoff_ports: tuple[int, ...] = ()
+    grace_period: float = 30.0

@@ -1,0 +1,94 @@
+"""The asyncio client of a rank's control socket."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Callable
+
+import zmq
+
+from adapter.auth import Keys
+from adapter.messages import Command, Reply
+from adapter.sockets import dial
+from adapter.wire import BadMessage, Decoder, encode
+
+log = logging.getLogger("baton.adapter")
+_decode = Decoder[Reply](Reply)
+_serial = itertools.count()
+# As plain ints: arithmetic on pyzmq's enums costs more than the calls that take them.
+_EVENTS, _POLLIN, _NOBLOCK, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK), int(zmq.SNDMORE)
+
+
+class RankClient:
+    """Calls `on_reply` with what no `call` is waiting for, and `on_hangup` as soon as the connection breaks."""
+
+    def __init__(
+        self,
+        context: zmq.Context[zmq.Socket[bytes]],
+        address: str,
+        keys: Keys | None,
+        on_reply: Callable[[Reply], None] = lambda reply: None,
+        on_hangup: Callable[[], None] = lambda: None,
+        *,
+        queue: bool = False,
+    ) -> None:
+        self.address = address
+        self._on_reply, self._on_hangup = on_reply, on_hangup
+        self._calls: dict[str, asyncio.Future[Reply]] = {}
+        self._loop = asyncio.get_running_loop()
+        self._socket = dial(context, address, keys, queue=queue)
+        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED, f"inproc://monitor-{next(_serial)}")
+        for watched, read in ((self._socket, self._read), (self._monitor, self._watch)):
+            self._loop.add_reader(watched.fileno(), read)
+            self._loop.call_soon(read)  # the descriptor signals only changes since the last look
+
+    def send(self, command: Command) -> None:
+        """Drops the command if there is no connection. Leases make up for that."""
+        try:
+            self._socket.send(b"", _NOBLOCK | _MORE)
+            self._socket.send(encode(command), _NOBLOCK)
+        except zmq.Again:
+            pass
+        if self._readable(self._socket):  # sending may have swallowed the descriptor's signal
+            self._loop.call_soon(self._read)
+
+    async def call(self, make: Callable[[str], Command], timeout: float) -> Reply:
+        """Sends the command that `make` builds around a task id. Raises TimeoutError."""
+        task_id = f"call-{next(_serial)}"
+        self._calls[task_id] = answer = asyncio.Future[Reply]()
+        try:
+            self.send(make(task_id))
+            return await asyncio.wait_for(answer, timeout)
+        finally:
+            del self._calls[task_id]
+
+    def close(self) -> None:
+        self._socket.disable_monitor()
+        for watched in (self._socket, self._monitor):
+            self._loop.remove_reader(watched.fileno())
+            watched.close(linger=0)
+
+    @staticmethod
+    def _readable(socket: zmq.Socket[bytes]) -> bool:
+        return not socket.closed and bool(int(socket.get(_EVENTS)) & _POLLIN)
+
+    def _read(self) -> None:
+        while self._readable(self._socket):
+            if not (frame := self._socket.recv(_NOBLOCK)):
+                continue  # the delimiter
+            try:
+                reply = _decode(frame)
+            except BadMessage as error:
+                log.warning("%s sent a message that is not Baton's: %r", self.address, str(error))
+                continue
+            answer = self._calls.get(reply.task_id) if isinstance(reply.task_id, str) else None
+            if answer is None:
+                self._on_reply(reply)
+            elif not answer.done():
+                answer.set_result(reply)
+
+    def _watch(self) -> None:
+        while self._readable(self._monitor):
+            self._monitor.recv_multipart()
+            self._read()  # what it said before it hung up still counts
+            self._on_hangup()

@@ -1,0 +1,186 @@
+"""The messages of a rank's control socket.
+
+An attempt has one leg on each rank of its route. A router gives orders about legs and the rank answers with
+events, all under one lease. Each side numbers what it sends, so a lost message shows as a gap. A gap ends the lease,
+and with it every leg, which the router then recovers as it would after a crash.
+"""
+
+from enum import StrEnum
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from adapter.card import Card
+from adapter.payload import Payload, Segment
+from adapter.results import Result
+from adapter.roles import Role, Stage
+from adapter.work import Count, Work
+
+Peer = tuple[bytes, ...]  # the frames that address a reply
+
+
+class Source(Struct, frozen=True):
+    """The leg whose tensors another leg starts from."""
+
+    leg: str
+    rank_id: str
+    boot_id: str
+    address: str  # its rank's handoff socket
+    encrypted: bool = False
+    segment: Segment | None = None
+
+
+class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
+    leg: str
+    request_id: str
+    work: Work
+    stages: tuple[Stage, ...]  # none: the leg only lends the prefix that its rank has cached
+    key: bytes  # the attempt's secret, which a puller must show
+    source: Source | None = None
+    hands_off: bool = False
+    cached: Count = 0  # prompt tokens that the router expects the leg to find or pull; it only shapes the backlog
+    gap: Annotated[float, Meta(gt=0, le=3600)] | None = None  # prefill in pieces that keep steps within these seconds
+
+
+class Continue(Struct, frozen=True, tag=True):
+    """Gives a decode leg the token that prefill sampled."""
+
+    leg: str
+    token: Count
+
+
+class Cancel(Struct, frozen=True, tag=True):
+    leg: str
+
+
+class SetRole(Struct, frozen=True, tag=True):
+    role: Role
+
+
+Order = Submit | Continue | Cancel | SetRole
+
+
+class Started(Struct, frozen=True, tag=True, array_like=True):
+    leg: str
+    stage: Stage
+    cached_tokens: int = 0
+
+
+class Offered(Struct, frozen=True, tag=True, array_like=True):
+    """The next leg may now pull."""
+
+    leg: str
+
+
+class Received(Struct, frozen=True, tag=True, array_like=True):
+    leg: str
+    size: int  # in bytes
+    transport: str
+
+
+class Output(Struct, frozen=True, tag=True, array_like=True):
+    leg: str
+    position: int  # of a token in the request's output
+    result: Result
+
+
+class Checkpoint(Struct, frozen=True, tag=True, array_like=True):
+    leg: str
+    steps: int
+    state: bytes
+
+
+class Done(Struct, frozen=True, tag=True, array_like=True):
+    leg: str
+
+
+class Reason(StrEnum):
+    REFUSED = "refused"
+    PREEMPTED = "preempted"
+    DRAINING = "draining"
+    HANDOFF = "handoff"
+    ERROR = "error"  # a step that it was in raised
+    INVALID = "invalid"  # no rank could serve it
+
+
+class Returned(Struct, frozen=True, tag=True, array_like=True):
+    """The rank has dropped the leg unfinished."""
+
+    leg: str
+    reason: Reason
+    message: str = ""
+
+
+class CacheChanged(Struct, frozen=True, tag=True, array_like=True):
+    """Prefix hints. The first under a lease adds all that the rank has, which is how a router catches up."""
+
+    added: list[int]
+    evicted: list[int]
+
+
+LegEvent = Started | Offered | Received | Output | Checkpoint | Done | Returned
+Event = LegEvent | CacheChanged
+
+
+class Claim(Struct, frozen=True):
+    """Renews a router's lease, or asks for one if the rank doesn't hold it."""
+
+    lease: str = ""
+    sent: int = 0  # dispatches so far
+    abandon: bool = False  # drop that lease's legs and grant another
+    wants_lead: bool = False
+
+
+class _Command(Struct, frozen=True, tag_field="cmd"):
+    task_id: str
+
+
+class GetPayload(_Command, frozen=True, tag="get_payload"):
+    claim: Claim | None = None
+
+
+class GetMetrics(_Command, frozen=True, tag="get_metrics"):
+    pass
+
+
+class ConnectRdma(_Command, frozen=True, tag="connect_rdma"):
+    ip: str
+    rdma_ports: Annotated[list[int | str], Meta(min_length=1, max_length=64)] | int | str
+
+
+class GetCard(_Command, frozen=True, tag="get_card"):
+    pass
+
+
+class PutImage(_Command, frozen=True, tag="put_image"):
+    image: bytes
+
+
+class GetImage(_Command, frozen=True, tag="get_image"):
+    key: str
+
+
+class Dispatch(_Command, frozen=True, tag="dispatch"):
+    lease: str
+    number: int  # counts from 1
+    orders: list[Order]
+
+
+Command = GetPayload | GetMetrics | ConnectRdma | GetCard | PutImage | GetImage | Dispatch
+
+
+class Report(Struct, frozen=True, omit_defaults=True):
+    lease: str
+    sent: int  # reports with events so far, this one included
+    received: int  # dispatches that the payload includes
+    events: list[Event] = []
+    payload: Payload | None = None
+    lead: bool = False  # of the routers that want to change roles, this one has held its lease longest
+
+
+class Reply(Struct, frozen=True, omit_defaults=True):
+    task_id: Any  # the command's, or None if the rank speaks first
+    result: Any = None
+    error: str | None = None
+    report: Report | None = None
+    card: Card | None = None

@@ -1,0 +1,68 @@
+"""What a rank says of itself when it is polled."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from adapter.roles import Role, Stage
+
+PROTOCOL = 1  # goes up only for a change that an older peer can't ignore
+
+
+class State(StrEnum):
+    READY = "ready"
+    DRAINING = "draining"  # it finishes what it has, and takes nothing new
+    STUCK = "stuck"  # it answers, but its steps no longer complete
+
+
+class Segment(Struct, frozen=True):
+    """Where a process on the same host can open a rank's cache."""
+
+    pid: int
+    fd: int
+
+
+class Payload(Struct, frozen=True, kw_only=True):
+    # FastDeploy's ten fields.
+    splitwise_role: Role
+    block_size: int
+    max_block_num: int = 0
+    block_num: int = 0
+    available_resource: float = 0.0
+    dec_token_num: int = 0
+    available_batch: int = 0
+    max_batch_size: int = 0
+    max_input_token_num: int
+    unhandled_request_num: int = 0
+
+    # Who the rank is. These hold for as long as the boot id does.
+    protocol: int = PROTOCOL
+    rank_id: str
+    boot_id: str
+    host: str = ""
+    pid: int = 0
+    model: str
+    fingerprint: str  # of the weights
+    layout: str  # of what it hands off; two ranks pair only if this and the fingerprint are equal
+    block_bytes: int = 0
+    card_id: str
+    handoff_host: str | None = None  # None: the host at which its control socket was reached
+    handoff_port: int = 0
+    handoff_encrypted: bool = False
+    segment: Segment | None = None
+    sibling_ports: list[int] = []  # the control ports of its node's other ranks
+
+    # How it fares.
+    state: State = State.READY
+    running_request_num: int = 0
+    decoding_request_num: int = 0  # of those running or queued, how many will decode here
+    queued_block_num: int = 0  # blocks that the queued requests will take
+    # Work is counted in tokens for prefill, latent tokens times steps for denoise, and images for the other image
+    # stages. The speed of decode is the steps per second that it would make with nothing in them.
+    backlog: dict[Stage, int] = {}
+    speeds: dict[Stage, float] = {}
+    open_batches: list[tuple[int, int]] = []  # image sizes whose next denoising step has room for one more
+    transports: dict[str, str] = {}  # by the id of the rank that it last pulled from
+
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)

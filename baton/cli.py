@@ -1,0 +1,84 @@
+"""The `baton` command. Each subcommand imports what it needs only when it runs."""
+
+from typing import Annotated
+
+import typer
+
+from baton import lists
+from baton.flags import with_groups
+from baton.lifetime import reporting
+from baton.options import Access, ModelOptions, RankOptions, RouterOptions
+from node.logs import start_logging
+from node.settings import StartupError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Model = Annotated[str, typer.Argument(envvar="BATON_MODEL", metavar="MODEL", help="A Hugging Face name or a folder.")]
+
+app = typer.Typer(
+    help="A disaggregated model server for text and images.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+@app.command()
+@reporting
+@with_groups
+def serve(
+    *, model: Model = DEFAULT_MODEL, routing: RouterOptions, ranks: RankOptions, loading: ModelOptions, access: Access
+) -> None:
+    """Serve a model on this machine: a router and a node together."""
+    from baton.serve import run_serve
+
+    start_logging(access.logs, "engine")
+    # The router is on this host, so the ranks need not be reachable just because HTTP is.
+    host = "127.0.0.1" if access.exposed else access.host
+    run_serve(ranks.settings(model, loading, access, host), ranks.metrics_port, routing, access)
+
+
+@app.command()
+@reporting
+@with_groups
+def node(
+    *,
+    model: Model,
+    router: Annotated[
+        list[str] | None, typer.Option(envvar="BATON_ROUTER", metavar="URL", help="A router to register with.")
+    ] = None,
+    ranks: RankOptions,
+    loading: ModelOptions,
+    access: Access,
+) -> None:
+    """Run ranks of one model, for routers to send work to."""
+    from baton.node import run_node
+
+    start_logging(access.logs, "engine")
+    if access.exposed:
+        raise StartupError(
+            f"With --host {access.host}, anyone who reaches the ranks could use them and read their traffic. "
+            "Give every node and router the same --cluster-secret, or pass --insecure."
+        )
+    settings = ranks.settings(model, loading, access, access.host)
+    run_node(settings, ranks.metrics_port, lists.urls(router or (), "--router"), access.api_key)
+
+
+@app.command()
+@reporting
+@with_groups
+def router(
+    *,
+    rank: Annotated[
+        list[str] | None,
+        typer.Option(envvar="BATON_RANK", metavar="tcp://HOST:PORT", help="A rank's control socket. Repeat it."),
+    ] = None,
+    routing: RouterOptions,
+    access: Access,
+) -> None:
+    """Run a router, which serves OpenAI's API from the ranks that it is given or that register."""
+    from baton.router import run_router
+
+    start_logging(access.logs, "router")
+    run_router(routing.settings(lists.addresses(rank or ()), access), access.host, routing.port)

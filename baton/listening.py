@@ -1,0 +1,10 @@
+"""The URL of a listening socket."""
+
+import socket
+
+from adapter.sockets import address_of, reachable
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return address_of(reachable(host), port, "http")

@@ -1,0 +1,58 @@
+"""Reads the lists that flags take, as people type them."""
+
+import re
+from collections.abc import Iterable
+
+from yarl import URL
+
+from adapter.roles import Role
+from adapter.sockets import address_of, split_address
+from node.settings import StartupError
+
+MAX_RANKS = 256
+
+
+def items(*texts: str | None) -> list[str]:
+    return [item for text in texts for item in re.split(r"[,\s]+", re.sub(r"\s*=\s*", "=", text or "")) if item]
+
+
+def roles(text: str | None) -> tuple[Role, ...]:
+    found: list[Role] = []
+    for item in items(text):
+        name, _, count = item.lower().partition("=")
+        if name not in tuple(Role) or not re.fullmatch(r"[0-9]{1,3}", count := count or "1"):
+            raise StartupError(
+                f"--ranks takes ROLE=N, as in prefill=1,decode=1, not {item!r}. Roles: {', '.join(Role)}."
+            )
+        found += [Role(name)] * int(count)
+    if text is not None and not 0 < len(found) <= MAX_RANKS:
+        raise StartupError(f"--ranks asks for {len(found)} ranks. A node runs from 1 to {MAX_RANKS}.")
+    return tuple(found)
+
+
+def ports(text: str | None, flag: str) -> tuple[int, ...]:
+    for item in items(text):
+        if not re.fullmatch(r"[0-9]{1,5}", item) or int(item) > 65535:
+            raise StartupError(f"{flag} takes ports from 0 to 65535, with commas between, not {item!r}.")
+    return tuple(map(int, items(text)))
+
+
+def addresses(texts: Iterable[str]) -> tuple[str, ...]:
+    try:
+        return tuple(dict.fromkeys(address_of(*split_address(item)) for item in items(*texts)))
+    except ValueError as error:
+        raise StartupError(f"--rank: {error}.") from None
+
+
+def urls(texts: Iterable[str], flag: str) -> list[str]:
+    """A router's base URLs. People also paste the one that they give to OpenAI's client."""
+    found = []
+    for item in items(*texts):
+        try:
+            url = URL(item if "://" in item else f"http://{item}")
+            if url.scheme not in ("http", "https") or not url.host or not url.port:
+                raise ValueError
+        except ValueError:
+            raise StartupError(f"{flag} takes a URL like http://HOST:8000, not {item!r}.") from None
+        found.append(str(url).rstrip("/").removesuffix("/v1"))
+    return found

@@ -1,0 +1,56 @@
+"""`baton node`, and the engine of `baton serve`."""
+
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from adapter.registration import Registration
+from adapter.sockets import address_of, reachable
+from baton.lifetime import Lifetime, first_of, run
+from baton.listening import url_of
+from baton.progress import showing_progress
+from node.checkpoint import Checkpoint, locate
+from node.engine import Engine
+from node.listeners import bind
+from node.registration import keep_registering
+from node.scrape import serving
+from node.settings import NodeSettings
+
+
+def fetch(settings: NodeSettings) -> Checkpoint:
+    print(f"Finding {settings.source}", file=sys.stderr, flush=True)
+    return locate(settings.source, settings.revision, with_code=settings.rank.model.trust_remote_code)
+
+
+@asynccontextmanager
+async def running(engine: Engine, host: str, metrics_port: int) -> AsyncIterator[str]:
+    """Starts the ranks, gives the URL of the node's own HTTP port, and stops them afterwards."""
+    try:
+        listener = bind(host, metrics_port, "--metrics-port")
+        async with serving(engine, listener):
+            with showing_progress(engine):
+                await engine.start()
+            yield url_of(listener)
+    finally:
+        await engine.stop()
+
+
+def run_node(settings: NodeSettings, metrics_port: int, routers: list[str], api_key: str | None) -> None:
+    checkpoint = fetch(settings)
+
+    async def main(lifetime: Lifetime) -> None:
+        engine = Engine(settings, checkpoint)
+        async with running(engine, settings.host, metrics_port) as url:
+            wildcard = reachable(settings.host) != settings.host
+            host = settings.rank.advertise_host or (None if wildcard else settings.host)
+            flags = " ".join(f"--rank {address_of(host or 'THIS_HOST', port)}" for port in engine.control_ports)
+            print(f"The node is ready, and its metrics are at {url}/metrics.", flush=True)
+            if not routers:
+                print(
+                    f"To serve it:\n\n  baton router {flags}{' --cluster-secret ...' * bool(engine.keys)}\n", flush=True
+                )
+            registration = Registration(engine.control_ports, host)
+            await first_of(lifetime.until_terminated(), keep_registering(routers, registration, engine.keys, api_key))
+            await engine.drain()
+
+    run(main)

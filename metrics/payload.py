@@ -1,0 +1,47 @@
+"""Gauges that mirror ranks' payloads, read at the moment of a scrape."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from metrics.rank import LABELS
+
+FIELDS = {
+    "block_size": "Tokens per block",
+    "max_block_num": "Blocks in all",
+    "block_num": "Blocks free now",
+    "available_resource": "Share of the blocks that is free",
+    "dec_token_num": "Output tokens held in reserve for each admitted request",
+    "available_batch": "Free request slots",
+    "max_batch_size": "Requests that could join the next prefill",
+    "max_input_token_num": "The model's context length",
+    "unhandled_request_num": "Requests queued on the rank",
+    "running_request_num": "Requests that hold a slot",
+}
+
+
+class PayloadGauges(Collector):
+    """Ranks and routers give these under different prefixes, so that scraping both counts nothing twice."""
+
+    def __init__(self, prefix: str, payloads: Callable[[], Iterable[Any]]) -> None:
+        self._prefix, self._payloads = prefix, payloads
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        def family(name: str, text: str, *more: str) -> GaugeMetricFamily:
+            return GaugeMetricFamily(f"{self._prefix}_{name}", text, labels=(*LABELS, *more))
+
+        plain = {name: family(name, text) for name, text in FIELDS.items()}
+        usage = family("cache_usage_ratio", "Share of the blocks that requests hold")
+        backlog = family("backlog", "Work taken on and not yet done, in the stage's unit", "stage")
+        speed = family("speed", "Measured units of work per second", "stage")
+        for payload in self._payloads():
+            labels = (payload.model, payload.splitwise_role, payload.rank_id)
+            for name, gauge in plain.items():
+                gauge.add_metric(labels, getattr(payload, name))
+            usage.add_metric(labels, 1 - payload.available_resource)
+            for gauge, by_stage in ((backlog, payload.backlog), (speed, payload.speeds)):
+                for stage, value in by_stage.items():
+                    gauge.add_metric((*labels, stage), value)
+        yield from (*plain.values(), usage, backlog, speed)

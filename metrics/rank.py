@@ -1,0 +1,28 @@
+"""What each rank counts. Its node's /metrics and its control socket both serve these."""
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+
+from metrics.buckets import SECONDS, SIZES
+
+LABELS = ("model", "role", "rank")
+
+
+class RankMetrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+
+        def counter(name: str, text: str, *more: str) -> Counter:
+            return Counter(f"baton_rank_{name}", text, (*LABELS, *more), registry=self.registry)
+
+        def histogram(name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
+            return Histogram(f"baton_rank_{name}", text, LABELS, buckets=buckets, registry=self.registry)
+
+        self.batch_size = histogram("batch_size", "Requests in a step", SIZES)
+        self.step_seconds = histogram("step_seconds", "Time that a step took", SECONDS)
+        self.prefill_tokens = counter("prefill_tokens", "Prompt tokens computed here")
+        self.decode_tokens = counter("decode_tokens", "Tokens sampled here")
+        self.cache_queries = counter("prefix_cache_query_tokens", "Prompt tokens looked up in the prefix cache")
+        self.cache_hits = counter("prefix_cache_hit_tokens", "Prompt tokens found in the prefix cache")
+        self.denoise_steps = counter("denoise_steps", "Denoising steps, counted once for each image in them")
+        self.handoff_bytes = counter("handoff_bytes", "Bytes pulled from other ranks", "transport")
+        self.returned = counter("returned_requests", "Requests given back to the router unfinished", "reason")

@@ -1,0 +1,110 @@
+"""A child process that never outlives its parent, and the channel between the two."""
+
+import asyncio
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any, Generic, TypeVar
+
+from adapter.wire import Decoder, encode
+
+T = TypeVar("T")
+
+JOIN_SECONDS = 3.0  # after asking, and again after SIGTERM
+_PR_SET_PDEATHSIG = 1
+
+
+class Channel(Generic[T]):
+    """Receives messages of the type `kind`."""
+
+    def __init__(self, fd: int, kind: Any) -> None:
+        self._connection: Connection[Any, Any] = Connection(fd)
+        self._decode = Decoder[T](kind)
+        self.fileno, self.close = self._connection.fileno, self._connection.close
+
+    def send(self, message: object) -> None:
+        with suppress(OSError):  # the other side has died, and `receive` will say so
+            self._connection.send_bytes(encode(message))
+
+    def receive(self) -> T | None:
+        """None once the other side has gone."""
+        try:
+            return self._decode(self._connection.recv_bytes())
+        except (EOFError, OSError):
+            return None
+
+
+class Child(Generic[T]):
+    """Runs a module, which calls `join_parent`. Settings go over the channel, since anyone can read a command line."""
+
+    def __init__(self, module: str, kind: Any, fds: Sequence[int] = ()) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                # -P: a folder named `node` or `metrics` in the working directory must not shadow ours.
+                [sys.executable, "-P", "-m", module, str(theirs.fileno())],
+                pass_fds=(theirs.fileno(), *fds),
+                stdin=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C reaches the parent alone, which stops its children in order
+            )
+        self.terminate = self._process.terminate
+        self._channel = Channel[T](ours.detach(), kind)
+        self.send = self._channel.send
+        self._inbox: asyncio.Queue[T | None] = asyncio.Queue()
+        self._gone = asyncio.Event()
+        asyncio.get_running_loop().add_reader(self._channel.fileno(), self._read)
+        self.kill = weakref.finalize(self, _kill, self._process)  # which also runs at interpreter exit
+
+    def _read(self) -> None:
+        message = self._channel.receive()
+        self._inbox.put_nowait(message)
+        if message is None:
+            asyncio.get_running_loop().remove_reader(self._channel.fileno())
+            self._channel.close()
+            self._gone.set()
+
+    async def receive(self) -> T | None:
+        """None once it has gone."""
+        return await self._inbox.get()
+
+    async def exit_code(self) -> int:
+        await self._gone.wait()
+        return await asyncio.to_thread(self._process.wait)
+
+    async def stop(self, request: object | None) -> None:
+        """Asks if there is a `request` to send, then terminates, then kills."""
+        steps = [self.terminate] if request is None else [lambda: self.send(request), self.terminate]
+        for step in steps:
+            step()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._gone.wait(), JOIN_SECONDS)
+                break
+        self.kill()
+
+
+def _kill(process: "subprocess.Popen[bytes]") -> None:
+    process.kill()
+    process.wait()
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exit code {code}"
+    hint = ", which is what the kernel sends when memory runs out" if code == -signal.SIGKILL else ""
+    return f"exit code {code}: signal {signal.Signals(-code).name}{hint}"
+
+
+def join_parent(kind: Any) -> Channel[Any]:
+    """The child's end of the channel. Where the kernel can't kill an orphan, the channel's closing tells it to exit."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    fd = int(sys.argv[1])
+    os.set_inheritable(fd, False)
+    return Channel(fd, kind)

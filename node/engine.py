@@ -1,0 +1,98 @@
+"""A node's engine: it starts, watches, drains and stops the ranks."""
+
+import asyncio
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+
+from adapter.auth import Keys
+from adapter.sockets import address_of, reachable
+from metrics.node import NodeMetrics
+from node.checkpoint import Checkpoint
+from node.listeners import bind_each
+from node.machine import survey
+from node.seats import plan_seats
+from node.settings import NodeSettings, StartupError
+from node.signals import Boot
+from node.supervisor import Supervisor
+
+
+class Engine:
+    """It holds the ranks' listening sockets, so a rank that restarts keeps its addresses. Call `stop` in any case."""
+
+    def __init__(self, settings: NodeSettings, checkpoint: Checkpoint) -> None:
+        self.settings = settings
+        self.model_name = settings.served_name or settings.source
+        self.metrics = NodeMetrics()
+        self.keys = Keys(settings.rank.secret) if settings.rank.secret else None
+        self.draining = False
+        self.on_change: Callable[[], None] = lambda: None
+        self._changed = asyncio.Event()
+        self._keepers: list[asyncio.Task[None]] = []
+
+        seats = plan_seats(settings, checkpoint, survey(gpus=settings.devices != ("cpu",)))
+        control = bind_each(settings.host, settings.control_ports, len(seats), "--control-ports")
+        handoff = bind_each(settings.host, settings.handoff_ports, len(seats), "--handoff-ports")
+        self._listeners = control + handoff
+        self.control_ports: list[int] = [listener.getsockname()[1] for listener in control]
+        node_id = secrets.token_hex(3)
+        self.ranks = [
+            Supervisor(
+                Boot(
+                    rank_id=f"{node_id}-{index}",
+                    model_name=self.model_name,
+                    folder=str(checkpoint.folder),
+                    seat=seat,
+                    settings=settings.rank,
+                    control_fd=control[index].fileno(),
+                    handoff_fd=handoff[index].fileno(),
+                    handoff_port=handoff[index].getsockname()[1],
+                    sibling_ports=self.control_ports[:index] + self.control_ports[index + 1 :],
+                ),
+                self.metrics,
+                self._notify,
+            )
+            for index, seat in enumerate(seats)
+        ]
+
+    @property
+    def addresses(self) -> list[str]:
+        """Where this host reaches the ranks' control sockets."""
+        return [address_of(reachable(self.settings.host), port) for port in self.control_ports]
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self.on_change()
+
+    async def start(self) -> None:
+        """Returns once every rank is warm. The first that dies instead raises StartupError."""
+
+        async def start(rank: Supervisor) -> None:
+            await rank.start()
+            self._keepers.append(asyncio.create_task(rank.keep()))
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                for rank in self.ranks:
+                    group.create_task(start(rank))
+        except* StartupError as errors:
+            raise errors.exceptions[0] from None
+
+    async def drain(self) -> None:
+        """Stops admission, and waits until the ranks are idle or the grace period is over."""
+        self.draining = True
+        for rank in self.ranks:
+            rank.drain()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self.settings.grace_period):
+                # All at once and twice over, since an idle rank may yet be handed a request by a busy one.
+                while any(rank.up and rank.drained_pulses < 2 for rank in self.ranks):
+                    self._changed.clear()
+                    await self._changed.wait()
+
+    async def stop(self) -> None:
+        for keeper in self._keepers:
+            keeper.cancel()
+        await asyncio.gather(*(rank.stop() for rank in self.ranks))
+        for listener in self._listeners:
+            listener.close()

@@ -1,0 +1,77 @@
+"""The cores, memory and GPUs that this process may really use."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+_ASK_GPUS = "import torch; print([torch.cuda.mem_get_info(i)[0] for i in range(torch.cuda.device_count())])"
+
+
+@dataclass(frozen=True)
+class Machine:
+    cores: list[tuple[int, ...]]  # each with its hardware threads
+    quota: int  # how many of them the cgroup lets it keep busy
+    memory: int  # free bytes
+    gpus: list[int] = field(default_factory=list)  # likewise
+
+
+def survey(*, gpus: bool, root: Path = Path("/")) -> Machine:
+    allowed = os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
+    cores: dict[str, list[int]] = {}
+    for cpu in sorted(allowed):
+        siblings = _words(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores.setdefault(siblings[0] if siblings else f"cpu{cpu}", []).append(cpu)
+    return Machine(
+        [tuple(threads) for threads in cores.values()],
+        min([len(cores), *_cpu_limits(root)]),
+        min([psutil.virtual_memory().available, *_memory_limits(root)]),
+        _gpus() if gpus else [],
+    )
+
+
+def _gpus() -> list[int]:
+    """Asks a child, so that the engine holds neither torch nor a CUDA context."""
+    if not any(Path(driver).exists() for driver in ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")):
+        return []
+    asked = subprocess.run([sys.executable, "-P", "-c", _ASK_GPUS], stdout=subprocess.PIPE, check=False)
+    return list(json.loads(asked.stdout.splitlines()[-1])) if asked.returncode == 0 else []
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup and those above it, in version 2 or version 1. Each one's limit binds."""
+    for line in _words(root / "proc/self/cgroup"):
+        _, controllers, path = [*line.split(":", 2), "", ""][:3]
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / folder for folder in (own, *own.parents))
+
+
+def _cpu_limits(root: Path) -> Iterator[int]:
+    for group in _cgroups(root, "cpu"):
+        words = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+        if len(words) == 2 and words[0].isdigit():
+            yield max(1, int(words[0]) // int(words[1]))
+
+
+def _memory_limits(root: Path) -> Iterator[int]:
+    for group in _cgroups(root, "memory"):
+        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
+        if limit and limit[0].isdigit():
+            words = _words(group / "memory.stat")
+            stat = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+            # The page cache counts as used, but gives way.
+            held = sum(stat.get(name, 0) for name in ("anon", "shmem")) if "anon" in stat else stat.get("total_rss", 0)
+            yield int(limit[0]) - held

@@ -1,0 +1,72 @@
+"""Loads a text rank, and warms it up."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from msgspec import structs
+
+from adapter.payload import Payload
+from adapter.roles import Stage
+from adapter.work import TextWork
+from node.handoff import memory
+from node.handoff.pages import Pages
+from node.loaded import Loaded, card_id
+from node.settings import StartupError
+from node.signals import Boot
+from node.text.runner import TextRunner
+from node.text.scheduler import TextScheduler
+from node.text.step import Row, TextStep
+
+WARM_UP_TOKENS = 32
+
+
+def load(boot: Boot, identity: Payload, progress: Callable[[str], None]) -> Loaded:
+    settings = boot.settings.model
+
+    def allocate(size: int) -> torch.Tensor:
+        nonlocal identity
+        if boot.seat.device != "cpu":
+            return torch.empty(size, dtype=torch.uint8, device=boot.seat.device)
+        buffer, segment = memory.create(size, identity.boot_id)
+        identity = structs.replace(identity, segment=segment if boot.settings.transport == "auto" else None)
+        return torch.frombuffer(buffer, dtype=torch.uint8)
+
+    runner = TextRunner(Path(boot.folder), settings, boot.seat, allocate)
+    blocks, block_bytes = runner.cache.pages.shape
+    identity = structs.replace(
+        identity,
+        block_size=settings.block_size,
+        max_block_num=blocks,
+        block_bytes=block_bytes,
+        max_input_token_num=runner.card.context_length,
+        layout=runner.cache.shape.layout,
+        card_id=card_id(runner.card),
+    )
+    progress("warming up")
+    speeds = _warm_up(runner, identity)
+    scheduler = TextScheduler(identity, settings.max_batch, speeds, settings.max_batch_tokens)
+    summary = f"{runner.summary}, cache of {blocks * settings.block_size:,} tokens"
+    return Loaded(runner, scheduler, runner.card, summary, Pages(runner.cache.pages), runner.prepare)
+
+
+def _warm_up(runner: TextRunner, identity: Payload) -> dict[Stage, float]:
+    """Runs a dummy request, and gives the first measure of the rank's speeds."""
+    room = min(identity.max_input_token_num, identity.max_block_num * identity.block_size)
+    prompt = [token % runner.card.vocab_size for token in range(min(WARM_UP_TOKENS, room))]
+    blocks = list(range(identity.blocks_for(len(prompt))))
+
+    def time_step(tokens: list[int]) -> float:
+        work = TextWork(tokens, max_tokens=1, embed=not runner.card.generates)
+        began = time.perf_counter()
+        (result,) = runner.run(TextStep([Row("warm-up", work, tokens, 0, blocks, last=True)]))
+        seconds = time.perf_counter() - began
+        runner.release("warm-up")
+        if result.error:
+            raise StartupError(f"The warm-up request failed: {result.error}")
+        return seconds
+
+    time_step(prompt[:2])  # pays for whatever happens only once
+    many, one = time_step(prompt), time_step(prompt[:1])
+    return {Stage.PREFILL: len(prompt) / max(many - one, many / 2), Stage.DECODE: 1 / one}

@@ -1,0 +1,190 @@
+"""All of a router's decisions: which requests it takes in, and when and where each runs."""
+
+import random
+from collections.abc import Sequence
+
+from adapter.card import TextCard
+from adapter.messages import Command, Reply
+from adapter.work import TextWork
+from metrics.router import RouterMetrics
+from router.fleet import Pool
+from router.flight import Flight
+from router.placement.image import place_image
+from router.placement.route import Chooser, Route
+from router.placement.text import TextPlacement
+from router.prefixes import hints_of
+from router.relay import Relay
+from router.request import End, Outcome, Refusal, Request
+from router.settings import DispatchSettings
+from router.waitlist import Offer, Waitlist
+from router.watch import Watch
+
+
+class Dispatcher:
+    """A state machine with no sockets or clocks. Whoever drives it calls `flush` after each change."""
+
+    def __init__(self, settings: DispatchSettings, rng: random.Random) -> None:
+        self.settings = settings
+        self.metrics = RouterMetrics()
+        self.flights: dict[Request, Flight] = {}
+        self.waitlists: dict[str, Waitlist] = {}
+        self.watch = Watch(
+            settings,
+            lambda link, event: self.relay.on_event(link, event),
+            lambda link, loss: self.relay.on_loss(link, loss),
+        )
+        self.fleet = self.watch.fleet
+        self._chooser = Chooser(settings, rng)
+        self.relay = Relay(self.watch.index, self._chooser, self.metrics, rng, self._enqueue, self._forget)
+        self._now = 0.0
+        self._due = False  # a queue may be able to move
+        self._on_trial: dict[str, Flight] = {}  # each model's one suspect
+        self._routable_at: dict[str, float] = {}
+
+    def _set_time(self, now: float) -> None:
+        self._now = self.relay.now = self._chooser.now = now
+
+    # From clients.
+
+    def check_room(self) -> None:
+        models = self.fleet.models
+        if models and all(len(self.waitlists.get(name, ())) >= self.settings.max_queue for name in models):
+            for name in list(models)[:1] if len(models) == 1 else ():
+                self.relay.timing(name).refuse(Outcome.OVERLOADED, 1)
+            raise self._overloaded()
+
+    def _overloaded(self) -> Refusal:
+        return Refusal(Outcome.OVERLOADED, f"The queue is full, at {self.settings.max_queue} requests. Retry shortly.")
+
+    def submit(self, requests: Sequence[Request], now: float) -> None:
+        self._set_time(now)
+        for request in requests[:1]:
+            if refusal := self._refusal(request):
+                self.relay.timing(request.model.name).refuse(refusal.outcome, len(requests))
+                raise refusal
+        for request in requests:
+            self.flights[request] = flight = Flight(request, now)
+            self._enqueue(flight)
+
+    def _refusal(self, request: Request) -> Refusal | None:
+        name = request.model.name
+        if len(self.waitlists.get(name, ())) >= self.settings.max_queue:
+            return self._overloaded()
+        if any(pool.serves(request.work.stages) for pool in self.fleet.pools.get(name, ())):
+            return None
+        restarting = name in self._routable_at and self._now - self._routable_at[name] < self.settings.recovery_timeout
+        return None if restarting else Refusal(Outcome.NO_ROUTE, self._why_no_route(request))
+
+    def _why_no_route(self, request: Request) -> str:
+        pools = self.fleet.pools.get(request.model.name, [])
+        missing = {stage.role for stage in request.work.stages if not any(pool.by_stage[stage] for pool in pools)}
+        cause = f"no {' or '.join(sorted(missing))} rank is ready" if missing else "no ready ranks fit together"
+        return f"There is no route for {request.model.name}: {cause}. /ranks shows each rank's state."
+
+    def close(self, request: Request, outcome: Outcome, now: float) -> None:
+        self._set_time(now)
+        if flight := self.flights.get(request):
+            self.relay.end(flight, End(outcome), quietly=True)
+
+    def end_all(self, message: str) -> None:
+        for flight in list(self.flights.values()):
+            self.relay.end(flight, End(Outcome.NO_ROUTE, message))
+
+    # From ranks.
+
+    def on_reply(self, address: str, reply: Reply, now: float) -> None:
+        self._set_time(now)
+        self.watch.on_reply(address, reply, now)
+
+    def on_hangup(self, address: str, now: float) -> None:
+        self._set_time(now)
+        self.watch.on_hangup(address)
+
+    def tick(self, now: float) -> None:
+        self._set_time(now)
+        self.watch.tick(now)
+        self._due = True
+        for name in self.fleet.models:
+            if self.fleet.routable(name):
+                self._routable_at[name] = now
+        for waitlist in self.waitlists.values():
+            for flight in waitlist:
+                if now - flight.queued < self.settings.queue_timeout:
+                    break
+                message = f"No rank had room for {self.settings.queue_timeout:g} s. Retry shortly."
+                self.relay.end(flight, End(Outcome.OVERLOADED, message))
+
+    def flush(self) -> list[tuple[str, Command]]:
+        """Places what now fits, and gives what is to be sent, by address and in order."""
+        if self.fleet.refresh():
+            self._due = True
+            self._routable_at |= {name: self._now for name in self.fleet.models if self.fleet.routable(name)}
+        if self._due or self.watch.room_grew:
+            for waitlist in self.waitlists.values():
+                waitlist.serve(self._offer)
+            self._due = self.watch.room_grew = False
+        # Polls go first: each counts only the dispatches that were made before it.
+        outbox, self.watch.outbox = self.watch.outbox, []
+        outbox += [(link.address, link.dispatch()) for link in self.relay.ordered if link.orders]
+        self.relay.ordered.clear()
+        return outbox
+
+    # The queue.
+
+    def _enqueue(self, flight: Flight) -> None:
+        name = flight.request.model.name
+        if name not in self.waitlists:
+            self.waitlists[name] = Waitlist()
+        self.waitlists[name].add(flight)
+        self._due = True
+
+    def _forget(self, flight: Flight) -> None:
+        name = flight.request.model.name
+        del self.flights[flight.request]
+        self.waitlists[name].discard(flight)
+        if self._on_trial.get(name) is flight:
+            del self._on_trial[name]
+
+    def _offer(self, flight: Flight) -> Offer:
+        name = flight.request.model.name
+        pools = [pool for pool in self.fleet.pools.get(name, ()) if self._could_serve(pool, flight)]
+        if not pools:
+            return self._wait_for_route(flight)
+        flight.no_route_since = None
+        tried = self._on_trial.get(name)
+        if flight.suspect and tried and tried.suspect and tried.legs:
+            return Offer.PASS
+        routes = [route for pool in pools if (route := self._place(pool, flight))]
+        if not routes:
+            return Offer.NO_ROOM
+        if flight.suspect:
+            self._on_trial[name] = flight
+        self.relay.launch(flight, min(routes, key=lambda route: route.cost))
+        return Offer.GONE
+
+    @staticmethod
+    def _could_serve(pool: Pool, flight: Flight) -> bool:
+        work, card = flight.work, flight.request.model.card
+        if not pool.serves(work.stages) or flight.fingerprint not in (None, pool.key[0]):
+            return False
+        if isinstance(work, TextWork) and isinstance(card, TextCard) and isinstance(pool.card, TextCard):
+            fits = len(work.prompt) + work.max_tokens - work.embed <= pool.max_tokens
+            return fits and card.tokenizer == pool.card.tokenizer
+        return type(card) is type(pool.card)
+
+    def _wait_for_route(self, flight: Flight) -> Offer:
+        if flight.no_route_since is None:
+            flight.no_route_since = self._now
+        if self._now - flight.no_route_since < self.settings.recovery_timeout:
+            return Offer.PASS
+        self.relay.end(flight, End(Outcome.NO_ROUTE, self._why_no_route(flight.request)))
+        return Offer.GONE
+
+    def _place(self, pool: Pool, flight: Flight) -> Route | None:
+        work = flight.work
+        if not isinstance(work, TextWork):
+            return place_image(self._chooser, pool, work)
+        block_size = pool.by_stage[work.stages[0]][0].payload.block_size
+        if block_size not in flight.hints:
+            flight.hints[block_size] = hints_of(work.prompt + work.output, work.cache_salt, block_size)
+        return TextPlacement(self._chooser, self.watch.index, pool, work, flight.hints[block_size]).best()

@@ -1,0 +1,114 @@
+"""The routes for operators and nodes: health, readiness, metrics and ranks."""
+
+import asyncio
+from collections import Counter
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from adapter.auth import Keys, is_loopback
+from adapter.registration import SIGNATURE_HEADER, Registration
+from adapter.sockets import address_of, split_address
+from metrics.exposition import CONTENT_TYPE, join, render
+from metrics.payload import PayloadGauges
+from router.api.errors import ApiError
+from router.api.guard import has_key
+from router.cluster import Cluster
+from router.link import Link
+from router.membership import Membership
+from router.settings import RouterSettings
+
+
+def _json(body: object, status: int = 200) -> web.Response:
+    return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")
+
+
+class Operations:
+    def __init__(self, cluster: Cluster, membership: Membership, settings: RouterSettings, keys: Keys | None) -> None:
+        self.draining = False
+        self._cluster, self._membership, self._settings, self._keys = cluster, membership, settings, keys
+        self._dispatcher, self._fleet = cluster.dispatcher, cluster.dispatcher.fleet
+        live = PayloadGauges("baton_payload", lambda: [link.payload for link in cluster.links.values() if _live(link)])
+        self._dispatcher.metrics.registry.register(live)
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/health", self.health),
+            web.get("/ready", self.ready),
+            web.get("/metrics", self.metrics),
+            web.get("/ranks", self.ranks),
+            web.post("/ranks", self.register),
+        ]
+
+    async def health(self, request: web.Request) -> web.Response:
+        return _json({"status": "ok"})
+
+    async def ready(self, request: web.Request) -> web.Response:
+        if self.draining:
+            raise ApiError(503, "This router is shutting down.")
+        if not (models := [name for name in self._fleet.models if self._fleet.routable(name)]):
+            raise ApiError(503, "No model has a whole route yet. /ranks shows each rank's state.")
+        return _json({"status": "ready", "models": models})
+
+    async def metrics(self, request: web.Request) -> web.Response:
+        self._read_gauges()
+        page = render(self._dispatcher.metrics.registry)
+        if self._settings.rank_metrics:
+            page = await asyncio.to_thread(join, [page, *await self._cluster.rank_metrics()])
+        return web.Response(body=page.encode(), headers={"Content-Type": CONTENT_TYPE})
+
+    def _read_gauges(self) -> None:
+        metrics = self._dispatcher.metrics
+        flights = Counter(request.model.name for request in self._dispatcher.flights)
+        for name in self._fleet.models:
+            waiting = len(self._dispatcher.waitlists.get(name, ()))
+            metrics.waiting.labels(name).set(waiting)
+            metrics.running.labels(name).set(flights[name] - waiting)
+            metrics.routable.labels(name).set(self._fleet.routable(name))
+        metrics.ranks.clear()
+        for link in self._cluster.links.values():
+            if link.known:
+                metrics.ranks.labels(link.payload.model, link.payload.splitwise_role, link.state).inc()
+
+    async def ranks(self, request: web.Request) -> web.Response:
+        return _json({"ranks": [self._describe(link) for link in self._cluster.links.values()]})
+
+    def _describe(self, link: Link) -> dict[str, Any]:
+        payload = link.payload if link.known else None
+        return {
+            "id": payload and payload.rank_id,
+            "model": payload and payload.model,
+            "role": payload and payload.splitwise_role,
+            "state": link.state,
+            "address": link.address,
+            "host": payload and payload.host,
+            "pid": payload and payload.pid,
+            "in_flight": len(link.legs),
+            "payload": payload,
+            "payload_age": payload and round(self._cluster.clock() - link.updated, 3),
+            "note": link.problem or self._fleet.notes.get(link),
+        }
+
+    async def register(self, request: web.Request) -> web.Response:
+        body, sender = await request.read(), request.remote or ""
+        if self._keys:
+            if not self._keys.verify(body, request.headers.get(SIGNATURE_HEADER, "")):
+                raise ApiError(403, "The registration is not signed with this cluster's secret, or the clocks differ.")
+        elif self._settings.api_key and not has_key(request, self._settings.api_key):
+            raise ApiError(401, "This router has an API key and no cluster secret, so a node needs --api-key too.")
+        elif not self._settings.insecure and not is_loopback(sender):
+            raise ApiError(403, "To register from another host, give both sides --cluster-secret, or both --insecure.")
+        elif request.content_type != "application/json":  # which a web page can't send here unasked
+            raise ApiError(415, "A registration must have the content type application/json.")
+        try:
+            registration = msgspec.json.decode(body, type=Registration)
+            addresses = [address_of(registration.host or sender, port) for port in registration.ports]
+            self._membership.register([address_of(*split_address(address)) for address in addresses])
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+            raise ApiError(400, f"Bad registration: {error}") from None
+        return _json({"registered": addresses})
+
+
+def _live(link: Link) -> bool:
+    return link.lease is not None and not link.problem

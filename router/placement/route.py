@@ -1,0 +1,72 @@
+"""What a placement gives, and what the text and image placements share."""
+
+import random
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from adapter.roles import Stage
+from router.link import Booking, Link
+from router.settings import DispatchSettings
+
+SAMPLE = 12  # ranks compared for a stage; the best of a random dozen is nearly the best of a thousand
+SHUN_SECONDS = (2.0, 60.0)  # after a pair's first failed handoff, and at most
+SHUNNED = 1e6  # seconds added to the cost of such a pair, so that it is used only if there is no other
+
+
+@dataclass(slots=True)
+class Stop:
+    """One rank of a route."""
+
+    link: Link
+    stages: tuple[Stage, ...]
+    booking: Booking
+    cached: int = 0
+    gap: float | None = None
+    hints: list[int] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Route:
+    cost: float  # in predicted seconds
+    stops: list[Stop]
+
+
+class Chooser:
+    def __init__(self, settings: DispatchSettings, rng: random.Random) -> None:
+        self.settings = settings
+        self.now = 0.0
+        self._rng = rng
+        self._turns: dict[tuple[str, Stage], int] = {}
+        self._shunned: dict[tuple[Link, Link], tuple[float, float]] = {}  # until when, and for how long
+
+    def candidates(self, links: Sequence[Link], fits: Callable[[Link], bool], first: Iterable[Link] = ()) -> list[Link]:
+        if len(links) > SAMPLE and self.settings.policy == "predicted":
+            some = dict.fromkeys((*first, *self._rng.sample(links, SAMPLE)))
+            if found := list(filter(fits, some)):
+                return found
+        found = list(filter(fits, links))
+        return found[:SAMPLE] if self.settings.policy == "predicted" else found
+
+    def baseline(self, links: Sequence[Link], stage: Stage) -> Link:
+        """The pick of a policy that predicts nothing."""
+        if self.settings.policy == "least-loaded":
+            return min(links, key=lambda link: link.decoding if stage is Stage.DECODE else link.backlog(stage))
+        key = links[0].payload.model, stage
+        self._turns[key] = self._turns.get(key, -1) + 1
+        return links[self._turns[key] % len(links)]
+
+    def shun(self, sender: Link, receiver: Link) -> None:
+        until, seconds = self._shunned.get((sender, receiver), (0.0, 0.0))
+        if until <= self.now:  # one fault fails every handoff that was under way
+            seconds = min(max(2 * seconds, SHUN_SECONDS[0]), SHUN_SECONDS[1])
+            self._shunned[sender, receiver] = self.now + seconds, seconds
+
+    def trust(self, sender: Link, receiver: Link) -> None:
+        self._shunned.pop((sender, receiver), None)
+
+    def forget(self, link: Link) -> None:
+        self._shunned = {pair: shun for pair, shun in self._shunned.items() if link not in pair}
+
+    def penalty(self, sender: Link, receiver: Link) -> float:
+        shun = self._shunned.get((sender, receiver))
+        return SHUNNED if shun and shun[0] > self.now else 0.0

@@ -1,0 +1,189 @@
+"""Places a text request by predicted time, and splits it only when that pays."""
+
+from adapter.roles import TEXT_STAGES, Role, Stage
+from adapter.work import TextWork
+from router.fleet import Pool, capacity, pool_key
+from router.link import Booking, Link
+from router.placement.route import Chooser, Route, Stop
+from router.prefixes import PrefixIndex, cached_tokens
+
+PREFILL, DECODE = TEXT_STAGES
+OWN_WEIGHT = 3  # of a request's uncached work, which delays later requests too
+EXPECTED_OUTPUT = 128  # tokens, unless it asks for fewer
+SHORT_PROMPT = 100  # uncached tokens
+LEAST_LOAN = 512  # tokens that are worth fetching from a peer's cache
+HANDOFF_SECONDS = 0.003  # the round trips
+HANDOFF_SPEED = 1e9  # bytes per second
+
+
+def gap_on(link: Link) -> float:
+    """The time between tokens there, with one more request."""
+    speeds = link.payload.speeds
+    return 1 / speeds[DECODE] + (link.decoding + 1) / speeds[PREFILL]
+
+
+class TextPlacement:
+    """Weighs the routes of one request through one pool."""
+
+    def __init__(self, chooser: Chooser, index: PrefixIndex, pool: Pool, work: TextWork, hints: list[int]) -> None:
+        self._chooser, self._settings, self._pool, self._work, self._hints = (
+            chooser,
+            chooser.settings,
+            pool,
+            work,
+            hints,
+        )
+        self._given = len(work.prompt) + len(work.output)
+        self._total = len(work.prompt) + work.max_tokens
+        self._expected = min(self._total - self._given, EXPECTED_OUTPUT)
+        self._holders = [link for link in index.holders(hints) if link.ready and pool_key(link.payload) == pool.key]
+        self._known: dict[Link, int] = {}
+
+    def best(self) -> Route | None:
+        if self._settings.policy != "predicted":
+            return self._baseline()
+        if DECODE not in self._work.stages:
+            routes = [self._prefill(link, (PREFILL,)) for link in self._candidates(PREFILL, False)]
+            return min(routes, key=_cost, default=None)
+        split = self._split()
+        routes = [self._whole(link) for link in self._whole_candidates()]
+        if split:
+            routes.append(split)
+        best = min(routes, key=_cost, default=None)
+        if self._settings.split == "auto" and (detour := self._detour(best)):
+            return detour
+        return best
+
+    # Who has room.
+
+    def _blocks(self, link: Link, decodes: bool) -> int:
+        payload = link.payload
+        return payload.blocks_for(min(self._given + payload.dec_token_num, self._total) if decodes else self._given)
+
+    def _fits(self, link: Link, decodes: bool) -> bool:
+        return link.fits(self._blocks(link, decodes)) and (not decodes or self._total <= capacity(link))
+
+    def _among(self, links: list[Link], decodes: bool) -> list[Link]:
+        holders = [link for link in self._holders if link in links]
+        return self._chooser.candidates(links, lambda link: self._fits(link, decodes), holders)
+
+    def _candidates(self, stage: Stage, decodes: bool) -> list[Link]:
+        return self._among(self._pool.by_stage[stage], decodes)
+
+    def _whole_candidates(self) -> list[Link]:
+        """Mixed ranks, or those that stand in for a role with no rank left."""
+        roles = self._pool.by_role
+        if roles[Role.MIXED] or (roles[Role.PREFILL] and roles[Role.DECODE]):
+            return self._among(roles[Role.MIXED], True)
+        return self._candidates(DECODE, True)
+
+    # What each choice costs.
+
+    def _cached(self, link: Link) -> int:
+        if link not in self._known:
+            fresh = self._work.prompt_logprobs is not None
+            self._known[link] = 0 if fresh else min(cached_tokens(link, self._hints), self._given - 1)
+        return self._known[link]
+
+    def _handoff(self, tokens: int, link: Link) -> float:
+        return HANDOFF_SECONDS + link.payload.blocks_for(tokens) * link.payload.block_bytes / HANDOFF_SPEED
+
+    def _stop(self, link: Link, stages: tuple[Stage, ...], cached: int = 0) -> Stop:
+        decodes = DECODE in stages
+        work = {PREFILL: self._given - cached} if PREFILL in stages else {}
+        stop = Stop(link, stages, Booking(1, self._blocks(link, decodes), decodes, work), cached, hints=self._hints)
+        if link.payload.splitwise_role is Role.DECODE and PREFILL in stages:
+            stop.gap = self._settings.gap_target
+        return stop
+
+    def _prefill(self, link: Link, stages: tuple[Stage, ...]) -> Route:
+        speed, cached = link.payload.speeds[PREFILL], self._cached(link)
+        wait = link.backlog(PREFILL) / speed
+        alone = Route(wait + OWN_WEIGHT * (self._given - cached) / speed, [self._stop(link, stages, cached)])
+        lender = max(self._holders, key=self._cached, default=link)
+        lent = self._cached(lender)
+        # Hints also name what a rank is about to compute, and that can't be lent yet.
+        if lent - cached < LEAST_LOAN or not lender.fits(blocks := lender.payload.blocks_for(lent)):
+            return alone
+        own = (self._given - lent) / speed + self._handoff(lent - cached, link)
+        cost = wait + OWN_WEIGHT * own + self._chooser.penalty(lender, link)
+        loan = Route(cost, [Stop(lender, (), Booking(1, blocks)), self._stop(link, stages, lent)])
+        return min(alone, loan, key=_cost)
+
+    def _whole(self, link: Link) -> Route:
+        route = self._prefill(link, TEXT_STAGES)
+        route.cost += self._expected * gap_on(link)
+        return route
+
+    def _split(self) -> Route | None:
+        roles = self._pool.by_role
+        senders, receivers = (roles[stage.role] or roles[Role.MIXED] for stage in TEXT_STAGES)
+        if senders is receivers or not (fitting := self._among(receivers, True)):
+            return None
+        routes = sorted((self._prefill(link, (PREFILL,)) for link in self._among(senders, False)), key=_cost)
+        costs = {
+            link: self._expected * gap_on(link) + self._handoff(self._given - self._cached(link), link)
+            for link in fitting
+        }
+        best = None
+        for route in routes:
+            if best and route.cost + min(costs.values()) >= best.cost:
+                break
+            sender = route.stops[-1].link
+            receiver = min(fitting, key=lambda link: costs[link] + self._chooser.penalty(sender, link))
+            cost = route.cost + costs[receiver] + self._chooser.penalty(sender, receiver)
+            if best is None or cost < best.cost:
+                best = Route(cost, [*route.stops, self._stop(receiver, (DECODE,))])
+        return best
+
+    # Leaving the roles.
+
+    def _detour(self, best: Route | None) -> Route | None:
+        """A route on which one rank does the other role's work as well, if the targets allow it."""
+        roles, settings = self._pool.by_role, self._settings
+        if not (roles[Role.PREFILL] and roles[Role.DECODE]):
+            return None
+        to_beat = self._first_token(best) if best else settings.first_token_target
+        if best and len(best.stops) > 1 and self._chooser.penalty(best.stops[-2].link, best.stops[-1].link):
+            to_beat = float("inf")
+        allowed = []
+        for link in self._among(roles[Role.DECODE], True):
+            seconds = self._paced_first_token(link)
+            short = self._given - self._cached(link) <= SHORT_PROMPT and not link.backlog(PREFILL)
+            if seconds < to_beat or (short and seconds <= settings.first_token_target):
+                allowed.append((seconds + self._expected * gap_on(link), link))
+        if allowed:
+            cost, link = min(allowed, key=lambda pair: pair[0])
+            return Route(cost, [self._stop(link, TEXT_STAGES, self._cached(link))])
+        if best is None or gap_on(best.stops[-1].link) > settings.gap_target:
+            idle = [link for link in self._among(roles[Role.PREFILL], True) if not link.backlog(PREFILL)]
+            return min(
+                (self._whole(link) for link in idle if gap_on(link) <= settings.gap_target), key=_cost, default=None
+            )
+        return None
+
+    def _first_token(self, route: Route) -> float:
+        stop = next(stop for stop in route.stops if PREFILL in stop.stages)
+        return (stop.link.backlog(PREFILL) + self._given - stop.cached) / stop.link.payload.speeds[PREFILL]
+
+    def _paced_first_token(self, link: Link) -> float:
+        """On a decode rank, prefill gets only the part of each step that the gap target leaves over."""
+        share = 1 - gap_on(link) / self._settings.gap_target
+        if share <= 0:
+            return float("inf")
+        return (link.backlog(PREFILL) + self._given - self._cached(link)) / link.payload.speeds[PREFILL] / share
+
+    def _baseline(self) -> Route | None:
+        stages = self._work.stages
+        fitting = [self._candidates(stage, stage is DECODE) for stage in stages]
+        if not all(fitting):
+            return None
+        first = self._chooser.baseline(fitting[0], PREFILL)
+        last = first if first in fitting[-1] else self._chooser.baseline(fitting[-1], DECODE)
+        if first is last:
+            return Route(0.0, [self._stop(first, stages)])
+        return Route(0.0, [self._stop(first, (PREFILL,)), self._stop(last, (DECODE,))])
+
+
+def _cost(route: Route) -> float:
+    return route.cost

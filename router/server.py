@@ -1,0 +1,89 @@
+"""A router's process, from its first poll to its last stream."""
+
+import asyncio
+import gc
+import logging
+import resource
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from adapter.auth import Keys
+from router.api.app import make_app
+from router.api.errors import ApiError
+from router.cluster import Cluster
+from router.membership import Membership
+from router.operations import Operations
+from router.settings import RouterSettings
+
+log = logging.getLogger("baton.router")
+
+
+class Router:
+    def __init__(self, settings: RouterSettings) -> None:
+        keys = Keys(settings.secret) if settings.secret else None
+        self._settings = settings
+        self.cluster = Cluster(settings.dispatch, keys)
+        self._membership = Membership(self.cluster, settings.ranks)
+        self._operations = Operations(self.cluster, self._membership, settings, keys)
+        self._open = 0
+        self._idle = asyncio.Event()
+        self._idle.set()
+
+    @asynccontextmanager
+    async def serving(self, listener: socket.socket) -> AsyncIterator[None]:
+        # Each stream takes one descriptor and each rank four, and the usual soft limit is 1,024.
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        app = make_app(self.cluster, api_key=self._settings.api_key)
+        app.middlewares.append(self._count)
+        app.add_routes(self._operations.routes())
+        runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.5)
+        members = asyncio.create_task(self._membership.run())
+        await runner.setup()
+        try:
+            await web.SockSite(runner, listener, backlog=4096).start()
+            gc.freeze()
+            yield
+        finally:
+            members.cancel()
+            self.cluster.dispatcher.end_all("This router is shutting down.")
+            await runner.cleanup()
+            self.cluster.stop()
+
+    @web.middleware
+    async def _count(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if not request.path.startswith("/v1/") or request.method != "POST":
+            return await handler(request)
+        if self._operations.draining:
+            raise ApiError(503, "This router is shutting down. Retry, and another will answer.")
+        self._open += 1
+        self._idle.clear()
+        try:
+            return await handler(request)
+        finally:
+            self._open -= 1
+            if not self._open:
+                self._idle.set()
+
+    async def until_ready(self) -> None:
+        """Waits until every rank that it was given takes work."""
+        ready, fleet = asyncio.Event(), self.cluster.dispatcher.fleet
+
+        def check() -> None:
+            if sum(len(pool) for pools in fleet.pools.values() for pool in pools) >= len(self._settings.ranks):
+                ready.set()
+                self.cluster.on_change = lambda: None
+
+        self.cluster.on_change = check
+        await ready.wait()
+
+    async def drain(self) -> None:
+        """Fails /ready, and waits until the open requests are answered or the grace period is over."""
+        self._operations.draining = True
+        log.info("draining %d open requests", self._open)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._idle.wait(), self._settings.grace_period)

@@ -1,0 +1,32 @@
+"""What a router is told at start-up."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Split = Literal["auto", "always"]
+Policy = Literal["predicted", "least-loaded", "round-robin"]
+
+
+class DispatchSettings(Struct, frozen=True, kw_only=True):
+    """Times are in seconds."""
+
+    split: Split = "auto"
+    policy: Policy = "predicted"
+    first_token_target: float = 2.0
+    gap_target: float = 0.1
+    poll_interval: float = 0.05
+    rank_timeout: float = 3.0  # a rank that is silent for this long is taken for frozen or cut off
+    max_queue: int = 256  # for each model
+    queue_timeout: float = 600.0
+    recovery_timeout: float = 60.0  # how long requests wait for a missing role to come back
+
+
+class RouterSettings(Struct, frozen=True, kw_only=True):
+    dispatch: DispatchSettings = DispatchSettings()
+    ranks: tuple[str, ...] = ()
+    api_key: str | None = None
+    secret: str | None = None
+    insecure: bool = False  # let other hosts register ranks without a secret
+    grace_period: float = 30.0
+    rank_metrics: bool = False  # serve the ranks' own metrics too
