@@ -75,7 +75,7 @@ def load_json(text: str) -> Any:
 
 def check_fields(fields: dict[str, Any], shape: type[B], *, strict: bool = True) -> B:
     """A null counts as absent. Without `strict`, strings stand for numbers and booleans, as in a form."""
-    given = {name: value for name, value in fields.items() if value is not None}
+    given = {name: _whole(value) for name, value in fields.items() if value is not None}
     for name in sorted(given.keys() & shape.unsupported.keys()):
         if given[name] not in shape.unsupported[name]:
             raise invalid(name, "is not supported. Leave it out.", "unsupported_parameter")
@@ -83,6 +83,11 @@ def check_fields(fields: dict[str, Any], shape: type[B], *, strict: bool = True)
         return msgspec.convert(given, shape, strict=strict)
     except msgspec.ValidationError as error:
         raise _explain(str(error), given) from None
+
+
+def _whole(value: object) -> object:
+    """Clients whose numbers are all floats write 16 as 16.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
 
 
 def _explain(complaint: str, given: dict[str, Any]) -> ApiError:

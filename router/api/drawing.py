@@ -136,7 +136,7 @@ class Drawing:
         """In latent tokens. The router has no tokenizer for an image model, so the prompt is not counted."""
         work, card = self._works[0], self._model.card
         assert isinstance(card, ImageCard)
-        each = work.width * work.height // card.pixels_per_token
+        each = card.tokens(work.width, work.height)
         given = each if work.image else 0
         return {
             "input_tokens": given,

@@ -135,19 +135,19 @@ class Server:
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         self.runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1, access_log=None)
-        self._await(self.runner.setup())
-        self._await(web.TCPSite(self.runner, "127.0.0.1", 0).start())
+        self.wait(self.runner.setup())
+        self.wait(web.TCPSite(self.runner, "127.0.0.1", 0).start())
         self.port = self.runner.addresses[0][1]
         self.url = f"http://127.0.0.1:{self.port}"
 
-    def _await(self, coroutine):
+    def wait(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(PATIENCE)
 
     def on_loop(self, function, *args):
         async def call():
             return function(*args)
 
-        return self._await(call())
+        return self.wait(call())
 
     def deliver(self, request: Request, *results: Result | End) -> None:
         self.on_loop(self.gateway.deliver, request, *results)
@@ -159,7 +159,7 @@ class Server:
         return self.gateway.closes.get(timeout=PATIENCE)
 
     def close(self) -> None:
-        self._await(self.runner.cleanup())
+        self.wait(self.runner.cleanup())
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()

@@ -1,12 +1,15 @@
+import asyncio
 import gzip
 import logging
 import math
+import threading
 from contextlib import closing
 
 import openai
 import pytest
 
 from router.api import limits
+from router.api.backend import BACKEND
 from tests.router.api import cards
 from tests.router.api.gateway import Server
 from tests.router.api.wire import send
@@ -110,3 +113,21 @@ def test_tokenize_and_detokenize_are_inverses_even_beyond_the_context(server):
 def test_tokenize_takes_messages(server):
     body = {"model": "pieces", "messages": [{"role": "user", "content": "a"}], "return_token_strs": True}
     assert send(server, "/tokenize", body).json["token_strs"] == ["<s>", "▁a"]
+
+
+def test_a_whole_number_may_be_written_with_a_point(server):
+    send(server, "/v1/completions", {"model": "org/smol", "prompt": "a", "max_tokens": 3.0})
+    assert server.arrival().work.max_tokens == 3
+
+
+def test_a_flood_of_long_prompts_is_refused_and_holds_up_no_short_one(server):
+    short = {"model": "org/smol", "prompt": "a"}
+    send(server, "/v1/completions", short)  # loads the tokenizer
+    lane, release = server.runner.app[BACKEND].large, threading.Event()
+    jobs = server.on_loop(lambda: asyncio.gather(*(lane.run(release.wait) for _ in range(256))))
+    try:
+        assert send(server, "/v1/completions", short | {"prompt": "a" * 100_000}).status == 429
+        assert send(server, "/v1/completions", short).status == 200
+    finally:
+        release.set()
+        server.wait(asyncio.wait([jobs]))
