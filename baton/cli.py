@@ -7,7 +7,10 @@ import typer
 from baton import lists
 from baton.flags import with_groups
 from baton.lifetime import reporting
-from baton.options import Access, ModelOptions, RankOptions, RouterOptions
+from baton.options.access import Access
+from baton.options.model import ModelOptions
+from baton.options.ranks import RankOptions
+from baton.options.routing import RouterOptions
 from node.logs import start_logging
 from node.settings import StartupError
 
@@ -74,6 +77,10 @@ def router(
         list[str] | None,
         typer.Option(envvar="BATON_RANK", metavar="tcp://HOST:PORT", help="A rank's control socket. Repeat it."),
     ] = None,
+    rank_dns: Annotated[
+        list[str] | None,
+        typer.Option(envvar="BATON_RANK_DNS", metavar="NAME:PORT", help="A name whose every address is a node."),
+    ] = None,
     routing: RouterOptions,
     access: Access,
 ) -> None:
@@ -81,4 +88,5 @@ def router(
     from baton.router import run_router
 
     start_logging(access.logs, "router")
-    run_router(routing.settings(lists.addresses(rank or ()), access), access.host, routing.port)
+    ranks, names = lists.addresses(rank or (), "--rank"), lists.addresses(rank_dns or (), "--rank-dns")
+    run_router(routing.settings(ranks, access, names=names), access.host, routing.port)

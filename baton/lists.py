@@ -37,11 +37,11 @@ def ports(text: str | None, flag: str) -> tuple[int, ...]:
     return tuple(map(int, items(text)))
 
 
-def addresses(texts: Iterable[str]) -> tuple[str, ...]:
+def addresses(texts: Iterable[str], flag: str) -> tuple[str, ...]:
     try:
         return tuple(dict.fromkeys(address_of(*split_address(item)) for item in items(*texts)))
     except ValueError as error:
-        raise StartupError(f"--rank: {error}.") from None
+        raise StartupError(f"{flag}: {error}.") from None
 
 
 def urls(texts: Iterable[str], flag: str) -> list[str]:

@@ -6,7 +6,8 @@ import shlex
 from baton.lifetime import Lifetime, first_of, run
 from baton.listening import url_of
 from baton.node import fetch, running
-from baton.options import Access, RouterOptions
+from baton.options.access import Access
+from baton.options.routing import RouterOptions
 from baton.signals import RouterBoot
 from node.child import Child, describe_exit
 from node.engine import Engine

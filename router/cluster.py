@@ -10,8 +10,8 @@ import zmq
 from adapter.auth import Keys
 from adapter.client import RankClient
 from adapter.clock import AwakeClock
-from adapter.messages import Command, GetImage, GetMetrics, PutImage, Reply
-from adapter.roles import Stage
+from adapter.messages import Command, GetImage, GetMetrics, GetPayload, PutImage, Reply, SetRole
+from adapter.roles import Role, Stage
 from router.dispatcher import Dispatcher
 from router.link import Link
 from router.request import Model, Outcome, Refusal, Request
@@ -93,6 +93,13 @@ class Cluster:
             if link and link.lease:
                 return (await self._clients[link.address].call(make, CALL_SECONDS)).result
         return None
+
+    async def set_role(self, link: Link, role: Role) -> bool:
+        """Says whether the rank took the role."""
+        self.dispatcher.relay.order(link, SetRole(role))
+        self._flush()
+        payload = await self._call(link, GetPayload)  # answered after the order, which went first
+        return isinstance(payload, dict) and payload.get("splitwise_role") == role
 
     async def rank_metrics(self) -> list[str]:
         pages = await asyncio.gather(

@@ -2,13 +2,15 @@
 
 import asyncio
 from collections import Counter
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from aiohttp import web
 
 from adapter.auth import Keys, is_loopback
+from adapter.card import TextCard
 from adapter.registration import SIGNATURE_HEADER, Registration
+from adapter.roles import Role
 from adapter.sockets import address_of, split_address
 from metrics.exposition import CONTENT_TYPE, join, render
 from metrics.payload import PayloadGauges
@@ -22,6 +24,10 @@ from router.settings import RouterSettings
 
 def _json(body: object, status: int = 200) -> web.Response:
     return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")
+
+
+class _RoleChange(msgspec.Struct):
+    role: Literal["prefill", "decode", "mixed"]
 
 
 class Operations:
@@ -39,6 +45,7 @@ class Operations:
             web.get("/metrics", self.metrics),
             web.get("/ranks", self.ranks),
             web.post("/ranks", self.register),
+            web.post("/ranks/{id}/role", self.set_role),
         ]
 
     async def health(self, request: web.Request) -> web.Response:
@@ -108,6 +115,20 @@ class Operations:
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
             raise ApiError(400, f"Bad registration: {error}") from None
         return _json({"registered": addresses})
+
+    async def set_role(self, request: web.Request) -> web.Response:
+        try:
+            role = Role(msgspec.json.decode(await request.read(), type=_RoleChange).role)
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            raise ApiError(400, 'Send {"role": "prefill"}, "decode" or "mixed".', "role") from None
+        link = self._dispatcher.watch.rank(request.match_info["id"])
+        if link is None:
+            raise ApiError(404, "No rank with that id is up. /ranks lists them.")
+        if not isinstance(self._fleet.cards.get(link.payload.card_id), TextCard):
+            raise ApiError(400, "Only text ranks can change roles: an image rank has only its own stage's weights.")
+        if not await self._cluster.set_role(link, role):
+            raise ApiError(503, "The rank did not confirm its new role. /ranks shows its state.")
+        return _json({"id": link.payload.rank_id, "role": role})
 
 
 def _live(link: Link) -> bool:

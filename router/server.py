@@ -27,7 +27,7 @@ class Router:
         keys = Keys(settings.secret) if settings.secret else None
         self._settings = settings
         self.cluster = Cluster(settings.dispatch, keys)
-        self._membership = Membership(self.cluster, settings.ranks)
+        self._membership = Membership(self.cluster, settings.ranks, settings.rank_names)
         self._operations = Operations(self.cluster, self._membership, settings, keys)
         self._open = 0
         self._idle = asyncio.Event()

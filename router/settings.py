@@ -20,11 +20,15 @@ class DispatchSettings(Struct, frozen=True, kw_only=True):
     max_queue: int = 256  # for each model
     queue_timeout: float = 600.0
     recovery_timeout: float = 60.0  # how long requests wait for a missing role to come back
+    rebalance: bool = False
+    min_prefill: int = 1  # ranks of each role that rebalancing leaves
+    min_decode: int = 1
 
 
 class RouterSettings(Struct, frozen=True, kw_only=True):
     dispatch: DispatchSettings = DispatchSettings()
     ranks: tuple[str, ...] = ()
+    rank_names: tuple[str, ...] = ()  # each address of such a name is a node, reached at the same control port
     api_key: str | None = None
     secret: str | None = None
     insecure: bool = False  # let other hosts register ranks without a secret

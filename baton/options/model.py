@@ -1,0 +1,47 @@
+"""Flags for loading and running a checkpoint."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from baton.flags import flag
+from node.settings import Dtype, Kernels, ModelSettings, StartupError
+
+_MODEL = ModelSettings()
+
+
+@dataclass
+class ModelOptions:
+    """Model"""
+
+    revision: str | None = flag(None, "The branch, tag or commit on the hub.")
+    served_model_name: str | None = flag(None, "The name that clients use. The default is MODEL.")
+    dtype: Dtype = flag(_MODEL.dtype, "The precision of the weights and the cache.", case_sensitive=False)
+    kernels: Kernels = flag(_MODEL.kernels, "Force a set of text kernels.", case_sensitive=False)
+    max_model_len: int | None = flag(None, "Limit the context to this many tokens.", min=2)
+    chat_template: str | None = flag(None, "A Jinja chat template, or the file that holds one.")
+    trust_remote_code: bool = flag(False, "Run Python code that comes with the checkpoint.")
+    kv_blocks: int | None = flag(None, "Blocks in each rank's cache. The default fits the memory.", min=1)
+    block_size: int = flag(_MODEL.block_size, "Tokens in a block: 16, 32, 64 and so on.", min=16, max=1024)
+    max_batch: int = flag(_MODEL.max_batch, "Requests that a rank runs at once.", min=1)
+    max_batch_tokens: int = flag(_MODEL.max_batch_tokens, "Tokens in one text step.", min=1)
+
+    def settings(self) -> ModelSettings:
+        if self.block_size.bit_count() != 1:
+            raise StartupError(f"--block-size must be a power of two, not {self.block_size}.")
+        template = self.chat_template
+        if template is not None and "{{" not in template and "{%" not in template:
+            try:
+                template = Path(template).expanduser().read_text("utf-8-sig")
+            except (OSError, UnicodeError) as error:
+                raise StartupError(f"--chat-template is neither a template nor a UTF-8 file: {error}") from None
+        return ModelSettings(
+            dtype=self.dtype,
+            kernels=self.kernels,
+            kv_blocks=self.kv_blocks,
+            block_size=self.block_size,
+            max_batch=self.max_batch,
+            max_batch_tokens=self.max_batch_tokens,
+            max_model_len=self.max_model_len,
+            chat_template=template,
+            trust_remote_code=self.trust_remote_code,
+        )

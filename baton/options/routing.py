@@ -1,0 +1,42 @@
+"""Flags for a router."""
+
+from dataclasses import dataclass
+
+from baton.flags import flag
+from baton.options.access import Access
+from router.settings import DispatchSettings, Policy, RouterSettings, Split
+
+_DISPATCH = DispatchSettings()
+
+
+@dataclass
+class RouterOptions:
+    """Routing"""
+
+    port: int = flag(8000, "The HTTP port. 0 is any.", min=0, max=65535)
+    split: Split = flag(_DISPATCH.split, "always puts each stage on a rank of its role.", case_sensitive=False)
+    policy: Policy = flag(_DISPATCH.policy, "How to choose among ranks.", case_sensitive=False)
+    first_token_target: float = flag(_DISPATCH.first_token_target, "Seconds; --split auto keeps to it.", min=0.001)
+    gap_target: float = flag(_DISPATCH.gap_target, "Seconds between tokens; likewise.", min=0.001, max=3600)
+    poll_interval: float = flag(_DISPATCH.poll_interval, "Seconds between polls of a rank.", min=0.001, max=5)
+    rank_timeout: float = flag(_DISPATCH.rank_timeout, "Move a rank's work after this many silent seconds.", min=0.5)
+    max_queue: int = flag(_DISPATCH.max_queue, "Requests that may wait for each model, before a 429.", min=1)
+    queue_timeout: float = flag(_DISPATCH.queue_timeout, "Seconds that one may wait, before a 429.", min=0)
+    recovery_timeout: float = flag(_DISPATCH.recovery_timeout, "Seconds to wait for a lost role, before a 503.", min=0)
+    rebalance: bool = flag(False, "Change text ranks between prefill and decode as the load asks.")
+    min_prefill: int = flag(_DISPATCH.min_prefill, "Prefill ranks that --rebalance leaves.", min=1)
+    min_decode: int = flag(_DISPATCH.min_decode, "Decode ranks that --rebalance leaves.", min=1)
+
+    def settings(
+        self, ranks: tuple[str, ...], access: Access, *, names: tuple[str, ...] = (), rank_metrics: bool = False
+    ) -> RouterSettings:
+        return RouterSettings(
+            dispatch=DispatchSettings(**{name: getattr(self, name) for name in DispatchSettings.__struct_fields__}),
+            ranks=ranks,
+            rank_names=names,
+            api_key=access.api_key,
+            secret=access.cluster_secret,
+            insecure=access.insecure,
+            grace_period=access.grace_period,
+            rank_metrics=rank_metrics,
+        )
