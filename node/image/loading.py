@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from adapter.roles import Role, Stage
 from node.image.families.family import Family
 from node.image.folder import PipelineFolder
-from node.image.packed_conv import pack_convolutions
+from node.image.deep_conv import use_deep_convs
 from node.settings import StartupError
 
 
@@ -38,8 +38,8 @@ def load_stages(
                 others[name] = getattr(diffusers, folder.components[name][1]).from_config(folder.config(name))
         pipeline = _load(folder, dtype=dtypes, **others)
         _place(pipeline, own, device)
-    if device.type == "cpu" and "unet" in own:
-        pack_convolutions(pipeline.unet)
+    if device.type == "cpu" and dtype is torch.float32 and "unet" in own:
+        use_deep_convs(pipeline.unet)
     return family(pipeline, device, dtype)
 
 

@@ -155,6 +155,11 @@ def save_qwen_image(folder: Path) -> Path:
         },
         vision_config={"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32},
     )
+    transformer = diffusers.QwenImageTransformer2DModel(
+        num_layers=2, attention_head_dim=16, num_attention_heads=1, joint_attention_dim=WIDTH, axes_dims_rope=(4, 6, 6)
+    )
+    for block in transformer.transformer_blocks:  # or else the prompt, and so guidance, would hardly show
+        block.attn.add_v_proj.weight.data *= 30
     diffusers.QwenImagePipeline(
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(
             use_dynamic_shifting=True, max_shift=0.9, max_image_seq_len=8192, shift_terminal=0.02
@@ -164,13 +169,7 @@ def save_qwen_image(folder: Path) -> Path:
         ),
         text_encoder=transformers.Qwen2_5_VLForConditionalGeneration(config),
         tokenizer=transformers.Qwen2Tokenizer(vocab=vocab, merges=[], extra_special_tokens=specials[1:]),
-        transformer=diffusers.QwenImageTransformer2DModel(
-            num_layers=2,
-            attention_head_dim=16,
-            num_attention_heads=1,
-            joint_attention_dim=WIDTH,
-            axes_dims_rope=(4, 6, 6),
-        ),
+        transformer=transformer,
     ).save_pretrained(folder)
     return folder
 

@@ -1,5 +1,6 @@
 """Each image of a mixed batch, across three ranks, is the one that diffusers draws alone."""
 
+import numpy as np
 import pytest
 
 from tests.node.image.pipelines import difference, reference
@@ -11,8 +12,11 @@ FLOWS = ["sd3", "sd3-without-t5", "sd3+flow-heun", "flux-dev", "flux-schnell", "
 
 def assert_like_diffusers(folder, works):
     pictures = staged(folder).draw(works)
-    gaps = [difference(picture, reference(folder, each)) for picture, each in zip(pictures, works, strict=True)]
-    assert max(gaps) <= 2, gaps
+    for picture, each in zip(pictures, works, strict=True):
+        expected = reference(folder, each)
+        assert difference(picture, expected) <= 2, each.prompt
+        # Random weights barely react to some mistakes, such as wrong positions. Rounding moves very few pixels.
+        assert (np.frombuffer(picture.pixels, np.uint8) != expected.ravel()).mean() < 0.02, each.prompt
     assert len({picture.pixels for picture in pictures}) == len(works)
 
 
