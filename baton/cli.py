@@ -11,6 +11,7 @@ from baton.options.access import Access
 from baton.options.model import ModelOptions
 from baton.options.ranks import RankOptions
 from baton.options.routing import RouterOptions
+from baton.options.sharding import ShardingOptions
 from node.logs import start_logging
 from node.settings import StartupError
 
@@ -31,7 +32,13 @@ app = typer.Typer(
 @reporting
 @with_groups
 def serve(
-    *, model: Model = DEFAULT_MODEL, routing: RouterOptions, ranks: RankOptions, loading: ModelOptions, access: Access
+    *,
+    model: Model = DEFAULT_MODEL,
+    routing: RouterOptions,
+    ranks: RankOptions,
+    workers: ShardingOptions,
+    loading: ModelOptions,
+    access: Access,
 ) -> None:
     """Serve a model on this machine: a router and a node together."""
     from baton.serve import run_serve
@@ -39,7 +46,7 @@ def serve(
     start_logging(access.logs, "engine")
     # The router is on this host, so the ranks need not be reachable just because HTTP is.
     host = "127.0.0.1" if access.exposed else access.host
-    run_serve(ranks.settings(model, loading, access, host), ranks.metrics_port, routing, access)
+    run_serve(ranks.settings(model, loading, access, host, workers), ranks.metrics_port, routing, access)
 
 
 @app.command()
@@ -52,6 +59,7 @@ def node(
         list[str] | None, typer.Option(envvar="BATON_ROUTER", metavar="URL", help="A router to register with.")
     ] = None,
     ranks: RankOptions,
+    workers: ShardingOptions,
     loading: ModelOptions,
     access: Access,
 ) -> None:
@@ -64,7 +72,7 @@ def node(
             f"With --host {access.host}, anyone who reaches the ranks could use them and read their traffic. "
             "Give every node and router the same --cluster-secret, or pass --insecure."
         )
-    settings = ranks.settings(model, loading, access, access.host)
+    settings = ranks.settings(model, loading, access, access.host, workers)
     run_node(settings, ranks.metrics_port, lists.urls(router or (), "--router"), access.api_key)
 
 

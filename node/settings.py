@@ -8,7 +8,8 @@ from adapter.roles import Role
 from node.logs import LogSettings
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
-Transport = Literal["auto", "tcp"]
+Transport = Literal["auto", "tcp", "nixl"]
+Launcher = Literal["local", "ray"]
 Kernels = Literal["auto", "avx512", "avx2", "torch"]
 
 
@@ -30,20 +31,40 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     trust_remote_code: bool = False
 
 
+class Sharding(Struct, frozen=True, kw_only=True):
+    """How a rank's model is split among its workers. Fields have their flags' names."""
+
+    tp: int = 1  # workers that share each layer
+    pp: int = 1  # groups of those, each with a run of layers
+    ep: int = 1  # how many ways a group deals out the experts; it divides `tp`
+    cfg_parallel: int = 1  # groups that share the rows of a denoiser's call
+    cp: int = 1  # workers of such a group, which share each row's tokens
+
+    @property
+    def workers(self) -> int:
+        return self.tp * self.pp * self.cfg_parallel * self.cp
+
+    def __str__(self) -> str:
+        sizes = ((name.replace("_", "-"), getattr(self, name)) for name in self.__struct_fields__)
+        return " ".join(f"--{name} {size}" for name, size in sizes if size > 1)
+
+
 class Seat(Struct, frozen=True, kw_only=True):
-    """A rank's role and its share of the machine."""
+    """A rank's role, and a worker's share of the machine."""
 
     role: Role
     device: str = "cpu"
     cores: tuple[int, ...] = ()
     threads: int = 1
     memory: int = 2**31  # bytes of its device that the rank may fill: weights, cache and activations
+    followers: tuple["Seat", ...] = ()  # those of a sharded rank's other workers
 
 
 class RankSettings(Struct, frozen=True, kw_only=True):
     """What all of a node's ranks have in common. Times are in seconds."""
 
     model: ModelSettings = ModelSettings()
+    sharding: Sharding = Sharding()
     logs: LogSettings = LogSettings()
     secret: str | None = None
     handoff_encryption: bool = True  # if there is a secret
@@ -66,3 +87,6 @@ class NodeSettings(Struct, frozen=True, kw_only=True):
     control_ports: tuple[int, ...] = ()  # none picks free ones
     handoff_ports: tuple[int, ...] = ()
     grace_period: float = 30.0
+    launcher: Launcher = "local"
+    ray_address: str = "auto"
+    ray_cpus: int = 1  # for each worker

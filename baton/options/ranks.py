@@ -7,6 +7,7 @@ from baton import lists
 from baton.flags import flag
 from baton.options.access import Access
 from baton.options.model import ModelOptions
+from baton.options.sharding import ShardingOptions
 from node.settings import NodeSettings, RankSettings, Transport
 
 _RANK, _NODE = RankSettings(), NodeSettings(source="")
@@ -23,17 +24,21 @@ class RankOptions:
     control_ports: str | None = flag(
         None, "One for each rank. The default is any.", also="FD_ZMQ_CONTROL_CMD_SERVER_PORTS"
     )
-    handoff_ports: str | None = flag(None, "One for each rank. The default is any.")
+    handoff_ports: str | None = flag(None, "One for each worker. The default is any.")
     metrics_port: int = flag(0, "For the node's /metrics, /health and /ready. 0 is any.", min=0, max=65535)
     advertise_host: str | None = flag(None, "The address that peers dial. The default is the one that the router uses.")
-    transport: Transport = flag(_RANK.transport, "How KV moves. auto is the fastest that works.", case_sensitive=False)
+    transport: Transport = flag(
+        _RANK.transport, "How KV moves. auto is shared memory where it works, else tcp.", case_sensitive=False
+    )
     handoff_encryption: Literal["on", "off"] = flag(
         "on", "off leaves tensors plain, which is faster.", case_sensitive=False
     )
     freeze_timeout: float = flag(_RANK.freeze_timeout, "Restart a rank that does nothing for this many seconds.", min=1)
     step_timeout: float = flag(_RANK.step_timeout, "Restart a rank whose step takes this many seconds.", min=1)
 
-    def settings(self, source: str, model: ModelOptions, access: Access, host: str) -> NodeSettings:
+    def settings(
+        self, source: str, model: ModelOptions, access: Access, host: str, workers: ShardingOptions
+    ) -> NodeSettings:
         return NodeSettings(
             source=source.strip(),
             revision=model.revision,
@@ -41,6 +46,7 @@ class RankOptions:
             roles=lists.roles(self.ranks),
             rank=RankSettings(
                 model=model.settings(),
+                sharding=workers.sharding(),
                 logs=access.logs,
                 secret=access.cluster_secret,
                 handoff_encryption=self.handoff_encryption == "on",
@@ -56,4 +62,7 @@ class RankOptions:
             control_ports=lists.ports(self.control_ports, "--control-ports"),
             handoff_ports=lists.ports(self.handoff_ports, "--handoff-ports"),
             grace_period=access.grace_period,
+            launcher=workers.launcher,
+            ray_address=workers.ray_address.strip(),
+            ray_cpus=workers.ray_cpus,
         )

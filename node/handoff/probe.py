@@ -6,11 +6,12 @@ from adapter.auth import Keys
 from adapter.sockets import address_of, dial, split_address
 from adapter.wire import encode
 from node.handoff.messages import Hello
+from node.settings import Transport
 
 PROBE_SECONDS = 2.0
 
 
-def probe(host: str, port: str, keys: Keys | None) -> bool:
+def probe(host: str, port: str, keys: Keys | None, transport: Transport = "auto") -> bool:
     try:
         address = address_of(*split_address(address_of(host, int(port))))
         with zmq.Context() as context, dial(context, address, keys) as dealer:
