@@ -10,9 +10,9 @@ import transformers
 from safetensors import SafetensorError
 
 from adapter.roles import Role, Stage
+from node.image.deep_conv import use_deep_convs
 from node.image.families.family import Family
 from node.image.folder import PipelineFolder
-from node.image.deep_conv import use_deep_convs
 from node.settings import StartupError
 
 

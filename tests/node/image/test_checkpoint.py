@@ -19,6 +19,7 @@ def resumed(ranks, row, data):
     return results
 
 
+@pytest.mark.filterwarnings("ignore:__array_wrap__")  # KDPM2 raises it a thousand times per schedule
 @pytest.mark.parametrize(
     "name",
     [
