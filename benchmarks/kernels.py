@@ -23,20 +23,22 @@ class Case(NamedTuple):
 CASES = [Case(1, 1, 64), Case(1, 1, 1024), Case(4, 1, 160), Case(16, 1, 160), Case(1, 128, 0), Case(1, 1024, 0)]
 
 
-def best_seconds(decoder: Decoder, case: Case, budget: float) -> float:
-    """One step: building the batch, the forward pass, and the logits of each row's last token."""
+def best_seconds(decoder: Decoder, case: Case, budget: float) -> tuple[float, float]:
+    """Wall and CPU time of a step: building the batch, the forward pass, and the logits of each row's last token."""
     per_row = -(-(case.context + case.tokens) // decoder.cache_shape.block_size)
     cache = KvCache(decoder.cache_shape, case.rows * per_row, decoder.device)
     cache.pages.view(decoder.dtype).fill_(0.1)
     tokens = torch.randint(decoder.vocab_size, (case.rows, case.tokens)).tolist()
     tables = torch.randperm(cache.blocks).view(case.rows, per_row).tolist()
     times: list[float] = []
+    cpu_times: list[float] = []
     while len(times) < 3 or sum(times) < budget:
-        began = time.perf_counter()
+        began, cpu_began = time.perf_counter(), time.process_time()
         batch = Batch(zip(tokens, [case.context] * case.rows, tables, strict=True))
         decoder.logits(decoder.forward(batch, cache, batch.last_tokens))[0, 0].item()
         times.append(time.perf_counter() - began)
-    return min(times)
+        cpu_times.append(time.process_time() - cpu_began)
+    return min(times), min(cpu_times)
 
 
 def main() -> None:
@@ -56,13 +58,14 @@ def main() -> None:
     decoder = Decoder(folder, ModelSettings(kernels=arguments.kernels, dtype=arguments.dtype), arguments.device)
     took = time.perf_counter() - began
     print(f"{decoder.kernels}, {decoder.dtype}: {decoder.weight_bytes / 1e6:.0f} MB of weights loaded in {took:.2f} s")
-    print(f"{'threads':>7} {'rows':>5} {'tokens':>6} {'context':>7} {'ms':>9} {'tokens/s':>9}")
+    print(f"{'threads':>7} {'rows':>5} {'tokens':>6} {'context':>7} {'ms':>9} {'CPU ms':>9} {'tokens/s':>9}")
     for threads in arguments.threads:
         torch.set_num_threads(threads)
         for case in CASES:
-            seconds = best_seconds(decoder, case, arguments.seconds)
+            seconds, cpu = best_seconds(decoder, case, arguments.seconds)
             speed = case.rows * case.tokens / seconds
-            print(f"{threads:7} {case.rows:5} {case.tokens:6} {case.context:7} {seconds * 1e3:9.2f} {speed:9.0f}")
+            figures = f"{seconds * 1e3:9.1f} {cpu * 1e3:9.1f} {speed:9.0f}"
+            print(f"{threads:7} {case.rows:5} {case.tokens:6} {case.context:7} {figures}")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""The GPU back end. Only a rank on a GPU imports it."""
