@@ -1,0 +1,37 @@
+"""`helm test`: sends each model one small request through the Service. Takes the URL, then the models' names."""
+
+import json
+import os
+import sys
+from urllib.error import HTTPError
+from urllib.parse import quote
+from urllib.request import Request, urlopen
+
+URL, *MODELS = sys.argv[1:]
+KEY = os.environ.get("BATON_API_KEY", "").strip()
+TRIALS = {
+    "image": {"images/generations": {"prompt": "a baton", "num_inference_steps": 2}},
+    # An embedding model may have no head to complete with.
+    "text": {"completions": {"prompt": "A baton is", "max_tokens": 4}, "embeddings": {"input": "a baton"}},
+}
+
+
+def call(path, body=None):
+    headers = {"Content-Type": "application/json", "Authorization": f"Bearer {KEY}"}
+    return urlopen(Request(f"{URL}/v1/{path}", body and json.dumps(body).encode(), headers), timeout=280)
+
+
+def check(model):
+    for path, body in TRIALS[json.load(call(f"models/{quote(model)}"))["kind"]].items():
+        try:
+            return call(path, body | {"model": model}).headers["x-baton-route"]
+        except HTTPError as error:
+            if error.code != 400 or path != "completions":
+                raise
+
+
+for model in MODELS:
+    try:
+        print(f"{model} answered, by way of {check(model)}")
+    except HTTPError as error:
+        sys.exit(f"{model} got {error.code}: {error.read().decode()}")

@@ -1,0 +1,88 @@
+{{- $router := .Values.router }}
+{{- $name := include "baton.name" (list . "router") }}
+{{- $selector := include "baton.selector" (list . "router") }}
+{{- $pause := 5 }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "baton.metadata" (list . $name) | nindent 2 }}
+spec:
+  replicas: {{ int $router.replicas }}
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  # A router is not ready before the first model is.
+  {{- $startup := 0 }}
+  {{- range include "baton.pools" . | fromJsonArray }}{{ $startup = max $startup .startupSeconds }}{{ end }}
+  progressDeadlineSeconds: {{ add $startup .Values.graceSeconds 600 }}
+  selector:
+    matchLabels:
+      {{- $selector | nindent 6 }}
+  template:
+    metadata:
+      {{- include "baton.podMetadata" (list $router $selector (pick .Values.secrets "apiKey" "clusterSecret")) | nindent 6 }}
+    spec:
+      {{- include "baton.podSpec" (list . $router $selector) | nindent 6 }}
+      terminationGracePeriodSeconds: {{ add $pause .Values.graceSeconds 5 }}
+      volumes:
+        - {name: tmp, emptyDir: {}}
+      containers:
+        - name: router
+          {{- include "baton.image" (list . "router") | nindent 10 }}
+          {{- include "baton.containerSecurity" false | nindent 10 }}
+          command: [baton, router]
+          args: {{ include "baton.args" $router.flags }}
+          env:
+            {{- include "baton.env" . | nindent 12 }}
+            {{- if $router.requireApiKey }}
+            {{- include "baton.secretEnv" (list . "BATON_API_KEY" "api-key") | nindent 12 }}
+            {{- end }}
+            - {name: BATON_PORT, value: "8000"}
+            - {name: BATON_RANK_DNS, value: "{{ include "baton.name" (list . "nodes") }}:8200"}
+            {{- with $router.env }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          resources: {{ toJson $router.resources }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+          ports:
+            - {name: http, containerPort: 8000}
+          startupProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 1
+            timeoutSeconds: 5
+            failureThreshold: 120
+          # A router joins the Service once it has a route, and then stays. A missing role fails /ready on all routers
+          # at once, and they should then hold requests until it is back, not refuse connections.
+          readinessProbe:
+            httpGet: {path: /ready, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 5
+            successThreshold: 2
+            failureThreshold: 1000000
+          livenessProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 5
+            failureThreshold: 4
+          # A draining router refuses new requests, so proxies must hear of the stop before it does.
+          lifecycle:
+            preStop:
+              sleep: {seconds: {{ $pause }}}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "baton.metadata" (list . $name) | nindent 2 }}
+  {{- with $router.service.annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
+spec:
+  type: {{ $router.service.type }}
+  selector:
+    {{- $selector | nindent 4 }}
+  ports:
+    - {name: http, port: {{ int $router.service.port }}, targetPort: http}
+---
+{{ include "baton.budget" (list . $name $selector) }}

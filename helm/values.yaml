@@ -1,0 +1,101 @@
+# docs/kubernetes.md explains these, and examples/ has whole files.
+
+# The images are REGISTRY/baton-node:TAG and REGISTRY/baton-router:TAG, built from the Dockerfile.
+image:
+  registry: ""
+  tag: "" # the chart's appVersion
+  pullPolicy: IfNotPresent
+  pullSecrets: [] # names
+
+# With none, the chart serves HuggingFaceTB/SmolLM2-135M-Instruct on CPUs.
+models: {}
+#  chat:
+#    source: Qwen/Qwen3-8B       # a Hugging Face name, or a folder in a volume
+#    name: chat                  # what clients ask for; the key by default
+#    flags: {dtype: bfloat16}    # for all its pools
+#    pools:                      # one `mixed` pool by default; each may override anything in `nodes`
+#      prefill: {gpus: 1}        # a pool that is named after a role runs one rank of it in each pod
+#      both: {gpus: 4, ranks: {prefill: 1, decode: 3}}
+
+# What every pool starts from. A pool's maps are merged into these, and its lists replace them.
+nodes:
+  replicas: 1
+  gpus: 0 # nvidia.com/gpu in each pod
+  hosts: 1 # more makes each replica a RayCluster of that many pods
+  rdmaDevices: {} # such as {rdma/ib: 1}; these pods are outside the `restricted` level
+  flags: {} # of `baton node`, without the dashes
+  maxSurge: 1 # spare pods during an upgrade; with 0, each pod stops before its successor starts
+  startupSeconds: 1800 # to download, load and warm up
+  sharedMemory: 2Gi # /dev/shm
+  cache: {} # a volume source for downloads, such as {persistentVolumeClaim: {claimName: models}}; emptyDir by default
+  autoscaling: # needs KEDA and monitoring.prometheusUrl; `replicas` is the minimum
+    maxReplicas: 0 # 0 is off
+    promptTokens: 8192 # prefill: the backlog for each pod
+    cacheUse: 0.7 # decode: the share of the cache that requests hold
+    denoiseSteps: 100 # denoise: queued steps for each pod, counted at 4,096 latent tokens a step
+  resources: {}
+  env: []
+  volumes: []
+  volumeMounts: []
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  topologySpreadConstraints: [] # one without a labelSelector gets the pool's
+  priorityClassName: ""
+  runtimeClassName: ""
+  serviceAccountName: ""
+  podLabels: {}
+  podAnnotations: {}
+
+router:
+  replicas: 2
+  requireApiKey: true
+  flags: {} # of `baton router`, without the dashes
+  service:
+    type: ClusterIP
+    port: 8000
+    annotations: {}
+  resources:
+    requests: {cpu: 500m, memory: 512Mi}
+  env: []
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  topologySpreadConstraints:
+    - {topologyKey: kubernetes.io/hostname, maxSkew: 1, whenUnsatisfiable: ScheduleAnyway}
+  priorityClassName: ""
+  podLabels: {}
+  podAnnotations: {}
+
+graceSeconds: 120 # that open requests get when a pod stops
+
+# An empty one keeps the value that it has in the cluster. The first two are generated on install.
+secrets:
+  apiKey: ""
+  clusterSecret: ""
+  hubToken: ""
+  existing: "" # a Secret of yours instead, with the keys api-key, cluster-secret and optionally hub-token
+
+networkPolicy:
+  enabled: true
+  metricsFrom: # who may reach the nodes' metrics
+    - namespaceSelector: {}
+
+ingress:
+  enabled: false
+  host: ""
+  className: ""
+  tlsSecret: ""
+  annotations: {}
+
+httpRoute:
+  enabled: false
+  parentRefs: []
+  hostnames: []
+
+monitoring:
+  podMonitor: false # needs prometheus-operator
+  alerts: false # likewise
+  dashboard: false # a ConfigMap for Grafana's sidecar
+  labels: {} # on those three, for your Prometheus's selectors
+  prometheusUrl: "" # where KEDA queries
