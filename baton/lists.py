@@ -44,7 +44,7 @@ def addresses(texts: Iterable[str], flag: str) -> tuple[str, ...]:
         raise StartupError(f"{flag}: {error}.") from None
 
 
-def urls(texts: Iterable[str], flag: str) -> list[str]:
+def urls(texts: Iterable[str], flag: str, example: str = "http://HOST:8000") -> list[str]:
     """A router's base URLs. People also paste the one that they give to OpenAI's client."""
     found = []
     for item in items(*texts):
@@ -53,6 +53,6 @@ def urls(texts: Iterable[str], flag: str) -> list[str]:
             if url.scheme not in ("http", "https") or not url.host or not url.port:
                 raise ValueError
         except ValueError:
-            raise StartupError(f"{flag} takes a URL like http://HOST:8000, not {item!r}.") from None
+            raise StartupError(f"{flag} takes a URL like {example}, not {item!r}.") from None
         found.append(str(url).rstrip("/").removesuffix("/v1"))
     return found

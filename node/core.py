@@ -1,6 +1,5 @@
 """All of a rank's decisions: which routers it works for, what it runs next, and what it hands off."""
 
-import logging
 from typing import Any
 
 from msgspec import structs
@@ -10,9 +9,8 @@ from adapter.payload import Payload, State
 from node.handoff.exchange import Exchange
 from node.leases import Lease
 from node.leg import Leg, Phase
+from node.logs import legs
 from node.scheduler import Scheduler
-
-log = logging.getLogger("baton.rank")
 
 
 class RankCore:
@@ -64,7 +62,7 @@ class RankCore:
                 lease.events.append(Returned(order.leg, Reason.DRAINING))
                 lease.room_changed = True
             case Submit():
-                log.debug("took %s", "+".join(order.stages) or "a loan", extra={"request_id": order.request_id})
+                _log_part(order, scheduler.identity)
                 if (leg := scheduler.submit(order, lease)) and order.source:
                     self.exchange.begin(leg, order.source, now)
             case SetRole():
@@ -125,3 +123,10 @@ class RankCore:
     def _report(self, lease: Lease, task_id: str | None, payload: Payload | None) -> None:
         lead = lease.wants_lead and lease is next(other for other in self.leases.values() if other.wants_lead)
         self._replies.append((lease.peer, Reply(task_id, report=lease.report(payload, lead))))
+
+
+def _log_part(order: Submit, identity: Payload) -> None:
+    source = order.source and order.source.rank_id
+    fields = {"model": identity.model, "rank": identity.rank_id, "stages": order.stages, "source": source}
+    what = "+".join(order.stages) or "a loan"
+    legs.info("took %s", what, extra={"request_id": order.request_id, "fields": fields})

@@ -1,26 +1,93 @@
-"""Log lines, the same from every process."""
+"""Log lines, the same from every process.
 
+A record may carry `extra={"request_id": ..., "fields": {...}}`. Its message says all that a person needs, and the
+fields say it again for programs.
+"""
+
+import io
 import logging
+import sys
+from datetime import UTC, datetime
 from typing import Literal
 
+import msgspec
 from msgspec import Struct
 
 Level = Literal["debug", "info", "warning", "error"]
+Format = Literal["text", "json"]
+
+legs = logging.getLogger("baton.legs")  # each rank's part in each request
+
+_CONTROLS = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160), 0x2028, 0x2029)}
 
 
 class LogSettings(Struct, frozen=True):
     level: Level = "info"
+    format: Format = "text"
+
+
+def printable(text: str) -> str:
+    """With its control characters spelled out, so that it can neither start a line nor steer a terminal."""
+    return text.translate(_CONTROLS)
 
 
 class _Line(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         request_id = getattr(record, "request_id", None)
-        return super().formatMessage(record) + (f" (request {request_id})" if request_id else "")
+        return printable(super().formatMessage(record) + (f" (request {request_id})" if request_id else ""))
+
+
+class _Json(logging.Formatter):
+    def __init__(self, process: str) -> None:
+        super().__init__()
+        self._process = process
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC),
+            "level": record.levelname.lower(),
+            "process": self._process,
+            "pid": record.process,
+            "message": _encodable(record.getMessage()),
+            **getattr(record, "fields", {}),
+        }
+        if request_id := getattr(record, "request_id", None):
+            line["request_id"] = request_id
+        if record.exc_info:
+            line["exception"] = _encodable(self.formatException(record.exc_info))
+        return msgspec.json.encode(line).decode()
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()  # a path that is not UTF-8 has lone surrogates
+
+
+class _Printed(io.TextIOBase):
+    """Stands in for stdout or stderr, so that what Baton and its libraries print is JSON too."""
+
+    def __init__(self, handler: logging.Handler) -> None:
+        self._handler = handler
+        self._pending = ""
+
+    def write(self, text: str) -> int:
+        self._pending = (self._pending + text).rpartition("\r")[2]  # a progress bar leaves only its last state
+        if self._pending.endswith("\n"):
+            message, self._pending = self._pending.strip(), ""
+            level = logging.ERROR if message.startswith("Error:") else logging.INFO
+            if message:
+                self._handler.handle(logging.LogRecord("baton", level, "", 0, message, None, None))
+        return len(text)
 
 
 def start_logging(settings: LogSettings, process: str) -> None:
     """Only Baton's own loggers follow the level: libraries print prompts and headers when theirs is low."""
     handler = logging.StreamHandler()
-    handler.setFormatter(_Line(f"%(asctime)s %(levelname)-7s {process}: %(message)s", "%H:%M:%S"))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("baton").setLevel(settings.level.upper())
+    if settings.format == "json":
+        handler.setFormatter(_Json(process))
+        sys.stdout, sys.stderr = _Printed(handler), _Printed(handler)
+        sys.excepthook = lambda *error: logging.error("the process can't go on", exc_info=error)
+    else:
+        handler.setFormatter(_Line(f"%(asctime)s %(levelname)-7s {process}: %(message)s", "%H:%M:%S"))
+        legs.disabled = settings.level != "debug"  # a person reads the router's one line

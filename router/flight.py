@@ -8,6 +8,7 @@ from adapter.roles import Stage
 from adapter.work import TextWork, Work
 from router.link import Link
 from router.request import Request
+from router.timeline import Timeline
 
 # A request that was on a rank when it broke gets a strike. Most such requests are bystanders, so after a few
 # strikes each is tried while no other suspect runs, and only one that goes on breaking ranks then is given up.
@@ -57,6 +58,7 @@ class Flight:
         self.stage: Stage | None = None
         self.stage_began = self.last_result = now
         self.recovering = False
+        self.timeline = Timeline(now)
 
     @property
     def suspect(self) -> bool:

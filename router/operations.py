@@ -12,8 +12,9 @@ from adapter.card import TextCard
 from adapter.registration import SIGNATURE_HEADER, Registration
 from adapter.roles import Role
 from adapter.sockets import address_of, split_address
-from metrics.exposition import CONTENT_TYPE, join, render
+from metrics.exposition import CONTENT_TYPE, join, page_of, render
 from metrics.payload import PayloadGauges
+from metrics.vllm import as_vllm
 from router.api.errors import ApiError
 from router.api.guard import has_key
 from router.cluster import Cluster
@@ -36,7 +37,7 @@ class Operations:
         self._cluster, self._membership, self._settings, self._keys = cluster, membership, settings, keys
         self._dispatcher, self._fleet = cluster.dispatcher, cluster.dispatcher.fleet
         live = PayloadGauges("baton_payload", lambda: [link.payload for link in cluster.links.values() if _live(link)])
-        self._dispatcher.metrics.registry.register(live)
+        self._dispatcher.metrics.fleet.register(live)
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -61,9 +62,21 @@ class Operations:
     async def metrics(self, request: web.Request) -> web.Response:
         self._read_gauges()
         page = render(self._dispatcher.metrics.registry)
+        if self._settings.vllm_metrics:
+            page += page_of(as_vllm(page, self._cache_usage()))
+        page += render(self._dispatcher.metrics.fleet)
         if self._settings.rank_metrics:
             page = await asyncio.to_thread(join, [page, *await self._cluster.rank_metrics()])
         return web.Response(body=page.encode(), headers={"Content-Type": CONTENT_TYPE})
+
+    def _cache_usage(self) -> dict[str, float]:
+        """Of each text model."""
+        free, blocks = Counter[str](), Counter[str]()
+        for link in filter(_live, self._cluster.links.values()):
+            free[link.payload.model] += link.payload.block_num
+            blocks[link.payload.model] += link.payload.max_block_num
+        names = [name for name, model in self._fleet.models.items() if isinstance(model.card, TextCard)]
+        return {name: 1 - free[name] / blocks[name] if blocks[name] else 0.0 for name in names}
 
     def _read_gauges(self) -> None:
         metrics = self._dispatcher.metrics

@@ -47,6 +47,7 @@ class Relay:
     ) -> None:
         self.now = 0.0
         self.ordered: dict[Link, None] = {}  # the links that have orders to send
+        self.on_end: Callable[[Flight, Outcome, float], None] = lambda flight, outcome, now: None
         self._index, self._chooser, self._metrics, self._rng = index, chooser, metrics, rng
         self._requeue, self._forget = requeue, forget
         self._name = rng.randbytes(4).hex()
@@ -84,7 +85,7 @@ class Relay:
         source = before.link.source(before.id) if before else None
         hands_off = leg.next is not None
         order = Submit(
-            leg.id, flight.request.id, flight.work, leg.stages, flight.key, source, hands_off, leg.cached, leg.gap
+            leg.id, flight.request.log_id, flight.work, leg.stages, flight.key, source, hands_off, leg.cached, leg.gap
         )
         self.order(leg.link, order)
 
@@ -107,7 +108,9 @@ class Relay:
                 self._submit(leg.next, leg)
             case Received():
                 self._chooser.trust(self._before(leg).link, link)
-                timing.handoff(event.size, event.transport, self.now - leg.source_done)
+                if not self._before(leg).stages:
+                    self._chooser.time_loan(event.size, self.now - leg.source_done)
+                timing.handoff(self._before(leg), leg, event, self.now)
             case Checkpoint() if event.steps > flight.checkpoint_steps:
                 flight.checkpoint, flight.checkpoint_steps = event.state, event.steps
                 flight.fingerprint = link.payload.fingerprint
@@ -163,9 +166,10 @@ class Relay:
             self._chooser.shun(self._before(leg).link, leg.link)
         if event.reason in (Reason.HANDOFF, Reason.ERROR):
             rank = leg.link.payload.rank_id
-            log.warning("%s on rank %s: %r", event.reason, rank, event.message, extra={"request_id": flight.request.id})
+            extra = {"request_id": flight.request.log_id}
+            log.warning("%s on rank %s: %r", event.reason, rank, event.message, extra=extra)
             flight.set_back(strike=event.reason is Reason.ERROR)
-        self._retry(flight, event.reason, event.message)
+        self._retry(leg, event.reason, event.message)
 
     def on_loss(self, link: Link, loss: Loss) -> None:
         for leg in list(link.legs.values()):
@@ -175,14 +179,15 @@ class Relay:
                 # A rank that froze before it heard of a leg did not freeze because of it.
                 heard = loss is Loss.CRASH or (loss is Loss.SILENCE and leg.dispatch <= link.acknowledged)
                 leg.flight.set_back(strike=heard)
-            self._retry(leg.flight, loss, f"rank {link.payload.rank_id} was lost ({loss})")
+            self._retry(leg, loss, f"rank {link.payload.rank_id} was lost ({loss})")
         self._chooser.forget(link)
 
-    def _retry(self, flight: Flight, cause: str, detail: str) -> None:
+    def _retry(self, leg: Leg, cause: str, detail: str) -> None:
+        flight = leg.flight
         if flight.hopeless:
             message = f"The request was given up after {flight.setbacks} attempts failed in a row. The last: {detail}"
             return self.end(flight, End(Outcome.FAILED, message))
-        self.timing(flight.request.model.name).retry(cause)
+        self.timing(flight.request.model.name).retry(leg, cause, self.now)
         self._cancel(flight)
         flight.rewind(self.now)
         self._requeue(flight)
@@ -191,6 +196,7 @@ class Relay:
         self._cancel(flight)
         self._forget(flight)
         self.timing(flight.request.model.name).end(flight, end.outcome, self.now)
+        self.on_end(flight, end.outcome, self.now)
         if not quietly:
             flight.request.deliver(end)
 

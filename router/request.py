@@ -19,6 +19,11 @@ class Outcome(StrEnum):
     NO_ROUTE = "no_route"  # some stage has no rank (503)
     FAILED = "failed"  # it broke every rank that tried it (500)
 
+    @property
+    def is_error(self) -> bool:
+        """Whether the fault is the server's."""
+        return self in (Outcome.OVERLOADED, Outcome.NO_ROUTE, Outcome.FAILED)
+
 
 @dataclass(frozen=True, slots=True)
 class End:
@@ -42,6 +47,14 @@ class Model:
     max_tokens: int  # of a text request, prompt and output together: the context, or less if the caches are smaller
 
 
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """The HTTP request that a request is part of."""
+
+    id: str = ""  # its x-request-id
+    trace: dict[str, str] = field(default_factory=dict)  # its traceparent and tracestate headers
+
+
 @dataclass(eq=False, slots=True)
 class Request:
     """One sequence or one image. An HTTP request with several choices makes several."""
@@ -53,7 +66,12 @@ class Request:
     # the first token. It is called on the event loop and must not block, raise or call the gateway.
     deliver: Callable[[Result | End], None]
     priority: int = 0  # lower goes first
+    origin: Origin = field(default_factory=Origin)
 
     # The dispatcher fills these in before it delivers anything.
     route: dict[Stage, str] = field(default_factory=dict)  # the rank ids of the latest attempt
     cached_tokens: int = 0
+
+    @property
+    def log_id(self) -> str:
+        return self.origin.id or self.id

@@ -15,6 +15,7 @@ from adapter.auth import Keys
 from router.api.app import make_app
 from router.api.errors import ApiError
 from router.cluster import Cluster
+from router.journal import Journal
 from router.membership import Membership
 from router.operations import Operations
 from router.settings import RouterSettings
@@ -29,6 +30,12 @@ class Router:
         self.cluster = Cluster(settings.dispatch, keys)
         self._membership = Membership(self.cluster, settings.ranks, settings.rank_names)
         self._operations = Operations(self.cluster, self._membership, settings, keys)
+        self._tracing = None
+        if settings.otlp_endpoint:
+            from router.tracing import Tracing
+
+            self._tracing = Tracing(settings.otlp_endpoint)
+        self._journal = Journal(self.cluster, self._tracing.trace if self._tracing else None)
         self._open = 0
         self._idle = asyncio.Event()
         self._idle.set()
@@ -53,6 +60,8 @@ class Router:
             self.cluster.dispatcher.end_all("This router is shutting down.")
             await runner.cleanup()
             self.cluster.stop()
+            if self._tracing:
+                self._tracing.close()
 
     @web.middleware
     async def _count(self, request: web.Request, handler: Handler) -> web.StreamResponse:

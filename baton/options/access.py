@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from adapter.auth import MIN_SECRET_LENGTH, is_loopback
 from baton.flags import flag
-from node.logs import Level, LogSettings
+from node.logs import Format, Level, LogSettings
 from node.settings import StartupError
 
 
@@ -18,6 +18,7 @@ class Access:
     insecure: bool = flag(False, "Accept ranks and pollers from other hosts without a cluster secret.")
     grace_period: float = flag(30.0, "Seconds that open requests get after SIGTERM.", min=0)
     log_level: Level = flag("info", "The least severe messages to show.", case_sensitive=False)
+    log_format: Format = flag("text", "json gives one object a line, from every process.", case_sensitive=False)
 
     def __post_init__(self) -> None:
         # A value that was read from a file, or from a Kubernetes Secret, often ends in a newline.
@@ -33,7 +34,7 @@ class Access:
 
     @property
     def logs(self) -> LogSettings:
-        return LogSettings(self.log_level)
+        return LogSettings(self.log_level, self.log_format)
 
     @property
     def exposed(self) -> bool:

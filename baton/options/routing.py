@@ -1,9 +1,12 @@
 """Flags for a router."""
 
 from dataclasses import dataclass
+from importlib.util import find_spec
 
+from baton import lists
 from baton.flags import flag
 from baton.options.access import Access
+from node.settings import StartupError
 from router.settings import DispatchSettings, Policy, RouterSettings, Split
 
 _DISPATCH = DispatchSettings()
@@ -26,6 +29,11 @@ class RouterOptions:
     rebalance: bool = flag(False, "Change text ranks between prefill and decode as the load asks.")
     min_prefill: int = flag(_DISPATCH.min_prefill, "Prefill ranks that --rebalance leaves.", min=1)
     min_decode: int = flag(_DISPATCH.min_decode, "Decode ranks that --rebalance leaves.", min=1)
+    vllm_metrics: bool = flag(False, "Give /metrics under vLLM's names too.")
+    otlp_endpoint: str | None = flag(None, "Send traces to this OTLP/HTTP collector, such as http://HOST:4318.")
+
+    def __post_init__(self) -> None:
+        self.otlp_endpoint = _traces_url(self.otlp_endpoint or "")
 
     def settings(
         self, ranks: tuple[str, ...], access: Access, *, names: tuple[str, ...] = (), rank_metrics: bool = False
@@ -39,4 +47,21 @@ class RouterOptions:
             insecure=access.insecure,
             grace_period=access.grace_period,
             rank_metrics=rank_metrics,
+            vllm_metrics=self.vllm_metrics,
+            otlp_endpoint=self.otlp_endpoint,
         )
+
+
+def _traces_url(endpoint: str) -> str | None:
+    urls = lists.urls([endpoint], "--otlp-endpoint", example="http://HOST:4318")
+    if not urls:
+        return None
+    if len(urls) > 1:
+        raise StartupError(f"--otlp-endpoint takes one URL, not {len(urls)}.")
+    try:
+        found = find_spec("opentelemetry.exporter.otlp.proto.http")
+    except ModuleNotFoundError:  # of a package above it
+        found = None
+    if not found:
+        raise StartupError("--otlp-endpoint needs OpenTelemetry. In Baton's folder, run: pip install '.[otel]'")
+    return urls[0].removesuffix("/v1/traces") + "/v1/traces"

@@ -1,0 +1,53 @@
+"""A router's metrics once more, under the names and labels that vLLM's dashboards and gateways read."""
+
+from collections.abc import Iterator, Mapping
+
+from prometheus_client import Metric
+from prometheus_client.parser import text_string_to_metric_families
+
+# vLLM's name: Baton's, and the labels that a sample must have.
+_NAMES: dict[str, tuple[str, dict[str, str]]] = {
+    "num_requests_waiting": ("requests_waiting", {}),
+    "num_requests_running": ("requests_running", {}),
+    "time_to_first_token_seconds": ("time_to_first_token_seconds", {}),
+    "inter_token_latency_seconds": ("inter_token_latency_seconds", {}),
+    "e2e_request_latency_seconds": ("e2e_request_latency_seconds", {}),
+    "request_queue_time_seconds": ("request_queue_time_seconds", {}),
+    "request_prefill_time_seconds": ("request_stage_time_seconds", {"stage": "prefill"}),
+    "request_decode_time_seconds": ("request_stage_time_seconds", {"stage": "decode"}),
+    "prompt_tokens": ("prompt_tokens", {}),
+    "generation_tokens": ("generation_tokens", {}),
+    "prefix_cache_queries": ("prompt_tokens", {}),
+    "prefix_cache_hits": ("cached_prompt_tokens", {}),
+    "num_preemptions": ("retries", {"cause": "preempted"}),
+    "request_success": ("requests", {}),
+}
+_FINISH_REASONS = {"stop": "stop", "length": "length", "cancelled": "abort", "failed": "error"}
+
+
+def as_vllm(page: str, cache_usage: Mapping[str, float]) -> Iterator[Metric]:
+    """For the models in `cache_usage`. A router with all its ranks appears as one engine."""
+    ours = {family.name: family for family in text_string_to_metric_families(page)}
+    for name, (original, wanted) in _NAMES.items():
+        source = ours[f"baton_{original}"]
+        family = Metric(f"vllm:{name}", source.documentation, source.type)
+        for sample in source.samples:
+            if sample.labels["model"] not in cache_usage or not wanted.items() <= sample.labels.items():
+                continue
+            labels = _labels(sample.labels["model"])
+            if "le" in sample.labels:
+                labels["le"] = sample.labels["le"]
+            if outcome := sample.labels.get("outcome"):
+                if outcome not in _FINISH_REASONS:
+                    continue  # a refusal, which vLLM doesn't count as finished
+                labels["finished_reason"] = _FINISH_REASONS[outcome]
+            family.add_sample(family.name + sample.name.removeprefix(source.name), labels, sample.value)
+        yield family
+    usage = Metric("vllm:kv_cache_usage_perc", "Share of all ranks' blocks that requests hold; 1 is full", "gauge")
+    for model, share in cache_usage.items():
+        usage.add_sample(usage.name, _labels(model), share)
+    yield usage
+
+
+def _labels(model: str) -> dict[str, str]:
+    return {"model_name": model, "engine": "0"}
