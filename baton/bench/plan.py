@@ -1,0 +1,20 @@
+"""What the workloads are told, once the flags have been checked."""
+
+from msgspec import Struct
+
+from baton.bench.calls import Limits
+from baton.trace import Record
+
+
+class Plan(Struct, frozen=True, kw_only=True):
+    requests: int = 40  # of poisson, of each rate of goodput, and of images
+    pattern: int = 0  # the seed of the Poisson arrivals
+    rate: float = 1.0
+    rates: tuple[float, ...] = ()  # that the search for goodput may try, rising
+    limits: Limits | None = None
+    pause: float = 1.0  # seconds, after calls were abandoned
+    trace: tuple[Record, ...] = ()
+    time_scale: float = 1.0
+    length_scale: float = 1.0
+    image_size: str = "auto"
+    image_steps: tuple[int, ...] = (4, 8, 12, 20)

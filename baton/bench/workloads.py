@@ -1,0 +1,98 @@
+"""The workloads. Each takes all its words from `rng`, so servers that are given equal ones see equal prompts."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from random import Random
+from time import perf_counter
+
+from msgspec.structs import replace
+
+from baton.bench import arrivals
+from baton.bench.arrivals import closed_loop, open_loop, settle
+from baton.bench.calls import ImageCall, Outcome, TextCall
+from baton.bench.client import Client
+from baton.bench.goodput import goodput
+from baton.bench.plan import Plan
+from baton.bench.prompts import prompt, trace_calls
+from baton.bench.results import Run, add_times, summarize, tally
+
+
+async def solo(client: Client, plan: Plan, rng: Random) -> Run:
+    calls = [TextCall(prompt(32, rng), 64) for _ in range(2)]
+    return summarize(await closed_loop(client, calls, 1), perf_counter(), plan.limits)
+
+
+async def chat(client: Client, plan: Plan, rng: Random) -> Run:
+    calls = [TextCall(prompt(128, rng), 64) for _ in range(32)]
+    return summarize(await closed_loop(client, calls, 16), perf_counter(), plan.limits)
+
+
+async def sampled(client: Client, plan: Plan, rng: Random) -> Run:
+    return await chat(replace(client, temperature=0.8, top_p=0.95), plan, rng)
+
+
+async def prefix(client: Client, plan: Plan, rng: Random) -> Run:
+    heads = prompt(512, rng), prompt(512, rng)
+    calls = [TextCall(head + prompt(16, rng), 16) for head in heads * 12]
+    return summarize(await closed_loop(client, calls, 8), perf_counter(), plan.limits)
+
+
+async def stall(client: Client, plan: Plan, rng: Random) -> Run:
+    """Four streams' gaps, counted only while four long prompts are served in turn."""
+    long_calls = [TextCall(prompt(1024, rng), 8) for _ in range(4)]
+    lanes = [[Outcome(TextCall(prompt(16, rng), 1900))] for _ in range(4)]
+
+    async def keep_streaming(lane: list[Outcome]) -> None:
+        while (await client.make(lane[-1])).end:
+            lane.append(Outcome(lane[-1].call))
+
+    def flowing(lane: list[Outcome]) -> bool:
+        return len(lane[0].times) >= 8 or bool(lane[0].end or lane[0].error)
+
+    async with asyncio.TaskGroup() as group:
+        tasks = [group.create_task(keep_streaming(lane)) for lane in lanes]
+        while not all(map(flowing, lanes)):
+            await asyncio.sleep(0.05)
+        since = perf_counter()
+        longs = await closed_loop(client, long_calls, 1)
+        until = perf_counter()
+        for task in tasks:
+            task.cancel()
+    streams = [outcome for lane in lanes for outcome in lane]
+    run = tally(longs + streams)
+    gaps = [gap for outcome in streams for gap in outcome.gaps(since)]
+    # A stream that is still stalled must count too, or a server that never resumed it would look perfect.
+    open_gaps = [until - lane[-1].times[-1] for lane in lanes if lane[-1].times and not lane[-1].error]
+    longest = max(gaps, default=0)
+    add_times(run, "gap", gaps + [gap for gap in open_gaps if gap > longest])
+    add_times(run, "wait", (outcome.times[0] - outcome.start for outcome in longs if outcome.end))
+    await settle(client, plan.pause)
+    return run
+
+
+async def poisson(client: Client, plan: Plan, rng: Random) -> Run:
+    timetable = arrivals.poisson(plan.rate, plan.requests, plan.pattern, rng)
+    return summarize(await open_loop(client, timetable), perf_counter(), plan.limits)
+
+
+async def trace(client: Client, plan: Plan, rng: Random) -> Run:
+    times = (record.timestamp / 1000 * plan.time_scale for record in plan.trace)
+    timetable = zip(times, trace_calls(plan.trace, plan.length_scale, rng), strict=True)
+    return summarize(await open_loop(client, timetable), perf_counter(), plan.limits)
+
+
+def image_calls(plan: Plan, rng: Random) -> list[ImageCall]:
+    steps = plan.image_steps
+    return [
+        ImageCall(prompt(8, rng).strip(), steps[index % len(steps)], rng.getrandbits(31), plan.image_size)
+        for index in range(plan.requests)
+    ]
+
+
+async def images(client: Client, plan: Plan, rng: Random) -> Run:
+    return summarize(await closed_loop(client, image_calls(plan, rng), 8), perf_counter())
+
+
+WORKLOADS: dict[str, Callable[[Client, Plan, Random], Awaitable[Run]]] = {
+    workload.__name__: workload for workload in (solo, chat, sampled, prefix, stall, poisson, goodput, trace, images)
+}
