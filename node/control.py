@@ -25,6 +25,7 @@ from metrics.payload import PayloadGauges
 from node.child import Channel
 from node.handoff.probe import probe
 from node.hub import Hub
+from node.settings import Transport
 from node.shelf import Shelf
 from node.signals import Drain, Pulse, ToRank
 from node.watchdog import Watchdog
@@ -41,9 +42,10 @@ class Control:
         card: Card,
         watchdog: Watchdog,
         keys: Keys | None,
+        transport: Transport = "auto",
     ) -> None:
         self._hub, self._server, self._engine, self._card, self._watchdog = hub, server, engine, card, watchdog
-        self._probe = partial(probe, keys=keys)
+        self._probe = partial(probe, keys=keys, transport=transport)
         self._probers = ThreadPoolExecutor(4, "probe")
         self._shelf = Shelf()
         self._next_tick = 0.0

@@ -1,13 +1,17 @@
 """All of a router's decisions: which requests it takes in, and when and where each runs."""
 
+import logging
+import math
 import random
 from collections.abc import Sequence
 
 from adapter.card import TextCard
-from adapter.messages import Command, Reply
+from adapter.messages import Command, Reply, SetRole
+from adapter.roles import Role
 from adapter.work import TextWork
 from metrics.router import RouterMetrics
-from router.fleet import Pool
+from router.fleet import Pool, PoolKey
+from router.rebalance import Balance
 from router.flight import Flight
 from router.placement.image import place_image
 from router.placement.route import Chooser, Route
@@ -18,6 +22,8 @@ from router.request import End, Outcome, Refusal, Request
 from router.settings import DispatchSettings
 from router.waitlist import Offer, Waitlist
 from router.watch import Watch
+
+log = logging.getLogger("baton.router")
 
 
 class Dispatcher:
@@ -36,10 +42,11 @@ class Dispatcher:
         self.fleet = self.watch.fleet
         self._chooser = Chooser(settings, rng)
         self.relay = Relay(self.watch.index, self._chooser, self.metrics, rng, self._enqueue, self._forget)
+        self.watch.wants_lead = settings.rebalance
+        self._balances: dict[tuple[str, PoolKey], Balance] = {}
         self._now = 0.0
         self._due = False  # a queue may be able to move
         self._on_trial: dict[str, Flight] = {}  # each model's one suspect
-        self._routable_at: dict[str, float] = {}
 
     def _set_time(self, now: float) -> None:
         self._now = self.relay.now = self._chooser.now = now
@@ -49,8 +56,8 @@ class Dispatcher:
     def check_room(self) -> None:
         models = self.fleet.models
         if models and all(len(self.waitlists.get(name, ())) >= self.settings.max_queue for name in models):
-            for name in list(models)[:1] if len(models) == 1 else ():
-                self.relay.timing(name).refuse(Outcome.OVERLOADED, 1)
+            # The request has not been read, so it is counted under a model only if there is just one.
+            self.relay.timing(next(iter(models)) if len(models) == 1 else "").refuse(Outcome.OVERLOADED, 1)
             raise self._overloaded()
 
     def _overloaded(self) -> Refusal:
@@ -72,7 +79,7 @@ class Dispatcher:
             return self._overloaded()
         if any(pool.serves(request.work.stages) for pool in self.fleet.pools.get(name, ())):
             return None
-        restarting = name in self._routable_at and self._now - self._routable_at[name] < self.settings.recovery_timeout
+        restarting = self._now - self.fleet.route_lost.get(name, -math.inf) < self.settings.recovery_timeout
         return None if restarting else Refusal(Outcome.NO_ROUTE, self._why_no_route(request))
 
     def _why_no_route(self, request: Request) -> str:
@@ -103,22 +110,33 @@ class Dispatcher:
     def tick(self, now: float) -> None:
         self._set_time(now)
         self.watch.tick(now)
+        self._refresh()
         self._due = True
-        for name in self.fleet.models:
-            if self.fleet.routable(name):
-                self._routable_at[name] = now
         for waitlist in self.waitlists.values():
             for flight in waitlist:
                 if now - flight.queued < self.settings.queue_timeout:
                     break
                 message = f"No rank had room for {self.settings.queue_timeout:g} s. Retry shortly."
                 self.relay.end(flight, End(Outcome.OVERLOADED, message))
+        if self.settings.rebalance:
+            self._rebalance()
+
+    def _rebalance(self) -> None:
+        now, before, self._balances = self._now, self._balances, {}
+        for name, pools in self.fleet.pools.items():
+            works = [flight.work for flight in self.waitlists.get(name, ())]
+            queued = sum(len(work.prompt) for work in works if isinstance(work, TextWork))
+            for pool in pools:
+                balance = before.get((name, pool.key)) or Balance(len(pool.by_role[Role.PREFILL]), now, now)
+                self._balances[name, pool.key] = balance
+                if change := balance.review(pool, queued, self.settings, now):
+                    link, role = change
+                    log.info("the load asks for another %s rank: changing %s", role, link.payload.rank_id)
+                    self.relay.order(link, SetRole(role))
 
     def flush(self) -> list[tuple[str, Command]]:
         """Places what now fits, and gives what is to be sent, by address and in order."""
-        if self.fleet.refresh():
-            self._due = True
-            self._routable_at |= {name: self._now for name in self.fleet.models if self.fleet.routable(name)}
+        self._refresh()
         if self._due or self.watch.room_grew:
             for waitlist in self.waitlists.values():
                 waitlist.serve(self._offer)
@@ -128,6 +146,9 @@ class Dispatcher:
         outbox += [(link.address, link.dispatch()) for link in self.relay.ordered if link.orders]
         self.relay.ordered.clear()
         return outbox
+
+    def _refresh(self) -> None:
+        self._due |= self.fleet.refresh(self._now)
 
     # The queue.
 

@@ -31,6 +31,10 @@ class Pool:
     def __len__(self) -> int:
         return sum(map(len, self.by_role.values()))
 
+    @property
+    def links(self) -> list[Link]:
+        return [link for links in self.by_role.values() for link in links]
+
     def serves(self, stages: tuple[Stage, ...]) -> bool:
         return all(self.by_stage[stage] for stage in stages)
 
@@ -47,6 +51,7 @@ class Fleet:
         self.cards: dict[str, Card] = {}
         self.models: dict[str, Model] = {}
         self.pools: dict[str, list[Pool]] = {}  # by model
+        self.route_lost: dict[str, float] = {}  # for a model with no whole route, when it last had one
         self.notes: dict[Link, str] = {}  # why a rank pairs with none of another pool
         self._stand_in = stand_in  # a text rank may take the stage of a role that has no rank left
         self._roles_seen: dict[str, set[Role]] = {}
@@ -55,11 +60,12 @@ class Fleet:
     def changed(self) -> None:
         self._stale = True
 
-    def refresh(self) -> bool:
+    def refresh(self, now: float) -> bool:
         """Sorts the ranks again, if one has come, gone or changed. Says whether it did."""
         if not self._stale:
             return False
         self._stale = False
+        self.route_lost |= {name: now for name in self.models if self.routable(name)}
         pools: dict[str, dict[PoolKey, Pool]] = {name: {} for name in self.models}
         for link in self.links.values():
             if link.ready and (card := self.cards.get(link.payload.card_id)):
@@ -98,13 +104,13 @@ class Fleet:
         for pools in self.pools.values():
             for pool in pools if len(pools) > 1 else ():
                 other = next(other for other in pools if other is not pool)
-                peer = next(link for links in other.by_role.values() for link in links).payload.rank_id
+                peer = other.links[0].payload.rank_id
                 names = ("weights", "cache layout", "tokenizer or settings")
                 pairs = zip(names, pool.key, other.key, strict=True)
                 reasons = "; ".join(
                     f"{name} ({ours} against {theirs})" for name, ours, theirs in pairs if ours != theirs
                 )
-                for link in (link for links in pool.by_role.values() for link in links):
+                for link in pool.links:
                     notes[link] = f"never paired with {peer}, from which it differs in {reasons}"
                     if link not in self.notes:
                         log.warning("rank %s is %s", link.payload.rank_id, notes[link])

@@ -11,6 +11,8 @@ from router.settings import DispatchSettings
 SAMPLE = 12  # ranks compared for a stage; the best of a random dozen is nearly the best of a thousand
 SHUN_SECONDS = (2.0, 60.0)  # after a pair's first failed handoff, and at most
 SHUNNED = 1e6  # seconds added to the cost of such a pair, so that it is used only if there is no other
+HANDOFF_SPEED = 5e9  # bytes per second, until a loan shows better; hopeful, so that one is tried
+SPEED_SECONDS = 300.0  # for which a measured speed is believed
 
 
 @dataclass(slots=True)
@@ -36,6 +38,7 @@ class Chooser:
         self.settings = settings
         self.now = 0.0
         self._rng = rng
+        self._speed, self._speed_until = HANDOFF_SPEED, 0.0
         self._turns: dict[tuple[str, Stage], int] = {}
         self._shunned: dict[tuple[Link, Link], tuple[float, float]] = {}  # until when, and for how long
 
@@ -54,6 +57,16 @@ class Chooser:
         key = links[0].payload.model, stage
         self._turns[key] = self._turns.get(key, -1) + 1
         return links[self._turns[key] % len(links)]
+
+    @property
+    def handoff_speed(self) -> float:
+        return self._speed if self.now < self._speed_until else HANDOFF_SPEED
+
+    def time_loan(self, size: int, seconds: float) -> None:
+        """Only a loan shows the links' speed, since other handoffs mostly overlap with computing."""
+        if size:
+            self._speed = 2 / (1 / self.handoff_speed + seconds / size)
+            self._speed_until = self.now + SPEED_SECONDS
 
     def shun(self, sender: Link, receiver: Link) -> None:
         until, seconds = self._shunned.get((sender, receiver), (0.0, 0.0))

@@ -13,7 +13,8 @@ EXPECTED_OUTPUT = 128  # tokens, unless it asks for fewer
 SHORT_PROMPT = 100  # uncached tokens
 LEAST_LOAN = 512  # tokens that are worth fetching from a peer's cache
 HANDOFF_SECONDS = 0.003  # the round trips
-HANDOFF_SPEED = 1e9  # bytes per second
+PACE = 0.8  # of the gap target, which leaves room for a step that runs longer than predicted
+LEAST_SHARE = 0.05
 
 
 def gap_on(link: Link) -> float:
@@ -85,19 +86,27 @@ class TextPlacement:
             self._known[link] = 0 if fresh else min(cached_tokens(link, self._hints), self._given - 1)
         return self._known[link]
 
+    def _speed(self, link: Link) -> float:
+        """Beside requests that decode, prefill gets only the part of each step that the gap target leaves over."""
+        paced = link.decoding and link.payload.splitwise_role is not Role.MIXED
+        share = max(1 - gap_on(link) / (PACE * self._settings.gap_target), LEAST_SHARE) if paced else 1.0
+        return link.payload.speeds[PREFILL] * share
+
     def _handoff(self, tokens: int, link: Link) -> float:
-        return HANDOFF_SECONDS + link.payload.blocks_for(tokens) * link.payload.block_bytes / HANDOFF_SPEED
+        return (
+            HANDOFF_SECONDS + link.payload.blocks_for(tokens) * link.payload.block_bytes / self._chooser.handoff_speed
+        )
 
     def _stop(self, link: Link, stages: tuple[Stage, ...], cached: int = 0) -> Stop:
         decodes = DECODE in stages
         work = {PREFILL: self._given - cached} if PREFILL in stages else {}
         stop = Stop(link, stages, Booking(1, self._blocks(link, decodes), decodes, work), cached, hints=self._hints)
-        if link.payload.splitwise_role is Role.DECODE and PREFILL in stages:
-            stop.gap = self._settings.gap_target
+        if link.payload.splitwise_role is not Role.MIXED and PREFILL in stages:
+            stop.gap = PACE * self._settings.gap_target
         return stop
 
     def _prefill(self, link: Link, stages: tuple[Stage, ...]) -> Route:
-        speed, cached = link.payload.speeds[PREFILL], self._cached(link)
+        speed, cached = self._speed(link), self._cached(link)
         wait = link.backlog(PREFILL) / speed
         alone = Route(wait + OWN_WEIGHT * (self._given - cached) / speed, [self._stop(link, stages, cached)])
         lender = max(self._holders, key=self._cached, default=link)
@@ -148,7 +157,9 @@ class TextPlacement:
             to_beat = float("inf")
         allowed = []
         for link in self._among(roles[Role.DECODE], True):
-            seconds = self._paced_first_token(link)
+            if link.decoding and gap_on(link) >= PACE * settings.gap_target:
+                continue
+            seconds = (link.backlog(PREFILL) + self._given - self._cached(link)) / self._speed(link)
             short = self._given - self._cached(link) <= SHORT_PROMPT and not link.backlog(PREFILL)
             if seconds < to_beat or (short and seconds <= settings.first_token_target):
                 allowed.append((seconds + self._expected * gap_on(link), link))
@@ -164,14 +175,7 @@ class TextPlacement:
 
     def _first_token(self, route: Route) -> float:
         stop = next(stop for stop in route.stops if PREFILL in stop.stages)
-        return (stop.link.backlog(PREFILL) + self._given - stop.cached) / stop.link.payload.speeds[PREFILL]
-
-    def _paced_first_token(self, link: Link) -> float:
-        """On a decode rank, prefill gets only the part of each step that the gap target leaves over."""
-        share = 1 - gap_on(link) / self._settings.gap_target
-        if share <= 0:
-            return float("inf")
-        return (link.backlog(PREFILL) + self._given - self._cached(link)) / link.payload.speeds[PREFILL] / share
+        return (stop.link.backlog(PREFILL) + self._given - stop.cached) / self._speed(stop.link)
 
     def _baseline(self) -> Route | None:
         stages = self._work.stages

@@ -1,0 +1,120 @@
+"""A rank's core, with a cost model in place of its threads and its device."""
+
+from collections import deque
+from functools import partial
+from typing import Any, Protocol
+
+from adapter.card import Card
+from adapter.messages import Dispatch, GetCard, GetPayload, Reply
+from adapter.sockets import address_of, split_address
+from baton.virtual.world import Process, World
+from node.core import RankCore
+from node.handoff.exchange import Copy, SendAnswer, SendAsk
+from node.handoff.messages import Chunk, Pending, Pull, Release, Verdict
+from node.scheduler import Scheduler
+
+CONTROL_PORT, HANDOFF_PORT = 1, 2
+TICK_SECONDS = 0.25
+PREPARE_SECONDS = 0.005
+
+
+class Hangup:
+    """What a router's socket reports when a rank's process has died."""
+
+
+class Device(Protocol):
+    """Stands for a model and its cache."""
+
+    def seconds(self, step: Any) -> float: ...
+
+    def run(self, step: Any) -> list[Any]: ...
+
+    def copy_seconds(self, blocks: int) -> float: ...
+
+    def copy(self, source: Any, blocks: list[int], into: list[int]) -> None:
+        """Reads the source device's blocks as they are now, as shared memory and RDMA do."""
+
+
+class VirtualRank(Process):
+    def __init__(
+        self, world: World, scheduler: Scheduler[Any, Any, Any], card: Card, device: Device, depth: int = 1
+    ) -> None:
+        """`depth` steps may be planned before the first of them returns."""
+        super().__init__(world, address_of(scheduler.identity.rank_id, CONTROL_PORT), TICK_SECONDS)
+        self.core, self.scheduler, self.device = RankCore(scheduler), scheduler, device
+        self.steps: deque[Any] = deque()
+        self.copies: deque[Copy] = deque()
+        self._card, self._depth = card, depth
+        self._routers: set[str] = set()
+
+    def kill(self) -> None:
+        for router in sorted(self._routers) if self.alive else ():
+            self.world.send(self.address, router, Hangup())
+        super().kill()
+
+    def tick(self) -> None:
+        self.core.tick(self.now)
+
+    def receive(self, sender: str, message: object, data: Any) -> None:
+        peer = (sender.encode(),)
+        match message:
+            case GetPayload() if message.claim:
+                self._routers.add(sender)
+                self.core.on_claim(peer, message.task_id, message.claim, self.now)
+            case Dispatch():
+                self.core.on_dispatch(peer, message, self.now)
+            case GetCard():
+                self.world.send(self.address, sender, Reply(message.task_id, card=self._card))
+            case Pull() | Release():
+                self.core.exchange.on_ask(peer, message, self.now)
+            case Chunk() | Pending() | Verdict():
+                self.core.exchange.on_answer(message, data, self.now)
+
+    def flush(self) -> None:
+        scheduler, exchange = self.scheduler, self.core.exchange
+        while len(self.steps) < self._depth and (step := scheduler.plan()):
+            self.steps.append(step)
+            if len(self.steps) == 1:
+                self._begin_step()
+        for (router,), reply in self.core.flush():
+            self.world.send(self.address, router.decode(), reply)
+        effects, exchange.effects = exchange.effects, []
+        for effect in effects:
+            match effect:
+                case SendAsk():
+                    host, _ = split_address(effect.source.address)
+                    self.world.send(self.address, address_of(host, CONTROL_PORT), effect.ask)
+                case SendAnswer():
+                    self.world.send(self.address, effect.peer[0].decode(), effect.answer, self.device)
+                case Copy():
+                    self.copies.append(effect)
+                    if len(self.copies) == 1:
+                        self._begin_copy()
+        while scheduler.to_prepare:
+            self.after(PREPARE_SECONDS, partial(scheduler.prepared, scheduler.to_prepare.pop(), None))
+        scheduler.to_release.clear()
+
+    def _begin_step(self) -> None:
+        seconds = self.device.seconds(self.steps[0])
+        self.after(seconds, partial(self._end_step, seconds))
+
+    def _end_step(self, seconds: float) -> None:
+        step = self.steps.popleft()
+        try:
+            results = self.device.run(step)
+        except MemoryError as error:
+            self.scheduler.fail(step, repr(error))
+        else:
+            self.scheduler.complete(step, results, seconds)
+        if self.steps:
+            self._begin_step()
+
+    def _begin_copy(self) -> None:
+        self.after(self.device.copy_seconds(len(self.copies[0].into)), self._end_copy)
+
+    def _end_copy(self) -> None:
+        copy = self.copies.popleft()
+        self.device.copy(copy.data, copy.chunk.blocks, copy.into)
+        self.core.exchange.copied(copy, "virtual", self.now)
+        if self.copies:
+            self._begin_copy()

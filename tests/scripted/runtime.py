@@ -1,0 +1,331 @@
+"""The scripted runtime.
+
+A test is a generator that takes `cluster`. A bare `yield` lets one event happen: a message arrives, a step ends or
+a timer fires. `yield cluster.until(...)` lets events happen until something holds. The accounts are checked after
+every event, and once the test has returned the cluster must come to rest with nothing left held.
+"""
+
+import functools
+import inspect
+import itertools
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from adapter.messages import Dispatch, Reply
+from adapter.payload import Payload
+from adapter.results import Picture, Token
+from adapter.roles import Role, Stage
+from adapter.work import ImageWork, Sampling, TextWork
+from baton.virtual.rank import HANDOFF_PORT, VirtualRank
+from baton.virtual.router import VirtualRouter
+from baton.virtual.world import World
+from node.image.scheduler import ImageScheduler
+from node.leg import Phase
+from node.text.scheduler import TextScheduler
+from router.request import End, Outcome, Request
+from router.settings import DispatchSettings
+from tests.scripted import toys
+
+
+@dataclass
+class Wait:
+    holds: Any
+    what: str
+    seconds: float = 120.0
+
+
+def parts(message):
+    """A message, and the orders or events in it."""
+    if isinstance(message, Dispatch):
+        return [message, *message.orders]
+    if isinstance(message, Reply) and message.report:
+        return [message, *message.report.events]
+    return [message]
+
+
+class Trap:
+    """Catches the next message that holds a `kind` for which `where` is true."""
+
+    def __init__(self, kind, where, action, sender=None, receiver=None):
+        self._kind, self._where, self.action = kind, where, action
+        self._ends = sender and sender.address, receiver and receiver.address
+        self.envelope = self.message = None
+        self.arrived = False
+        self.on_catch = lambda trap: None
+
+    def catches(self, envelope):
+        if self._ends[0] not in (None, envelope.sender) or self._ends[1] not in (None, envelope.receiver):
+            return False
+        found = [part for part in parts(envelope.message) if isinstance(part, self._kind) and self._where(part)]
+        if found:
+            self.envelope, self.message = envelope, found[0]
+        return bool(found)
+
+    def deliver(self):
+        self.envelope.deliver()
+        self.arrived = True
+
+    @property
+    def caught(self):
+        return Wait(lambda: self.envelope, f"a {self._kind.__name__} is sent")
+
+
+class Client:
+    """One request, as whoever sent it sees it."""
+
+    def __init__(self, router, name, model, work, priority):
+        self.router, self.work = router, work
+        self.results, self.times, self.end = [], [], None
+        self.request = Request(name, router.dispatcher.fleet.models[model], work, self._deliver, priority)
+
+    def _deliver(self, result):
+        assert self.end is None, f"{self.request.id} got {result} after it had ended with {self.end}"
+        if isinstance(result, End):
+            self.end = result
+        else:
+            self.results.append(result)
+            self.times.append(self.router.world.now)
+
+    @property
+    def output(self):
+        return [result for result in self.results if isinstance(result, Token | Picture)]
+
+    def expected(self, weights=0):
+        if isinstance(self.work, TextWork):
+            return toys.text_reference(self.work, weights)
+        return [toys.image_reference(self.work, weights)]
+
+    @property
+    def right(self):
+        return self.end.outcome in (Outcome.STOP, Outcome.LENGTH) and self.output == self.expected()
+
+    @property
+    def flight(self):
+        return self.router.dispatcher.flights.get(self.request)
+
+    def cancel(self):
+        def close():
+            self.end = self.end or End(Outcome.CANCELLED)
+            self.router.dispatcher.close(self.request, Outcome.CANCELLED, self.router.now)
+
+        self.router.handle(close)
+
+
+class Cluster:
+    def __init__(self, seed=0):
+        self.world = World()
+        self.world.intercept = self._intercept
+        self.ranks, self.routers, self.clients = {}, [], []
+        self.cut = set()  # pairs of addresses between which nothing passes
+        self.weather = lambda envelope, seconds: [seconds]  # the delay of each copy of a message that arrives
+        self._traps, self._recipes = [], {}
+        self._seed, self._serial = seed, itertools.count()
+
+    # Processes.
+
+    def start(self, *roles, split="always", **settings):
+        """Starts a router and a rank for each role. Use as `a, b = yield from cluster.start("prefill", "decode")`."""
+        sizes = {name: settings.pop(name) for name in ("blocks", "slots", "depth", "model") if name in settings}
+        self.add_router(split=split, **settings)
+        ranks = [self.add_rank(role, **sizes) for role in roles]
+        yield self.settled()
+        return ranks
+
+    def add_router(self, **settings):
+        router = VirtualRouter(self.world, f"router-{next(self._serial)}", DispatchSettings(**settings), self._seed)
+        self.routers.append(router)
+        for rank in self.ranks.values():
+            router.add(rank.address)
+        return router
+
+    @property
+    def router(self):
+        return self.routers[-1]
+
+    def add_rank(self, role, *, model=None, name=None, blocks=128, slots=8, depth=1, weights=0, layout="toy"):
+        name, role = name or f"rank-{len(self.ranks)}", Role(role)
+        model = model or ("image" if role in (Role.ENCODE, Role.DENOISE, Role.VAE) else "text")
+        sizes = {"blocks": blocks, "slots": slots, "depth": depth, "weights": weights, "layout": layout}
+        self._recipes[name] = functools.partial(self.add_rank, role, model=model, name=name, **sizes)
+        identity = Payload(
+            splitwise_role=role,
+            block_size=toys.BLOCK_SIZE if model == "text" else 64,
+            max_block_num=blocks,
+            max_input_token_num=toys.TEXT_CARD.context_length,
+            rank_id=name,
+            boot_id=f"boot-{next(self._serial)}",
+            model=model,
+            fingerprint=f"weights-{weights}",
+            layout=layout,
+            block_bytes=1024,
+            card_id=model,
+            handoff_port=HANDOFF_PORT,
+        )
+        if model == "text":
+            scheduler = TextScheduler(identity, slots, {Stage.PREFILL: 1000.0, Stage.DECODE: 100.0}, step_tokens=16)
+            rank = VirtualRank(self.world, scheduler, toys.TEXT_CARD, toys.ToyText(weights, blocks), depth)
+        else:
+            scheduler = ImageScheduler(identity, slots, toys.IMAGE_CARD, step_tokens=256)
+            rank = VirtualRank(self.world, scheduler, toys.IMAGE_CARD, toys.ToyImage(weights), depth)
+        rank.id = name
+        self.ranks[name] = rank
+        for router in self.routers:
+            router.add(rank.address)
+        return rank
+
+    def restart(self, rank):
+        self.ranks[rank.id].kill()
+        return self._recipes[rank.id]()
+
+    def link(self, rank):
+        return self.router.dispatcher.fleet.links[rank.address]
+
+    def retries(self, cause):
+        read = self.router.dispatcher.metrics.registry.get_sample_value
+        return read("baton_retries_total", {"model": "text", "cause": cause}) or 0
+
+    # Requests.
+
+    def submit(self, prompt, max_tokens=20, *, priority=0, router=None, seed=0, logprobs=None, grammar=None, **fields):
+        sampling = Sampling(seed=seed, logprobs=logprobs, grammar=grammar)
+        return self._submit("text", TextWork(list(prompt), max_tokens, sampling=sampling, **fields), priority, router)
+
+    def draw(self, prompt="a cat", *, size=64, steps=30, seed=0, router=None, **fields):
+        return self._submit("image", ImageWork(prompt, size, size, steps, seed, **fields), 0, router)
+
+    def _submit(self, model, work, priority, router):
+        router = router or self.router
+        client = Client(router, f"request-{len(self.clients)}", model, work, priority)
+        router.handle(lambda: router.dispatcher.submit([client.request], router.now))
+        self.clients.append(client)
+        return client
+
+    def leg(self, rank, client):
+        legs = rank.scheduler.legs.values()
+        mine = (leg for leg in legs if leg.order.request_id == client.request.id and leg.phase is not Phase.ENDED)
+        return next(mine, None)
+
+    # The network.
+
+    def _trap(self, action, kind, where=lambda message: True, **ends):
+        self._traps.append(trap := Trap(kind, where, action, **ends))
+        return trap
+
+    hold_next = functools.partialmethod(_trap, "hold")  # never to call its `deliver` is to drop it
+    repeat_next = functools.partialmethod(_trap, "repeat")
+
+    def arrival(self, kind, where=lambda message: True, **ends):
+        trap = self._trap("watch", kind, where, **ends)
+        return Wait(lambda: trap.arrived, f"a {kind.__name__} arrives")
+
+    def partition(self, one, other):
+        self.cut |= {(one.address, other.address), (other.address, one.address)}
+
+    def _intercept(self, envelope, seconds):
+        if (envelope.sender, envelope.receiver) in self.cut:
+            return
+        trap = next((trap for trap in self._traps if trap.catches(envelope)), None)
+        if trap is None:
+            for delay in self.weather(envelope, seconds):
+                self.world.after(delay, envelope.deliver)
+            return
+        self._traps.remove(trap)
+        trap.on_catch(trap)
+        for _ in range({"hold": 0, "watch": 1, "repeat": 2}[trap.action]):
+            self.world.after(seconds, trap.deliver)
+
+    # Waiting.
+
+    def until(self, holds, what, seconds=120.0):
+        return Wait(holds, what, seconds)
+
+    def tokens(self, client, count):
+        return Wait(lambda: len(client.results) >= count, f"{client.request.id} has {count} results")
+
+    def phase(self, rank, client, phase):
+        def holds():
+            return (leg := self.leg(rank, client)) and leg.phase is phase
+
+        return Wait(holds, f"{client.request.id} is {phase.name} on {rank.id}")
+
+    def done(self, *clients, seconds=120.0):
+        return Wait(lambda: all(client.end for client in clients or self.clients), "the requests have ended", seconds)
+
+    def sleep(self, seconds):
+        until = self.world.now + seconds
+        return Wait(lambda: self.world.now >= until, f"{seconds} s have passed", seconds + 1)
+
+    def settled(self):
+        def holds():
+            live = {rank.address: rank.scheduler.identity.boot_id for rank in self.ranks.values() if rank.alive}
+            for fleet in (router.dispatcher.fleet for router in self.routers if router.alive):
+                pooled = (link for pools in fleet.pools.values() for pool in pools for link in pool.links)
+                if {link.address: link.payload.boot_id for link in pooled} != live:
+                    return False
+            return True
+
+        return Wait(holds, "every router uses every live rank")
+
+    def run(self, script):
+        for wait in script:
+            if wait is None:
+                self.step()
+            else:
+                self.wait(wait)
+        self.wait(Wait(self._at_rest, "nothing is held any more", 60))
+
+    def wait(self, wait):
+        deadline = self.world.now + wait.seconds
+        while not wait.holds():
+            assert self.world.now < deadline, f"waited {wait.seconds:g} virtual seconds in vain until {wait.what}"
+            self.step()
+
+    def step(self):
+        self.world.step()
+        for rank in self.ranks.values():
+            if rank.alive and (rank.scheduler.legs or rank.steps or getattr(rank, "was_busy", False)):
+                rank.was_busy = bool(rank.scheduler.legs)
+                _audit(rank)
+
+    def _at_rest(self):
+        for router in (router for router in self.routers if router.alive):
+            links = router.dispatcher.fleet.links.values()
+            if router.dispatcher.flights or any(link.legs or link.booked.slots or link.booked.blocks for link in links):
+                return False
+        for rank in (rank for rank in self.ranks.values() if rank.alive):
+            payload = rank.core.payload()
+            if rank.scheduler.legs or (payload.block_num, payload.running_request_num) != (payload.max_block_num, 0):
+                return False
+        return True
+
+
+def _audit(rank):
+    """Each block is free, or has one owner, or is full and shared. Whatever a step or a copy touches is still held."""
+    scheduler = rank.scheduler
+    assert len(scheduler.admitted) <= scheduler.slots
+    if not isinstance(scheduler, TextScheduler):
+        return
+    legs, pool = scheduler.legs, scheduler.pool
+    holders = Counter(block for leg in legs.values() for block in leg.blocks)
+    assert all(pool.holders[block] == count for block, count in holders.items())
+    assert sum(pool.holders) == holders.total()
+    assert pool.free == pool.total - len(holders)
+    for leg in legs.values():
+        assert all(holders[block] == 1 for block in leg.blocks[leg.published :]), "a block that is written is shared"
+    assert all(legs[row.leg].blocks is row.blocks for step in rank.steps for row in step.rows)
+    assert all(set(copy.into) <= set(copy.intake.leg.blocks) for copy in rank.copies)
+
+
+def scripted(script):
+    """Makes a pytest test of a generator, whose first parameter gets the cluster."""
+
+    @functools.wraps(script)
+    def test(**arguments):
+        cluster = Cluster()
+        cluster.run(script(cluster, **arguments))
+
+    signature = inspect.signature(script)
+    test.__signature__ = signature.replace(parameters=list(signature.parameters.values())[1:])
+    del test.__wrapped__
+    return test

@@ -1,0 +1,139 @@
+"""Where requests go, and when roles change."""
+
+import itertools
+
+import pytest
+
+from adapter.messages import SetRole
+from adapter.roles import Role, Stage
+from tests.scripted.runtime import scripted
+from tests.scripted.toys import LONG, OTHER
+
+HEAD = LONG * 7
+
+
+def route(client):
+    return tuple(client.request.route.values())
+
+
+@scripted
+def test_a_prompt_goes_where_its_prefix_is_and_a_new_router_catches_up(cluster):
+    yield from cluster.start("mixed", "mixed", "mixed", "mixed", blocks=256)
+    cluster.submit(OTHER * 2)
+    first = cluster.submit(LONG * 2)
+    yield cluster.done()
+    cluster.add_router()
+    yield cluster.settled()
+    yield cluster.done(second := cluster.submit(LONG * 2 + [1]))
+    assert route(second) == route(first) != route(cluster.clients[0])
+    assert second.request.cached_tokens == 200
+
+
+@scripted
+def test_a_router_hears_of_evictions(cluster):
+    (rank,) = yield from cluster.start("mixed", blocks=40)
+    for prompt in (LONG, OTHER + OTHER[:50]):
+        yield cluster.done(cluster.submit(prompt, 1))
+        yield cluster.sleep(0.1)
+        assert set(cluster.link(rank).hints) == set(rank.scheduler.hints())
+    assert len(cluster.link(rank).hints) == 2
+
+
+@scripted
+def test_a_faster_rank_gets_more_of_the_work(cluster):
+    slow, fast = yield from cluster.start("mixed", "mixed", blocks=999, slots=32)
+    slow.device.slowness = 4
+    for turn in range(2):  # the first shows their speeds
+        clients = [cluster.submit([turn, first, *LONG], 40) for first in range(20)]
+        yield cluster.done()
+    assert sum(route(client)[0] == fast.id for client in clients) >= 14
+
+
+@scripted
+def test_a_busy_ranks_long_prefix_is_pulled_and_not_computed_again(cluster):
+    yield from cluster.start("mixed", "mixed", blocks=999)
+    yield cluster.done(first := cluster.submit(HEAD, 1))
+    holder = cluster.ranks[route(first)[0]]
+    busy = [cluster.submit(HEAD[:300] + [turn] * 600, 1) for turn in range(1)]
+    borrower = cluster.submit([*HEAD, 1, 2, 3])
+    yield cluster.done()
+    assert route(busy[0])[0] == holder.id != route(borrower)[0]
+    assert borrower.request.cached_tokens == 700
+    assert borrower.right
+
+
+@pytest.mark.parametrize(("policy", "ranks"), [("round-robin", [0, 1, 0, 1]), ("least-loaded", [0, 1, 1, 1])])
+@scripted
+def test_the_baselines_ignore_speed_and_cache(cluster, policy, ranks):
+    yield from cluster.start("mixed", "mixed", policy=policy)
+    clients = [cluster.submit(prompt, 1) for prompt in (LONG, [1], [2], [3])]
+    assert [route(client)[0] for client in clients] == [f"rank-{index}" for index in ranks]
+    yield cluster.done()
+
+
+@scripted
+def test_auto_splits_a_long_prompt_but_not_a_short_or_a_cached_one(cluster):
+    prefill, decode = yield from cluster.start("prefill", "decode", split="auto", blocks=256)
+    for prompt, expected in ((LONG[:20], decode), (LONG * 3, prefill), (LONG * 3 + [1, 2], decode)):
+        yield cluster.done(client := cluster.submit(prompt))
+        yield cluster.sleep(0.1)
+        assert route(client) == (expected.id, decode.id)
+        assert client.right
+
+
+@scripted
+def test_a_decode_rank_helps_with_a_backlog_but_keeps_its_gap(cluster):
+    _, decode = yield from cluster.start("prefill", "decode", split="auto", blocks=999, gap_target=0.025)
+    stream = cluster.submit([1], 300)
+    yield cluster.tokens(stream, 5)
+    prompts = [cluster.submit([first, *LONG, *LONG], 2) for first in range(6)]
+    yield cluster.done()
+    assert any(route(client)[0] == decode.id for client in prompts)
+    assert max(later - earlier for earlier, later in itertools.pairwise(stream.times)) <= 0.025
+
+
+@scripted
+def test_an_idle_prefill_rank_decodes_when_the_decode_ranks_are_full(cluster):
+    prefill, decode = yield from cluster.start("prefill", "decode", split="auto", slots=2)
+    clients = [cluster.submit([first], 100) for first in range(3)]
+    yield cluster.done()
+    assert [route(client)[1] for client in clients] == [decode.id, decode.id, prefill.id]
+
+
+@scripted
+def test_an_image_is_drawn_to_a_batch_that_it_can_join(cluster):
+    yield from cluster.start("encode", "denoise", "denoise", "vae")
+    first = cluster.draw()
+    yield cluster.sleep(0.3)
+    same, other = cluster.draw(), cluster.draw(size=128)
+    assert same.request.route[Stage.DENOISE] == first.request.route[Stage.DENOISE] != other.request.route[Stage.DENOISE]
+    yield cluster.done()
+
+
+@scripted
+def test_a_role_change_loses_no_request(cluster):
+    yield from cluster.start("prefill", "decode", "decode")
+    client = cluster.submit(LONG, 100)
+    yield cluster.tokens(client, 5)
+    changed = cluster.ranks[client.request.route[Stage.DECODE]]
+    cluster.router.handle(lambda: cluster.router.dispatcher.relay.order(cluster.link(changed), SetRole(Role.PREFILL)))
+    yield cluster.tokens(client, 10)
+    later = [cluster.submit([first, *OTHER]) for first in range(3)]
+    yield cluster.done()
+    assert all(route(each)[1] != changed.id for each in later)
+    assert all(each.right for each in cluster.clients)
+
+
+@scripted
+def test_roles_follow_a_steady_load_once_and_within_the_minimum_with_two_routers(cluster):
+    settings = {"split": "always", "rebalance": True, "min_decode": 2, "first_token_target": 0.5}
+    cluster.add_router(**settings)
+    ranks = yield from cluster.start("prefill", *["decode"] * 4, blocks=256, **settings)
+    history = []
+    for turn in range(160):
+        cluster.submit([turn % 50, turn // 50, *LONG, *LONG], 2, router=cluster.routers[turn % 2])
+        yield cluster.sleep(0.15)
+        history.append(sum(rank.scheduler.identity.splitwise_role is Role.PREFILL for rank in ranks))
+    yield cluster.done()
+    assert [count for count, _ in itertools.groupby(history)] == [1, 2, 3]
+    assert all(client.right for client in cluster.clients)

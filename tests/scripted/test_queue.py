@@ -1,0 +1,83 @@
+"""Admission, priority and overload."""
+
+from collections import Counter
+
+import pytest
+
+from adapter.roles import Stage
+from router.request import Outcome, Refusal
+from tests.scripted.runtime import scripted
+from tests.scripted.toys import LONG
+
+
+@scripted
+def test_a_burst_between_two_polls_spreads_over_the_ranks(cluster):
+    yield from cluster.start("prefill", "prefill", "decode", "decode", blocks=400)
+    burst = [cluster.submit([first, *LONG]) for first in range(8)]
+    for stage in (Stage.PREFILL, Stage.DECODE):
+        assert list(Counter(client.request.route[stage] for client in burst).values()) == [4, 4]
+    yield cluster.done()
+
+
+@scripted
+def test_what_does_not_fit_waits_at_the_router(cluster):
+    (rank,) = yield from cluster.start("mixed", blocks=64)
+    clients = [cluster.submit([first, *LONG]) for first in range(5)]
+    assert len(cluster.router.dispatcher.waitlists["text"]) == 3
+    while not all(client.end for client in clients):
+        yield
+        assert len(rank.scheduler.legs) <= 2
+    assert all(client.right for client in clients)
+
+
+@scripted
+def test_lower_priority_numbers_go_first(cluster):
+    yield from cluster.start("mixed", slots=1)
+    cluster.submit([1], 2)
+    clients = {priority: cluster.submit([1], 2, priority=priority) for priority in (5, -1, 0)}
+    yield cluster.done()
+    assert sorted(clients, key=lambda priority: clients[priority].times[0]) == [-1, 0, 5]
+
+
+@scripted
+def test_an_endless_stream_of_urgent_requests_starves_nobody(cluster):
+    yield from cluster.start("mixed", slots=1)
+    urgent = [cluster.submit([1], 2) for _ in range(3)]
+    humble = cluster.submit([2], 2, priority=100)
+    while not humble.end:
+        yield cluster.done(urgent[-3])
+        urgent.append(cluster.submit([1], 2))
+        assert len(urgent) < 20
+    yield cluster.done()
+
+
+@scripted
+def test_small_requests_do_not_starve_a_large_one(cluster):
+    yield from cluster.start("mixed", blocks=32)
+    cluster.submit([1], 30)
+    large = cluster.submit(LONG, 20)
+    small = cluster.submit([2], 2)
+    yield cluster.done()
+    assert large.times[0] <= small.times[0]
+
+
+@scripted
+def test_a_full_queue_refuses_at_once_and_takes_requests_again_later(cluster):
+    yield from cluster.start("mixed", slots=1, max_queue=2)
+    for _ in range(3):
+        cluster.submit([1])
+    with pytest.raises(Refusal) as refusal:
+        cluster.submit([1])
+    assert refusal.value.outcome is Outcome.OVERLOADED
+    yield cluster.done()
+    yield cluster.done(cluster.submit([1]))
+    assert all(client.right for client in cluster.clients)
+
+
+@scripted
+def test_a_request_that_waits_too_long_is_told_to_retry(cluster):
+    yield from cluster.start("mixed", slots=1, queue_timeout=1)
+    running, waiting = cluster.submit([1], 300), cluster.submit([2])
+    yield cluster.done()
+    assert running.right
+    assert waiting.end.outcome is Outcome.OVERLOADED

@@ -1,0 +1,48 @@
+"""Random schedules pass, and they would notice if a safeguard were missing."""
+
+import pytest
+
+from node.core import RankCore
+from node.handoff.exchange import Exchange
+from tests.scripted import schedules
+from tests.scripted.runtime import Cluster
+
+
+@pytest.mark.parametrize("first", range(0, 400, 50))
+def test_random_schedules_pass(first):
+    for seed in range(first, first + 50):
+        schedules.run(seed)
+
+
+def test_a_schedule_replays_from_its_seed():
+    def history():
+        schedule = schedules.Schedule(3)
+        schedule.cluster.run(schedule.script())
+        return [(client.times, client.request.route) for client in schedule.cluster.clients]
+
+    assert history() == history()
+
+
+def test_schedules_fail_if_leases_never_run_out(monkeypatch):
+    monkeypatch.setattr(RankCore, "tick", lambda core, now: core.exchange.tick(now))
+    with pytest.raises(AssertionError, match="in vain"):
+        for seed in range(400):
+            schedules.run(seed)
+
+
+def test_schedules_fail_if_late_chunks_are_believed(monkeypatch):
+    conclude = Exchange._conclude
+    monkeypatch.setattr(Exchange, "_conclude", lambda exchange, intake, held: conclude(exchange, intake, True))
+    with pytest.raises(AssertionError, match="wrong output"):
+        for seed in range(400):
+            schedules.run(seed)
+
+
+def test_a_wait_that_times_out_says_what_was_awaited():
+    def script(cluster):
+        yield from cluster.start("mixed")
+        yield cluster.until(lambda: False, "pigs fly", 1)
+
+    with pytest.raises(AssertionError, match="until pigs fly"):
+        cluster = Cluster()
+        cluster.run(script(cluster))

@@ -1,0 +1,116 @@
+"""Models that are cheap, but whose output goes wrong if any block, parcel or checkpoint is the wrong one."""
+
+from adapter.card import ImageCard, TextCard
+from adapter.results import Picture, Preview, Score, Token
+from adapter.roles import Stage
+from node.image.step import ImageResult
+from node.text.step import RowResult
+
+VOCABULARY = 50
+BLOCK_SIZE = 4
+LONG = [token % 47 for token in range(100)]
+OTHER = [token % 43 for token in range(5, 105)]
+TEXT_CARD = TextCard(context_length=1024, vocab_size=VOCABULARY, tokenizer="toy")
+IMAGE_CARD = ImageCard(width=64, height=64, steps=30, size_multiple=8, pixels_per_token=64)
+
+
+def _key(token, position, weights):
+    return hash((token, position, weights))
+
+
+def _pick(keys, work, index):
+    token = hash((*keys, work.sampling.seed, index)) % VOCABULARY
+    return Token(token, None if work.sampling.logprobs is None else Score(-token / 10, []))
+
+
+def text_reference(work, weights=0):
+    keys = [_key(token, position, weights) for position, token in enumerate(work.prompt)]
+    output = []
+    while len(output) < work.max_tokens and not (output and output[-1].id in work.stop_tokens):
+        output.append(_pick(keys, work, len(output)))
+        keys.append(_key(output[-1].id, len(keys), weights))
+    return output
+
+
+class Toy:
+    def __init__(self, weights):
+        self.weights = weights
+        self.before_step = lambda step: None  # a test's chance to make it fail
+        self.slowness = 1.0
+        self.steps = []
+
+    def run(self, step):
+        self.steps.append(step)
+        self.before_step(step)
+        return [self._run_row(step, row) for row in step.rows]
+
+    def copy_seconds(self, blocks):
+        return 0.002 * blocks
+
+
+class ToyText(Toy):
+    def __init__(self, weights, blocks):
+        super().__init__(weights)
+        self.memory = [[None] * BLOCK_SIZE for _ in range(blocks)]
+        self._sampled = {}
+
+    def seconds(self, step):
+        return self.slowness * (0.01 + 0.001 * sum(row.count for row in step.rows))
+
+    def _run_row(self, step, row):
+        if not row.tokens and row.leg not in self._sampled:
+            return RowResult(error="the step before this one failed")
+        for position, token in enumerate(row.tokens or [self._sampled[row.leg]], row.start):
+            self.memory[row.blocks[position // BLOCK_SIZE]][position % BLOCK_SIZE] = _key(token, position, self.weights)
+        if not row.last:
+            return RowResult()
+        end = row.start + row.count
+        keys = [key for block in row.blocks for key in self.memory[block]][:end]
+        token = _pick(keys, row.work, end - len(row.work.prompt))
+        self._sampled[row.leg] = token.id
+        return RowResult(token)
+
+    def copy(self, source, blocks, into):
+        for theirs, ours in zip(blocks, into, strict=True):
+            self.memory[ours] = list(source.memory[theirs])
+
+
+def _embed(work):
+    return sum(work.prompt.encode())
+
+
+def image_reference(work, weights=0):
+    latents = work.seed
+    for index in range(work.steps):
+        latents = hash((latents, _embed(work), index, weights))
+    return Picture(work.width, work.height, b"%d" % latents)
+
+
+class ToyImage(Toy):
+    def __init__(self, weights):
+        super().__init__(weights)
+        self._states = {}
+
+    def seconds(self, step):
+        return self.slowness * (0.02 + sum(row.work.width * row.work.height for row in step.rows) / 1e6)
+
+    def _run_row(self, step, row):
+        work = row.work
+        if step.stage is Stage.VAE_ENCODE:
+            return ImageResult(parcel=b"")
+        if step.stage is Stage.ENCODE:
+            return ImageResult(parcel=b"%d" % _embed(work))
+        if step.stage is Stage.VAE:
+            return ImageResult(picture=Picture(work.width, work.height, row.parcel))
+        start = tuple(map(int, work.checkpoint.split())) if work.checkpoint else (0, work.seed)
+        done, latents = self._states.get(row.leg, start)
+        done, latents = self._states[row.leg] = done + 1, hash((latents, int(row.parcel), done, self.weights))
+        if done == work.steps:
+            return ImageResult(parcel=b"%d" % latents, done=done)
+        previews = [work.steps * (index + 1) // (work.previews + 1) for index in range(work.previews)]
+        return ImageResult(
+            done=done,
+            left=work.steps - done,
+            checkpoint=b"%d %d" % (done, latents) if row.save else None,
+            preview=Preview(previews.index(done), b"") if done in previews else None,
+        )
