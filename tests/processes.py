@@ -97,7 +97,7 @@ class Baton:
             except subprocess.TimeoutExpired:
                 self.process.kill()
                 self.process.wait()
-        if kind:
+        if kind and kind is not SystemExit:
             print(self.log)
 
     # For a command with an HTTP port.
@@ -152,3 +152,32 @@ class Baton:
 def serve(model, *args, **options):
     """Use as `with serve(...) as server: server.started()`."""
     return Baton("serve", model, "--port", 0, *args, **options)
+
+
+def node(model, ranks, *args, **options):
+    """A node whose control sockets are known before it starts, as `addresses`."""
+    ports = free_ports(sum(int(role.partition("=")[2]) for role in ranks.split(",")))
+    command = Baton("node", model, "--ranks", ranks, "--control-ports", ",".join(map(str, ports)), *args, **options)
+    command.addresses = [f"tcp://127.0.0.1:{port}" for port in ports]
+    return command
+
+
+def router(nodes, *args, **options):
+    """A router that is given the ranks of these nodes."""
+    ranks = [word for each in nodes for address in each.addresses for word in ("--rank", address)]
+    return Baton("router", "--port", 0, *ranks, *args, **options)
+
+
+def route_of(headers):
+    """The rank id for each stage of a reply."""
+    return dict(stop.split("=") for stop in headers["x-baton-route"].split(","))
+
+
+def until_gone(processes):
+    def lives(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    until(lambda: not any(map(lives, processes)), "every process has gone")
