@@ -35,18 +35,22 @@ async def goodput(client: Client, plan: Plan, rng: Random) -> Run:
     everything: list[Outcome] = []
     trials: list[Trial] = []
 
-    def missed(outcomes: list[Outcome]) -> int:
-        now = perf_counter()
-        return sum(limits.missed(outcome, now) for outcome in outcomes)
-
     async def passes(rate: float) -> bool:
+        verdicts: dict[int, bool] = {}  # the final ones, so that a long trial does not go over old gaps again
+
+        def missed(outcomes: list[Outcome]) -> int:
+            now = perf_counter()
+            for index, outcome in enumerate(outcomes):
+                if index not in verdicts and ((miss := limits.missed(outcome, now)) or outcome.end):
+                    verdicts[index] = miss
+            return sum(verdicts.values())
+
         timetable = poisson(rate, plan.requests, plan.pattern, rng)
         outcomes = await open_loop(client, timetable, cut_idle=True, hopeless=lambda so_far: missed(so_far) > spare)
-        ended = [outcome for outcome in outcomes if outcome.end or outcome.error]
-        met = len(ended) - missed(ended)
-        trials.append(Trial(rate, plan.requests, met, missed(outcomes), passed=met >= plan.requests - spare))
+        misses = missed(outcomes)
+        trials.append(Trial(rate, plan.requests, len(verdicts) - misses, misses, passed=misses <= spare))
         everything.extend(outcomes)
-        if len(ended) < len(outcomes):
+        if not all(outcome.end or outcome.error for outcome in outcomes):
             await settle(client, plan.pause)
         return trials[-1].passed
 

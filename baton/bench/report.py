@@ -1,6 +1,5 @@
 """Shows results, on the terminal and as a page."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from statistics import median
@@ -48,7 +47,7 @@ def page(results: Results) -> str:
 
 
 def _label(figure: str) -> str:
-    return re.sub(r"_(ms|percent)$", r" (\1)", figure).replace("_per_s", "/s").replace("_", " ")
+    return figure.replace("_ms", " (ms)").replace("_percent", " (%)").replace("_per_s", "/s").replace("_", " ")
 
 
 def _summary(results: Results) -> str:
@@ -111,4 +110,4 @@ def _charts(results: Results, workload: str) -> Iterator[str]:
             for name, runs in servers.items()
         }
         title = f"goodput: rates tried in round {index + 1}"
-        yield plot.line_chart(title, shares, x_label="requests/s", y_label="% that missed a limit", level=10)
+        yield plot.line_chart(title, shares, x_label="requests/s", y_label="% missed, until given up", level=10)

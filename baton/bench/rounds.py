@@ -1,6 +1,7 @@
 """Runs the workloads on the servers in turn, so that a machine whose speed drifts treats them all alike."""
 
 import secrets
+import sys
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from random import Random
@@ -49,7 +50,7 @@ def run_bench(arguments: Sequence[str], options: BenchOptions) -> int:
 
     run(main)
     if results.runs:
-        report.show(results, Console())
+        report.show(results, Console(width=None if sys.stdout.isatty() else 240))
         json_file.write_bytes(msgspec.json.encode(results) + b"\n")
         html_file.write_text(report.page(results), "utf-8")
         print(f"Wrote {json_file} and {html_file}")
