@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from adapter.clock import AwakeClock
 from adapter.messages import Peer, Reply
@@ -22,6 +22,18 @@ class Runner(Protocol):
     def run(self, step: Any) -> list[Any]: ...
 
     def release(self, leg: str) -> None: ...
+
+
+@runtime_checkable
+class QueuingRunner(Runner, Protocol):
+    """One that can queue a step on its device, and collect the results later."""
+
+    @property
+    def looks_ahead(self) -> bool: ...
+
+    def launch(self, step: Any) -> Callable[[], list[Any]]: ...
+
+    def overlaps(self, step: Any) -> bool: ...
 
 
 class Hub:

@@ -1,6 +1,11 @@
-"""A rank's cache as the transports see it: one row of bytes for each block."""
+"""A rank's cache as the transports see it: one row of bytes for each block.
 
-from collections.abc import Iterator, Sequence
+On a GPU, copies go through pinned memory on a stream of their own, so they never queue behind a step. The host keeps
+the two streams in order: the scheduler names a block only when no unfinished step writes it, or, if it is to be
+written here, reads it; and a copy has ended by the time its method returns.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -15,13 +20,19 @@ class Pages:
         self.block_bytes = tensor.shape[1]
         # numpy copies on the calling thread alone, where torch would wake a second team of threads.
         self.host: Rows | None = tensor.numpy() if tensor.is_cpu else None
+        self._stream = torch.cuda.Stream(tensor.device) if tensor.is_cuda else None
 
     def read(self, blocks: Sequence[int]) -> Rows:
-        return self._tensor[list(blocks)].cpu().numpy() if self.host is None else self.host.take(blocks, axis=0)
+        if self.host is not None:
+            return self.host.take(blocks, axis=0)
+        staged = self._staging(len(blocks))
+        self._copy(zip(staged, (self._tensor[block] for block in blocks), strict=True))
+        return staged.numpy()
 
     def write(self, blocks: Sequence[int], rows: Rows) -> None:
         if self.host is None:
-            self._tensor[list(blocks)] = torch.tensor(rows).to(self._tensor.device)
+            for target, row in zip(self.targets(blocks), rows, strict=True):
+                target[:] = row
             return
         for block, row in zip(blocks, rows, strict=True):
             self.host[block] = row
@@ -31,6 +42,18 @@ class Pages:
         if self.host is not None:
             yield from (self.host[block] for block in blocks)
             return
-        staged = np.empty((len(blocks), self.block_bytes), np.uint8)
-        yield from staged
-        self.write(blocks, staged)
+        staged = self._staging(len(blocks))
+        yield from staged.numpy()
+        self._copy(zip((self._tensor[block] for block in blocks), staged, strict=True))
+
+    def _staging(self, blocks: int) -> torch.Tensor:
+        torch.cuda.set_device(self._tensor.device)  # a new thread starts on GPU 0, and would make a context there
+        return torch.empty(blocks, self.block_bytes, dtype=torch.uint8, pin_memory=True)
+
+    def _copy(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        """Block by block, which takes no kernel and no GPU memory."""
+        assert self._stream is not None
+        with torch.cuda.stream(self._stream):
+            for target, source in pairs:
+                target.copy_(source, non_blocking=True)
+        self._stream.synchronize()

@@ -1,1 +1,1 @@
-"""The operations of a text step: native kernels and their torch twins."""
+"""The operations of a text step: native and Triton kernels, and their torch twins."""

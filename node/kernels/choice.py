@@ -1,5 +1,7 @@
 """Picks the back end for a device."""
 
+import importlib.util
+
 import torch
 
 from node import settings
@@ -15,6 +17,8 @@ def choose_kernels(wish: settings.Kernels, device: str | torch.device, dtype: to
     if wish == "torch":
         return TorchKernels(device, dtype, "asked for")
     try:
+        if device.type == "cuda" and wish == "auto":
+            return _triton(device, dtype)
         if device.type != "cpu":
             raise Unavailable(f"the native kernels are for CPUs, not {device.type}")
         library = Library()
@@ -23,6 +27,17 @@ def choose_kernels(wish: settings.Kernels, device: str | torch.device, dtype: to
         if wish != "auto":
             raise settings.StartupError(f"Can't use the {wish} kernels: {why}. Set kernels to auto.") from None
         return TorchKernels(device, dtype, str(why))
+
+
+def _triton(device: torch.device, dtype: torch.dtype) -> Kernels:
+    if importlib.util.find_spec("triton") is None:
+        raise Unavailable("Triton is not installed; install Baton's triton extra")
+    try:
+        from node.kernels.triton.backend import TritonKernels
+
+        return TritonKernels.tried_on(device, dtype)
+    except Exception as error:  # an old GPU, a missing compiler and a mismatched driver each raise something else
+        raise Unavailable(f"Triton does not work here: {error}"[:300]) from error
 
 
 def _level(wish: settings.Kernels, best: Level, dtype: torch.dtype) -> Level:

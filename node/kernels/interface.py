@@ -50,6 +50,8 @@ class Rotary:
 class Kernels(ABC):
     name: str
     reason: str | None = None  # why this back end runs instead of a faster one
+    recordable = False  # a CUDA graph can hold its operations on a `StaticBatch`
+    moves = 0  # how often it has been told to `forget`
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -118,5 +120,6 @@ class Kernels(ABC):
         """
         operations()
 
-    def forget(self) -> None:  # noqa: B027 (a back end that records nothing has nothing to do)
+    def forget(self) -> None:
         """Drop what `replay` has recorded, because the memory has moved."""
+        self.moves += 1

@@ -117,6 +117,7 @@ class NativeKernels(Kernels):
         self._library.run(self._level, ops, self._paging(batch, cache))
 
     def forget(self) -> None:
+        super().forget()
         self._recordings.clear()
 
     def _submit(self, op: Op, paging: Paging | None = None) -> None:

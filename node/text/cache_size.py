@@ -1,16 +1,34 @@
 """How many blocks a rank's KV cache gets."""
 
+import torch
+
+from adapter.work import Sampling
 from node.kernels.twins import TorchKernels
 from node.settings import ModelSettings, StartupError
+from node.text.batch import Batch
+from node.text.cache import KvCache
+from node.text.device_sampler import pick_on_device
 from node.text.model import Model
+from node.text.scheduler import LEAST_PREFILL
 from node.text.scores import SCORED_AT_ONCE
+
+# What torch's allocator can't show in a profile: the CUDA context, loaded kernels, NCCL's buffers and the graphs. The
+# driver's own figure is for the whole device, where another rank may be loading at this moment.
+UNSEEN_BYTES = 2**30
 
 
 def count_blocks(model: Model, context_length: int, settings: ModelSettings, memory: int) -> int:
     """`kv_blocks` if given. Else what fits beside weights and activations, up to a whole context for every slot."""
-    shape, tokens = model.cache_shape, settings.max_batch_tokens
-    # A layer's float32 intermediates are some tens of hidden states wide, and logits exist in a few copies.
-    activations = 4 * (32 * tokens * model.hidden_size + 4 * max(settings.max_batch, SCORED_AT_ONCE) * model.vocab_size)
+    shape, tokens, device = model.cache_shape, settings.max_batch_tokens, model.kernels.device
+    if device.type == "cuda":
+        activations = _profile(model, context_length, settings) - model.weight_bytes + UNSEEN_BYTES
+        torch.cuda.empty_cache()
+        # Other programs may hold part of the GPU.
+        memory = min(memory, torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device))
+    else:
+        # A layer's float32 intermediates are some tens of hidden states wide, and logits exist in a few copies.
+        logits = max(settings.max_batch, SCORED_AT_ONCE) * model.vocab_size
+        activations = 4 * (32 * tokens * model.hidden_size + 4 * logits)
     block_bytes = shape.block_bytes
     if isinstance(model.kernels, TorchKernels):  # they build a mask, and copies of one layer's pages
         activations += 16 * tokens * context_length
@@ -28,6 +46,41 @@ def count_blocks(model: Model, context_length: int, settings: ModelSettings, mem
             f"{fix}, or put fewer ranks on the device."
         )
     return blocks
+
+
+def _profile(model: Model, context_length: int, settings: ModelSettings) -> int:
+    """The most GPU memory that torch holds during the largest step, weights included."""
+    device = model.kernels.device
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    try:
+        run_largest_step(model, context_length, settings)
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            f"A step of {settings.max_batch_tokens} tokens and {settings.max_batch} requests does not fit on {device} "
+            f"beside {_mib(model.weight_bytes)} of weights. Lower --max-batch-tokens or --max-batch."
+        ) from None
+    torch.cuda.synchronize(device)
+    return torch.cuda.max_memory_reserved(device)
+
+
+@torch.inference_mode()
+def run_largest_step(model: Model, context_length: int, settings: ModelSettings) -> None:
+    """Every slot decodes beside a whole budget of prompt, with scores and the dearest sampling. The values are junk."""
+    cache = KvCache(model.cache_shape, 1, model.kernels.device)
+    cache.pages.zero_()
+    table = [0] * -(-context_length // cache.shape.block_size)
+    prompt = max(settings.max_batch_tokens - settings.max_batch, LEAST_PREFILL)
+    lengths = [min(prompt - at, context_length) for at in range(0, prompt, context_length)]
+    # The last position makes a model build all its tables now. What the twins need for it is reckoned, not measured.
+    last = 0 if isinstance(model.kernels, TorchKernels) else context_length - 1
+    rows = [([0] * length, 0, table) for length in lengths] + [([0], 0, table)] * (settings.max_batch - 1)
+    batch = Batch([*rows, ([0], last, table)])
+    hidden = model.forward(batch, cache, range(len(batch)))
+    if model.has_head and len(hidden):
+        logits = model.logits(hidden[: max(settings.max_batch, SCORED_AT_ONCE)])
+        scores = logits.clone().log_softmax(1)
+        pick_on_device(logits, [Sampling(temperature=1.0, top_p=0.5)] * len(scores), [0] * len(scores))
 
 
 def _mib(size: int) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,15 +10,19 @@ import torch
 from torch import Tensor
 
 from adapter.results import Embedding, Token
-from adapter.work import TextWork
+from adapter.work import Sampling, TextWork
+from node.device import download
 from node.settings import ModelSettings, Seat
 from node.text.batch import Batch
 from node.text.cache import KvCache
 from node.text.cache_size import count_blocks
 from node.text.card import read_card
 from node.text.decoder import Decoder
+from node.text.decoder_config import parse_config
+from node.text.device_sampler import pick_on_device
 from node.text.folder import read_json
 from node.text.grammar import GrammarCompiler
+from node.text.graphs import CudaRecorder, DecodeGraphs, Replay
 from node.text.model import Model, load_model
 from node.text.output import Output
 from node.text.sampler import pick_tokens
@@ -25,6 +30,8 @@ from node.text.scores import SCORED_AT_ONCE, read_scores
 from node.text.step import Row, RowResult, TextStep
 
 _NOT_FINITE = "The model gave NaN or infinite values. Check its weights, or serve it with --dtype float32."
+_ALL_MASKED = "min_tokens and stop_token_ids leave no token to pick."
+_NO_TOKEN = "No token was sampled for position {}, so the request can't go on here."
 
 
 class _Fed(NamedTuple):
@@ -35,22 +42,70 @@ class _Fed(NamedTuple):
     output: Output
     result: RowResult
 
+    @property
+    def place(self) -> int:
+        """The index, in the output, of the token that follows the row."""
+        return max(self.row.start + len(self.tokens) - len(self.row.work.prompt), 0)
+
+
+class _Picks(NamedTuple):
+    """The tokens of a step that is still on the device."""
+
+    tokens: Tensor
+    rows: dict[str, int]  # by leg
+
 
 class TextRunner:
-    """One thread calls `run`. `prepare` and `release` may be called from others.
+    """One thread calls `run` or `launch`. `prepare` and `release` may be called from others.
 
     A row that gets an error may not have written its keys and values, so its blocks must not enter the prefix cache.
     """
 
-    def __init__(self, folder: Path, settings: ModelSettings, seat: Seat, allocate: Callable[[int], Tensor]) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        settings: ModelSettings,
+        seat: Seat,
+        allocate: Callable[[int], Tensor],
+        model: Model | None = None,
+        blocks: int | None = None,
+    ) -> None:
         config = read_json(folder / "config.json")
-        self._model = model = load_model(folder, config, settings, seat.device)
+        self._model = model = model or load_model(folder, config, settings, seat.device)
         self.card = read_card(folder, config, settings, model)
-        blocks = count_blocks(model, self.card.context_length, settings, seat.memory)
+        blocks = blocks or count_blocks(model, self.card.context_length, settings, seat.memory)
         self.cache = KvCache(model.cache_shape, blocks, seat.device, allocate)
         self.summary = _summarize(model)
         self._grammars = GrammarCompiler(self.card)
         self._outputs: dict[str, Output] = {}
+        self._graphs: DecodeGraphs | None = None
+        self._picks: _Picks | None = None
+        self._on_device = seat.device != "cpu"
+        # A sharded model is a subclass, and talks to its workers in each step. Experts are chosen on the host.
+        if self._on_device and type(model) is Decoder and model.kernels.recordable:
+            parsed = parse_config(config)
+            if not any(map(parsed.has_experts, range(parsed.num_hidden_layers))):
+                self.record_graphs(settings.max_batch, CudaRecorder())
+
+    def record_graphs(self, largest: int, record: Callable[[Replay], Replay]) -> None:
+        self._graphs = DecodeGraphs(self._model, self.cache, self.card.context_length, largest, record)
+        self._on_device = True
+        self.summary += ", CUDA graphs"
+
+    @property
+    def looks_ahead(self) -> bool:
+        return self._graphs is not None
+
+    def overlaps(self, step: TextStep) -> bool:
+        """Whether it can be launched before the step ahead is collected: it needs no token on the host, and no wait."""
+        if self._graphs is None or len(step.rows) > self._graphs.largest:
+            return False
+        for row in step.rows:
+            output = self._outputs.get(row.leg)
+            decodes = row.count == 1 and row.last and not row.work.embed
+            if not decodes or row.work.sampling.logprobs is not None or (output is not None and not output.plain):
+                return False
+        return True
 
     def prepare(self, leg: str, work: TextWork) -> None:
         """Does a leg's slow set-up before its first row. Raises ValueError, worded for the client, on bad work."""
@@ -68,8 +123,12 @@ class TextRunner:
         """Call it after the leg's last step has run, since a row sets its leg up again."""
         self._outputs.pop(leg, None)
 
-    @torch.inference_mode()
     def run(self, step: TextStep) -> list[RowResult]:
+        return self.launch(step)()
+
+    @torch.inference_mode()
+    def launch(self, step: TextStep) -> Callable[[], list[RowResult]]:
+        """Queues the step on the device. What it returns waits for the step to end, and collects the results."""
         results = [RowResult() for _ in step.rows]
         fed = []
         for row, result in zip(step.rows, results, strict=True):
@@ -77,9 +136,14 @@ class TextRunner:
                 fed.append(_Fed(row, *self._admit(row), result))
             except ValueError as error:
                 result.error = str(error)
-        if fed:
-            self._feed(fed)
-        return results
+        finish = self._feed(fed) if fed else None
+
+        def collect() -> list[RowResult]:
+            if finish:
+                finish()
+            return results
+
+        return collect
 
     def _admit(self, row: Row) -> tuple[list[int], Output]:
         """The tokens to feed, and the leg's output as it stands after them."""
@@ -101,13 +165,15 @@ class TextRunner:
             output = self._outputs.get(row.leg)
         # The position says how long the output is. A row planned ahead of one that failed finds it too short.
         length = end - len(work.prompt)
+        if self._picks and output and not row.tokens and row.leg in self._picks.rows and length > len(output.tokens):
+            return [~self._picks.rows[row.leg]], output
         if output is None or length > len(output.tokens) or (length < 1 and not row.tokens):
-            raise ValueError(f"No token was sampled for position {end - 1}, so the request can't go on here.")
+            raise ValueError(_NO_TOKEN.format(end - 1))
         if row.last and length < len(output.tokens):
             output.rewind(max(length, 0))
         return row.tokens or [output.tokens[length - 1]], output
 
-    def _feed(self, fed: list[_Fed]) -> None:
+    def _feed(self, fed: list[_Fed]) -> Callable[[], object] | None:
         batch = Batch((item.tokens, item.row.start, item.row.blocks) for item in fed)
         ends = list(zip(fed, batch.last_tokens, strict=True))
         sampled = [(item, index) for item, index in ends if item.row.last and not item.row.work.embed]
@@ -120,7 +186,10 @@ class TextRunner:
                 scored.append((item, len(wanted), targets, work.prompt_logprobs))
                 wanted += range(span.first, span.first + len(targets))
 
-        hidden = self._model.forward(batch, self.cache, wanted)
+        if self._graphs and len(batch) == len(sampled) == len(wanted) <= self._graphs.largest:
+            hidden = self._graphs.forward(batch, self._picks.tokens if self._picks else None)
+        else:
+            hidden = self._model.forward(batch, self.cache, wanted)
         for item, first, targets, top in scored:
             self._score_prompt(item.result, hidden[first : first + len(targets)], targets, top)
         for index, (item, _) in enumerate(embedded, len(sampled)):
@@ -129,7 +198,8 @@ class TextRunner:
             else:
                 item.result.error = _NOT_FINITE
         if sampled:
-            self._sample([item for item, _ in sampled], self._model.logits(hidden[: len(sampled)]))
+            return self._sample([item for item, _ in sampled], self._model.logits(hidden[: len(sampled)]))
+        return download(self.cache.device) if self._on_device else None  # its blocks will be announced as written
 
     def _score_prompt(self, result: RowResult, hidden: Tensor, targets: list[int], top: int) -> None:
         scores = []
@@ -142,7 +212,7 @@ class TextRunner:
         else:
             result.prompt_scores = scores
 
-    def _sample(self, fed: list[_Fed], logits: Tensor) -> None:
+    def _sample(self, fed: list[_Fed], logits: Tensor) -> Callable[[], None]:
         samplings = [item.row.work.sampling for item in fed]
         tops = {i: sampling.logprobs for i, sampling in enumerate(samplings) if sampling.logprobs is not None}
         logprobs = logits[list(tops)].log_softmax(1) if tops else None  # before `adjust` overwrites the logits
@@ -152,25 +222,44 @@ class TextRunner:
                     item.output.adjust(logits[i])
                 except ValueError as error:
                     item.result.error = str(error)
+        picked = self._pick(fed, logits, samplings)
 
-        tokens = pick_tokens(logits, samplings, [len(item.output.tokens) for item in fed])
-        scores = {}
-        if logprobs is not None:
-            found = read_scores(logprobs, [tokens[i] or 0 for i in tops], list(tops.values()))
-            scores = dict(zip(tops, found, strict=True))
-        for i, (item, token) in enumerate(zip(fed, tokens, strict=True)):
-            if item.result.error:
-                continue
-            if token is None:
-                masked = logits[i].isneginf().all()
-                item.result.error = "min_tokens and stop_token_ids leave no token to pick." if masked else _NOT_FINITE
-            else:
-                item.output.append(token)
-                item.result.value = Token(token, scores.get(i))
+        def finish() -> None:
+            tokens, scores = picked(), {}
+            if logprobs is not None:
+                found = read_scores(logprobs, [tokens[i] or 0 for i in tops], list(tops.values()))
+                scores = dict(zip(tops, found, strict=True))
+            for i, (item, token) in enumerate(zip(fed, tokens, strict=True)):
+                if item.result.error:
+                    continue
+                if len(item.output.tokens) != item.place:  # it was launched behind a row that then failed
+                    item.result.error = _NO_TOKEN.format(item.row.start)
+                elif token is None:
+                    item.result.error = _ALL_MASKED if logits[i].isneginf().all() else _NOT_FINITE
+                else:
+                    item.output.append(token)
+                    item.result.value = Token(token, scores.get(i))
+
+        return finish
+
+    def _pick(self, fed: list[_Fed], logits: Tensor, samplings: list[Sampling]) -> Callable[[], list[int | None]]:
+        places = [item.place for item in fed]
+        if not self._on_device:
+            return partial(pick_tokens, logits, samplings, places)
+        tokens, peaks = pick_on_device(logits, samplings, places)
+        wait = download(logits.device, tokens, peaks)
+        self._picks = picks = _Picks(tokens, {item.row.leg: i for i, item in enumerate(fed)})
+
+        def picked() -> list[int | None]:
+            if self._picks is picks:
+                self._picks = None
+            return [token if math.isfinite(peak) else None for token, peak in zip(*wait(), strict=True)]
+
+        return picked
 
 
 def _summarize(model: Model) -> str:
     name, reason = model.kernels.name, model.kernels.reason
-    kernels = f"{name if name == 'torch' else name.upper()} kernels" + (f" ({reason})" if reason else "")
+    kernels = f"{name.upper() if name.startswith('avx') else name} kernels" + (f" ({reason})" if reason else "")
     layers = "" if isinstance(model, Decoder) else "transformers' layers, attention on "
     return f"{str(model.dtype).removeprefix('torch.')}, {layers}{kernels}"

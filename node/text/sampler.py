@@ -1,4 +1,4 @@
-"""Picks one token from each row of logits: temperature, then min-p, top-k and top-p.
+"""Picks one token from each row of logits, on a CPU: temperature, then min-p, top-k and top-p.
 
 The vocabulary is cut into groups. A draw is two races, one between the groups and one within the winner, so it takes
 hundreds of random numbers, not one per token. In a race the highest `weight / exponential noise` wins. Rounding changes
@@ -30,7 +30,7 @@ def pick_tokens(logits: Tensor, samplings: Sequence[Sampling], places: Sequence[
     """
     tokens, peaks = _best(logits)
     picked = [token if math.isfinite(peak) else None for token, peak in zip(tokens, peaks, strict=True)]
-    rows = [i for i, s in enumerate(samplings) if s.temperature >= COLDEST and s.top_k != 1 and picked[i] is not None]
+    rows = [i for i, s in enumerate(samplings) if not is_greedy(s) and picked[i] is not None]
     if rows:
         chosen = [samplings[i] for i in rows]
         weights = _weigh(logits if len(rows) == len(logits) else logits[rows], [peaks[i] for i in rows], chosen)
@@ -39,14 +39,15 @@ def pick_tokens(logits: Tensor, samplings: Sequence[Sampling], places: Sequence[
     return picked
 
 
+def is_greedy(sampling: Sampling) -> bool:
+    return sampling.temperature < COLDEST or sampling.top_k == 1
+
+
 def _best(logits: Tensor) -> tuple[list[int], list[float]]:
     """Each row's first greatest logit, as index and value. A NaN counts as the greatest."""
-    if logits.is_cpu:  # numpy's argmax is vectorised, and torch's is not
-        array = logits.numpy()
-        tokens = array.argmax(1).tolist()
-        return tokens, [array.item(row, token) for row, token in enumerate(tokens)]
-    peaks, indices = logits.max(1)
-    return indices.tolist(), peaks.tolist()
+    array = logits.numpy()  # numpy's argmax is vectorised, and torch's is not
+    tokens = array.argmax(1).tolist()
+    return tokens, [array.item(row, token) for row, token in enumerate(tokens)]
 
 
 def _weigh(logits: Tensor, peaks: list[float], samplings: Sequence[Sampling]) -> Tensor:
@@ -87,18 +88,18 @@ def _draw(weights: Tensor, samplings: Sequence[Sampling], places: Sequence[int])
     A token is in the nucleus if the heavier tokens together fall short of top-p. If it is not, then only heavier ones
     can be, so the next round draws from those. That halves the excess on average, and the heaviest token always passes.
     """
-    sums = weights.sum(2).cpu().numpy()  # the races are small, and numpy's calls cost less than torch's
+    sums = weights.sum(2).numpy()  # the races are small, and numpy's calls cost less than torch's
     shares = np.array([s.top_p if s.top_p < 1 else np.inf for s in samplings])
     limits = np.maximum(shares * sums.sum(1), 0.5)  # the heaviest weighs 1, so 0.5 admits it alone
     tokens = np.zeros(len(samplings), np.int64)
     rows = np.arange(len(samplings))
     round_ = 0
     while len(rows):
-        noise = _noise([(samplings[i].seed, places[i], round_) for i in rows.tolist()], GROUP + sums.shape[1])
+        noise = noise_for([(samplings[i].seed, places[i], round_) for i in rows.tolist()], GROUP + sums.shape[1])
         left = sums[rows]
         groups = (left / noise[:, GROUP:]).argmax(1)
-        index = torch.from_numpy(rows * sums.shape[1] + groups).to(weights.device)
-        runners = weights.view(-1, GROUP).index_select(0, index).cpu().numpy()
+        index = torch.from_numpy(rows * sums.shape[1] + groups)
+        runners = weights.view(-1, GROUP).index_select(0, index).numpy()
         members = (runners / noise[:, :GROUP]).argmax(1)
         tokens[rows] = groups * GROUP + members
         drawn = runners[np.arange(len(rows)), members]
@@ -108,13 +109,13 @@ def _draw(weights: Tensor, samplings: Sequence[Sampling], places: Sequence[int])
         if len(rows):
             pivots = zip(rows.tolist(), drawn[doubtful].tolist(), strict=True)
             heavier = [torch.threshold_(weights[i], pivot, 0.0).sum(1) for i, pivot in pivots]
-            sums[rows] = torch.stack(heavier).cpu().numpy()
+            sums[rows] = torch.stack(heavier).numpy()
             rows = rows[sums[rows].sum(1) >= limits[rows]]
         round_ += 1
     return [int(token) for token in tokens]
 
 
-def _noise(keys: Sequence[tuple[int, int, int]], count: int) -> NDArray[np.float64]:
+def noise_for(keys: Sequence[tuple[int, int, int]], count: int) -> NDArray[np.float64]:
     """Positive, exponentially distributed numbers, [keys, count]. A hash gives the same bits on every machine."""
     stream = b"".join(hashlib.shake_128(struct.pack("<3Q", *key)).digest(4 * count) for key in keys)
     uniform = (np.frombuffer(stream, "<u4").reshape(len(keys), count) + 0.5) / 2**32

@@ -56,7 +56,9 @@ def store(
 
     if block >= 0:
         one = tl.arange(0, 1)[:, None]
-        k = _placed(key + token * key_stride + head * DIM + one, one == 0, turns, position, key_norm, key_eps, DIM, WIDTH)
+        k = _placed(
+            key + token * key_stride + head * DIM + one, one == 0, turns, position, key_norm, key_eps, DIM, WIDTH
+        )
         v = tl.load(value + token * value_stride + head * DIM + channel, channel < DIM, 0.0)
         tile = pages + _tile_offset(block, layer, head, position, LAYERS, KV_HEADS, BLOCK_SIZE, PADDED)
         slot = position % TILE

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+import triton
 from torch import Tensor
 from torch.nn import functional
 
@@ -27,7 +28,20 @@ class TritonKernels(Kernels):
     def __init__(self, device: torch.device, dtype: torch.dtype, processors: int) -> None:
         super().__init__(device, dtype)
         self._processors = processors
-        self._indexed: tuple[Batch, int, Index] | None = None
+        self._indexed: tuple[tuple[Batch, KvCache, int], Index] | None = None
+
+    @classmethod
+    def tried_on(cls, device: torch.device, dtype: torch.dtype) -> "TritonKernels":
+        """Raises unless a kernel can be compiled for this GPU, and launched."""
+        if not isinstance(linear.normalize, triton.JITFunction):
+            raise RuntimeError("TRITON_INTERPRET is set")
+        gpu = torch.cuda.get_device_properties(device)
+        if gpu.major < 8:
+            raise RuntimeError(f"it needs compute capability 8.0, and the {gpu.name} has {gpu.major}.{gpu.minor}")
+        kernels, x = cls(device, dtype, gpu.multi_processor_count), torch.ones(1, 16, device=device)
+        kernels.normalize(x, Norm(x[0], 1.0), torch.empty_like(x))
+        torch.cuda.synchronize(device)
+        return kernels
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         rows, inputs = weight.shape
@@ -92,7 +106,7 @@ class TritonKernels(Kernels):
             raise ValueError(f"Layer {layer} with queries of width {query.shape[1]} does not fit a cache of {shape}.")
         width, heads = _power_of_two(shape.padded_dim), group * shape.kv_heads
         sizes = shape.layers, shape.kv_heads, shape.block_size, shape.padded_dim, cache.pair, group, dim, width
-        keys = min(max(KEY_BYTES // (width * self.dtype.itemsize), TILE), 64)
+        keys = min(max(KEY_BYTES // (width * self.dtype.itemsize), TILE), 128 // self.dtype.itemsize)
         members = _power_of_two(group)
         run_rows = max(keys, members)
         index = self._index(batch, cache, run_rows // group)
@@ -114,16 +128,26 @@ class TritonKernels(Kernels):
             splits = min(-(-4 * self._processors // (singles * shape.kv_heads)), MOST_SPLITS)
             parts, masses = out.new_empty(singles, heads, splits, dim), out.new_empty(singles, heads, splits)
             attention.attend[singles, shape.kv_heads, splits](
-                queries, pages, index.singles, index.tables, parts, 0, masses, *how, max(members, 16), keys, num_stages=2
+                queries,
+                pages,
+                index.singles,
+                index.tables,
+                parts,
+                0,
+                masses,
+                *how,
+                max(members, 16),
+                keys,
+                num_stages=2,
             )
             attention.merge[singles, heads](parts, masses, index.singles, *_rows(out), splits, dim, width, MOST_SPLITS)
 
     def _index(self, batch: Batch, cache: KvCache, run_length: int) -> Index:
         if isinstance(batch, StaticBatch):
             return batch.index
-        if self._indexed is None or self._indexed[0] is not batch or self._indexed[1] != run_length:
-            self._indexed = batch, run_length, Index.of(batch, cache, run_length)
-        return self._indexed[2]
+        if self._indexed is None or self._indexed[0] != (batch, cache, run_length):
+            self._indexed = (batch, cache, run_length), Index.of(batch, cache, run_length)
+        return self._indexed[1]
 
 
 def _power_of_two(least: int) -> int:

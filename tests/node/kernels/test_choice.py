@@ -1,4 +1,5 @@
 import importlib.util
+import sys
 
 import pytest
 import torch
@@ -45,5 +46,13 @@ def test_without_the_library_the_twins_run_and_say_why(monkeypatch):
     assert "install a C compiler" in choose_kernels("auto", "cpu", torch.float32).reason
 
 
-def test_other_devices_get_the_twins():
-    assert choose_kernels("auto", "cuda:0", torch.bfloat16).name == "torch"
+def test_a_gpu_without_triton_gets_the_twins_and_says_why(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    assert str(choose_kernels("auto", "cuda:0", torch.bfloat16)).startswith("torch (Triton is not installed")
+
+
+@pytest.mark.interpreted
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
+def test_a_gpu_on_which_triton_fails_gets_the_twins_and_says_why():
+    kernels = choose_kernels("auto", "cuda:0", torch.bfloat16)
+    assert str(kernels) == "torch (Triton does not work here: TRITON_INTERPRET is set)"

@@ -223,9 +223,9 @@ def test_a_cache_that_does_not_fit_stops_the_start(folder, memory, blocks, fix):
         make_runner(folder, memory, kv_blocks=blocks)
 
 
-def test_the_tuned_path_starts_without_transformers(folder):
+def test_the_tuned_path_starts_without_transformers_or_triton(folder):
     script = (
         "import pathlib, sys; from tests.node.text.driver import make_runner;"
-        "make_runner(pathlib.Path(sys.argv[1])); print('transformers' in sys.modules)"
+        "make_runner(pathlib.Path(sys.argv[1])); print('transformers' in sys.modules or 'triton' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script, folder], text=True).strip() == "False"

@@ -1,0 +1,41 @@
+"""Moves small tensors to and from a GPU without waiting for the work that is queued on it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+def pinned(array: NDArray[Any], device: torch.device) -> Tensor:
+    """A source for a non-blocking copy. torch reuses pinned memory only once the copies that read it have run."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    return pinned(array, device).to(device, non_blocking=True)
+
+
+def download(device: torch.device, *tensors: Tensor) -> Callable[[], list[Any]]:
+    """Queues the copies. What it returns waits for them and all before them, but for nothing later, and gives lists."""
+    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+    arrived = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
+
+    def wait() -> list[Any]:
+        if arrived is not None:
+            arrived.synchronize()
+        return [copy.tolist() for copy in copies]
+
+    return wait
+
+
+def recover() -> None:
+    """After a failed step: waits for what it had queued, since its blocks are about to get new owners.
+
+    It raises if the error was a sticky one, after which every CUDA call of this process fails.
+    """
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()

@@ -1,0 +1,95 @@
+"""Decode steps as CUDA graphs: one for each of a few batch sizes, all reading their inputs from one static buffer."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from node.device import pinned
+from node.kernels.index import NOWHERE, Index, StaticBatch, pack_index
+from node.text.batch import Batch
+from node.text.cache import KvCache
+from node.text.model import Model
+
+Replay = Callable[[], Tensor]
+
+
+def batch_sizes(largest: int) -> list[int]:
+    """Powers of two and, from 8, the points half-way between them."""
+    powers = [2**exponent for exponent in range(largest.bit_length())]
+    return sorted({largest, *(size for size in powers + [3 * power for power in powers[2:]] if size < largest)})
+
+
+class CudaRecorder:
+    """Its graphs share their scratch memory, so the result of one is good only until the next is replayed."""
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
+
+    def __call__(self, operations: Replay) -> Replay:
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
+            operations()  # compiles and loads kernels, and gives cuBLAS its workspace for this stream
+        graph = torch.cuda.CUDAGraph()
+        # Thread-local, or a KV copy on the handoff's thread would spoil the recording.
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            result = operations()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+
+class DecodeGraphs:
+    """The buffer holds: the last step's picks | given tokens | where in those two each row's token is | the index."""
+
+    def __init__(
+        self, model: Model, cache: KvCache, context_length: int, largest: int, record: Callable[[Replay], Replay]
+    ) -> None:
+        self.largest = largest
+        self._model, self._cache, self._context_length, self._record = model, cache, context_length, record
+        self._sizes = batch_sizes(largest)
+        table = -(-context_length // cache.shape.block_size)
+        self._buffer = torch.zeros(largest * (9 + table), dtype=torch.int32, device=cache.device)
+        self._record_all()
+
+    def forward(self, batch: Batch, picks: Tensor | None) -> Tensor:
+        """The final hidden states of rows of one token each. A negative token `~i` stands for `picks[i]`."""
+        if self._moves != self._model.kernels.moves:
+            self._record_all()
+        rows, largest = len(batch), self.largest
+        size = self._sizes[bisect_left(self._sizes, rows)]
+        tokens = np.zeros(size, np.int32)
+        tokens[:rows] = batch.tokens
+        sources = np.where(tokens < 0, ~tokens, np.arange(largest, largest + size, dtype=np.int32))
+        packed = np.concatenate([tokens, sources, pack_index(batch, self._cache, 1, size - rows)[0]])
+        if picks is not None:
+            self._buffer[: len(picks)].copy_(picks)
+        # The copy waits its turn on the stream, so the step before this one still reads its own inputs.
+        self._buffer[largest : largest + len(packed)].copy_(pinned(packed, self._cache.device), non_blocking=True)
+        return self._replays[size]()[:rows]
+
+    @torch.inference_mode()
+    def _record_all(self) -> None:
+        # The largest goes first: it makes the model reserve all that it will, and the others fit in its scratch memory.
+        self._replays = {size: self._record_one(size) for size in reversed(self._sizes)}
+        self._moves = self._model.kernels.moves
+
+    def _record_one(self, size: int) -> Replay:
+        buffer, start = self._buffer, self.largest + size
+        sources, index = buffer[start : start + size], Index.over(buffer[start + size :], size, 0, size)
+        # Recording runs the step, so every row is padding.
+        buffer.zero_()
+        index.singles[:, 0] = torch.arange(size, device=buffer.device)
+        index.blocks.fill_(NOWHERE)
+
+        def step() -> Tensor:
+            batch = StaticBatch(buffer.index_select(0, sources), index, self._context_length)
+            return self._model.forward(batch, self._cache, range(size))
+
+        return self._record(step)

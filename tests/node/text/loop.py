@@ -1,0 +1,68 @@
+"""Runs works through a rank's own scheduler and step loop, on this thread and with no sockets."""
+
+import contextlib
+import threading
+from dataclasses import dataclass, field
+
+from adapter.messages import Claim, Dispatch, Output, Returned, Submit
+from adapter.payload import Payload
+from adapter.results import Token
+from adapter.roles import Role, Stage
+from adapter.work import TextWork
+from node.core import RankCore
+from node.hub import Hub
+from node.steps import run_steps
+from node.text.runner import TextRunner
+from node.text.scheduler import TextScheduler
+
+
+@dataclass
+class Answer:
+    tokens: list[Token] = field(default_factory=list)
+    returned: Returned | None = None
+
+    @property
+    def ids(self) -> list[int]:
+        return [token.id for token in self.tokens]
+
+
+class _Idle(Exception):
+    pass
+
+
+class _NeverWaits(threading.Event):
+    def wait(self, timeout=None):
+        raise _Idle
+
+
+def serve(runner: TextRunner, *works: TextWork, slots: int = 64, step_tokens: int = 512) -> list[Answer]:
+    """Returns when the loop has nothing left to do, by which time every block must be free again."""
+    identity = Payload(
+        splitwise_role=Role.MIXED,
+        block_size=runner.cache.shape.block_size,
+        max_block_num=runner.cache.blocks,
+        max_input_token_num=runner.card.context_length,
+        **dict.fromkeys(["rank_id", "boot_id", "model", "fingerprint", "layout", "card_id"], "test"),
+    )
+    scheduler = TextScheduler(identity, slots, {Stage.PREFILL: 1.0, Stage.DECODE: 1.0}, step_tokens)
+    hub = Hub(RankCore(scheduler), runner.prepare)
+    hub.changed = _NeverWaits()
+    with hub.turn() as (core, now):
+        core.on_claim((), "", Claim(), now)
+        orders = [Submit(str(i), str(i), work, work.stages, b"") for i, work in enumerate(works)]
+        core.on_dispatch((), Dispatch("", next(iter(core.leases)), 1, orders), now)
+        while scheduler.to_prepare:
+            leg = scheduler.to_prepare.pop()
+            runner.prepare(leg.id, leg.work)
+            scheduler.prepared(leg, None)
+    with contextlib.suppress(_Idle):
+        run_steps(hub, runner)
+    assert (scheduler.legs, scheduler.pool.free, hub.step_began) == ({}, runner.cache.blocks, None)
+
+    answers = [Answer() for _ in works]
+    for event in (event for _, reply in hub.replies.take() for event in reply.report.events):
+        if isinstance(event, Output) and isinstance(event.result, Token):
+            answers[int(event.leg)].tokens.append(event.result)
+        elif isinstance(event, Returned):
+            answers[int(event.leg)].returned = event
+    return answers

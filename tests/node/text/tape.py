@@ -1,0 +1,43 @@
+"""Simulates a CUDA graph on the CPU: the same operations on the same memory, with none of the Python around them."""
+
+from functools import partial
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime.interpreter import InterpretedFunction
+
+# Each of these waits for the device or copies from the host, which a capture forbids.
+FORBIDDEN = {"_local_scalar_dense", "item", "is_nonzero", "nonzero", "equal", "lift_fresh", "index", "index_put_"}
+
+
+class _Tape(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        assert operation.overloadpacket.__name__ not in FORBIDDEN, f"{operation} can't be captured"
+        call = partial(operation, *args, **kwargs or {})
+        result = call()
+        if isinstance(result, torch.Tensor):
+            self.calls.append(lambda: result.copy_(call()))
+        return result
+
+
+def record_on_tape(operations):
+    operations()  # the warm-up that a capture needs
+    tape, run = _Tape(), InterpretedFunction.run
+
+    def launch(*args, **options):  # like a capture, it notes a kernel and does not run it
+        tape.calls.append(partial(run, *args, **options))
+
+    with mock.patch.object(InterpretedFunction, "run", launch), tape:
+        result = operations()
+
+    def replay():
+        for call in tape.calls:
+            call()
+        return result
+
+    return replay

@@ -1,0 +1,19 @@
+import pytest
+
+from node.settings import ModelSettings
+from node.text.batch import Batch
+from node.text.cache import KvCache
+from node.text.cache_size import run_largest_step
+from node.text.decoder import Decoder
+from node.text.scheduler import LEAST_PREFILL
+from tests.node.text.checkpoints import make_checkpoint
+
+
+@pytest.mark.parametrize(("slots", "tokens"), [(4, 1200), (40, 16)])
+def test_after_the_profiled_step_no_step_makes_the_model_reserve_more(tmp_path, slots, tokens):
+    settings = ModelSettings(max_batch=slots, max_batch_tokens=tokens)
+    model = Decoder(make_checkpoint(tmp_path), settings)
+    run_largest_step(model, 512, settings)
+    moves, largest = model.kernels.moves, max(tokens, slots + LEAST_PREFILL)
+    model.forward(Batch([([0], 511, [0] * 32)] * largest), KvCache(model.cache_shape, 1), [])
+    assert model.kernels.moves == moves

@@ -1,0 +1,206 @@
+"""Graphs and look-ahead. On the CPU, Triton's interpreter and a tape stand in for the GPU and its graphs."""
+
+import math
+
+import pytest
+import torch
+from llguidance import LLMatcher
+from msgspec import structs
+from safetensors.torch import load_file, save_file
+
+from adapter.messages import Reason
+from adapter.roles import Role
+from adapter.work import Sampling, TextWork
+from node.settings import ModelSettings, Seat
+from node.text import decoder
+from node.text.graphs import batch_sizes
+from node.text.runner import TextRunner
+from node.text.step import Row, TextStep
+from tests.node.kernels.triton.devices import triton_kernels
+from tests.node.text.checkpoints import FAMILIES, make_checkpoint
+from tests.node.text.driver import make_runner
+from tests.node.text.loop import serve
+from tests.node.text.tape import record_on_tape
+
+SMALL = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+WORKS = [
+    TextWork(list(range(3, 17)), 6),
+    TextWork([9, 8], 3, sampling=Sampling(1.0, top_k=50, seed=1)),
+    TextWork([40], 5, sampling=Sampling(0.7, min_p=0.01, seed=2)),
+]
+everywhere = pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.interpreted), pytest.param("cuda:0", marks=pytest.mark.gpu)]
+)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return make_checkpoint(tmp_path_factory.mktemp("mistral"), "mistral", **SMALL)
+
+
+@pytest.fixture(scope="module")
+def plain(folder):
+    return make_runner(folder)
+
+
+def gpu_runner(folder, memory=2**32, **settings):
+    return TextRunner(folder, ModelSettings(**settings), Seat(role=Role.MIXED, device="cuda:0", memory=memory), None)
+
+
+def graphed(folder, device):
+    if device != "cpu":
+        runner = gpu_runner(folder, kv_blocks=8, max_batch=4)
+    else:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(decoder, "choose_kernels", lambda _, device, dtype: triton_kernels(device, dtype, 1))
+            runner = make_runner(folder, kv_blocks=8, max_batch_tokens=24)
+        runner.record_graphs(4, record_on_tape)
+    assert runner.summary == "float32, triton kernels, CUDA graphs"
+    runner.cache.pages.fill_(255)  # NaN
+    return runner
+
+
+def watch(runner, fail_launch=None, fail_collect=None):
+    """Notes launches as "(" and collections as ")". Those with the given numbers run out of memory."""
+    launch, trace = runner.launch, []
+
+    def watched(step):
+        number, collect = trace.count("("), launch(step)
+        trace.append("(")
+        if number == fail_launch:
+            raise torch.OutOfMemoryError("no room")
+
+        def collected():
+            trace.append(")")
+            if number == fail_collect:
+                raise torch.OutOfMemoryError("no room")
+            return collect()
+
+        return collected
+
+    runner.launch = watched
+    return trace
+
+
+def ids(answers):
+    assert [answer.returned for answer in answers if answer.returned] == []
+    return [answer.ids for answer in answers]
+
+
+def test_padding_adds_at_most_half_to_a_batch_of_eight_or_more():
+    assert batch_sizes(64) == [1, 2, 4, 8, 12, 16, 24, 32, 48, 64]
+    assert (batch_sizes(1), batch_sizes(13)) == ([1], [1, 2, 4, 8, 12, 13])
+
+
+@everywhere
+def test_steps_launched_ahead_on_padded_graphs_give_the_plain_tokens(folder, plain, device):
+    runner, stop = graphed(folder, device), ids(serve(plain, WORKS[0]))[0][3]
+    works = [structs.replace(WORKS[0], stop_tokens=[stop]), *WORKS[1:], TextWork([5, 6, 7], 3)]
+    trace = watch(runner)
+    assert ids(serve(runner, *works, slots=3)) == ids(serve(plain, *works))
+    assert "".join(trace).startswith("(()(")
+
+
+@everywhere
+def test_neither_recording_nor_padding_writes_to_the_cache(folder, device):
+    runner = graphed(folder, device)
+
+    def feed(tokens, start, *blocks):
+        rows = [Row(str(block), TextWork(tokens, 1), tokens, start, [block] * 2, True) for block in blocks]
+        assert not any(result.error for result in runner.run(TextStep(rows)))
+
+    feed([7], 0, 0, 1, 2, 3)
+    runner.cache.pages.fill_(255)
+    feed([8], 0, 4, 5, 6)  # on the same graph, whose last row held block 3
+    runner._model.kernels.forget()
+    feed([9], 0, 4)
+    assert (runner.cache.pages != 255).any(1).tolist() == [block in (4, 5, 6) for block in range(8)]
+
+
+@everywhere
+def test_graphs_are_recorded_again_when_the_models_memory_moves(folder, plain, device):
+    runner, work = graphed(folder, device), TextWork(list(range(3, 40)), 3)
+    moves = runner._model.kernels.moves
+    assert ids(serve(runner, work)) == ids(serve(plain, work))  # the prompt outgrows what was reserved
+    assert runner._model.kernels.moves > moves or device != "cpu"
+
+
+@everywhere
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        Sampling(logprobs=2),
+        Sampling(repetition_penalty=3.0, frequency_penalty=2.0),
+        Sampling(1.0, grammar=LLMatcher.grammar_from_regex("(ab)+")),
+    ],
+    ids=["logprobs", "penalties", "grammar"],
+)
+def test_a_step_that_needs_the_last_token_on_the_host_waits_for_it(folder, plain, device, sampling):
+    runner, work = graphed(folder, device), TextWork([9], 3, sampling=sampling)
+    trace = watch(runner)
+    assert ids(serve(runner, work)) == ids(serve(plain, work))
+    assert "".join(trace) == "()" * 3
+
+
+@everywhere
+@pytest.mark.parametrize("when", ["fail_launch", "fail_collect"])
+def test_out_of_memory_fails_its_batch_and_the_step_behind_but_not_the_rank(folder, plain, device, when):
+    runner, works = graphed(folder, device), [TextWork([9], 6), TextWork([11], 2)]
+    watch(runner, **{when: 1})
+    (failed, spared), expected = serve(runner, *works, slots=1), ids(serve(plain, *works))
+    assert (failed.returned.reason, failed.returned.message) == (Reason.ERROR, "OutOfMemoryError: no room")
+    assert [failed.ids, spared.ids] == [expected[0][:1], expected[1]]
+
+
+@everywhere
+def test_a_row_that_meets_nan_fails_alone_though_its_next_step_is_launched(tmp_path, device):
+    path = make_checkpoint(tmp_path, "mistral", **SMALL) / "model.safetensors"
+    weights = load_file(path)
+    weights["model.embed_tokens.weight"][77] = math.nan
+    save_file(weights, path)
+    good = TextWork([4], 3)
+    failed, spared = serve(graphed(tmp_path, device), TextWork([77], 4, sampling=Sampling(1.0, top_p=0.5)), good)
+    assert (failed.ids, "NaN" in failed.returned.message) == ([], True)
+    assert [spared.ids] == ids(serve(make_runner(tmp_path), good))
+
+
+def test_an_error_that_the_device_keeps_raising_ends_the_loop(folder, monkeypatch):
+    def synchronize():
+        raise torch.AcceleratorError("an illegal memory access was encountered")
+
+    runner = make_runner(folder)
+    watch(runner, fail_launch=0)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
+    with pytest.raises(torch.AcceleratorError):
+        serve(runner, WORKS[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+def test_every_family_gives_the_cpus_float32_tokens(tmp_path, family, kernels):
+    works = [TextWork(list(range(3, 3 + 11 * count)), 4 + count) for count in range(1, 8)]
+    runner = gpu_runner(make_checkpoint(tmp_path, family), kernels=kernels, max_batch=8, max_batch_tokens=32)
+    assert runner.looks_ahead == (kernels == "auto" and family != "qwen3_moe"), runner.summary
+    assert ids(serve(runner, *works, slots=8, step_tokens=32)) == ids(serve(make_runner(tmp_path), *works))
+
+
+@pytest.mark.gpu
+def test_launching_a_decode_step_never_waits_for_the_gpu(folder):
+    runner, work = graphed(folder, "cuda:0"), TextWork([9, 8], 5, sampling=Sampling(1.0, top_k=9, top_p=0.9))
+    first = runner.launch(TextStep([Row("0", work, work.prompt, 0, [0], True)]))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        second = runner.launch(TextStep([Row("0", work, [], 2, [0], True)]))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert [result.error for result in first() + second()] == [None, None]
+
+
+@pytest.mark.gpu
+def test_a_profiled_rank_fills_its_memory_and_stays_within_it(tmp_path):
+    make_checkpoint(tmp_path, vocab_size=32_000, max_position_embeddings=2**17)
+    runner = gpu_runner(tmp_path, 2**32)
+    ids(serve(runner, *[TextWork([5] * 100, 4, sampling=Sampling(1.0, top_p=0.9, logprobs=1))] * 64))
+    assert 2**31 < runner.cache.pages.nbytes < torch.cuda.max_memory_reserved() < 2**32
