@@ -15,7 +15,8 @@ COPY . /source
 RUN pip wheel --no-deps --wheel-dir /wheel /source
 
 FROM base AS router
-RUN --mount=source=pyproject.toml,target=/source/pyproject.toml pip install --group /source/pyproject.toml:router
+RUN --mount=source=pyproject.toml,target=/source/pyproject.toml \
+    pip install --group /source/pyproject.toml:router --group /source/pyproject.toml:otel
 RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-deps /wheel/*.whl
 USER 10001
 CMD ["router", "--host", "0.0.0.0"]
@@ -23,8 +24,8 @@ CMD ["router", "--host", "0.0.0.0"]
 FROM compiler AS node
 # PyPI's torch brings CUDA. For CPUs only, give https://download.pytorch.org/whl/cpu.
 ARG TORCH_INDEX=https://pypi.org/simple
-# Such as ray,nixl.
-ARG EXTRAS=
+# Add ray for ranks that span hosts, and nixl for RDMA.
+ARG EXTRAS=triton,otel
 COPY constraints.txt /
 RUN pip install --index-url "$TORCH_INDEX" --constraint /constraints.txt torch
 RUN --mount=from=wheel,source=/wheel,target=/wheel \

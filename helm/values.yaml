@@ -21,7 +21,7 @@ models: {}
 nodes:
   replicas: 1
   gpus: 0 # nvidia.com/gpu in each pod
-  hosts: 1 # more makes each replica a RayCluster of that many pods
+  hosts: 1 # more makes each replica a RayCluster with that many worker pods
   rdmaDevices: {} # such as {rdma/ib: 1}; these pods are outside the `restricted` level
   flags: {} # of `baton node`, without the dashes
   maxSurge: 1 # spare pods during an upgrade; with 0, each pod stops before its successor starts

@@ -17,7 +17,6 @@
 - {name: BATON_RANKS, value: {{ join "," $ranks | quote }}}
 - {name: BATON_METRICS_PORT, value: "8100"}
 - {name: BATON_CONTROL_PORTS, value: {{ untilStep 8200 (add 8200 $count | int) 1 | join "," | quote }}}
-- {name: BATON_HANDOFF_PORTS, value: {{ untilStep 8500 (add 8500 $count | int) 1 | join "," | quote }}}
 - name: BATON_ADVERTISE_HOST
   valueFrom: {fieldRef: {fieldPath: status.podIP}}
 {{- if $pool.gpus }}

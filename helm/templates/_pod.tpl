@@ -108,14 +108,14 @@ annotations:
   {{- merge (dict "baton/secrets" (toJson (last .) | sha256sum | trunc 8)) $settings.podAnnotations | toYaml | nindent 2 }}
 {{- end }}
 
-{{/* (list $ NAME SELECTOR) */}}
+{{/* (list $ NAME LIMIT SELECTOR) */}}
 {{- define "baton.budget" -}}
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
   {{- include "baton.metadata" (slice . 0 2) | nindent 2 }}
 spec:
-  maxUnavailable: 1
+  {{ index . 2 }}
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels:

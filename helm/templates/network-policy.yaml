@@ -10,7 +10,7 @@ spec:
   podSelector: {{ $nodes }}
   policyTypes: [Ingress]
   ingress:
-    # Every port, since NCCL, NIXL and Ray pick their own.
+    # Every port, since handoffs, NCCL and Ray pick their own.
     - from:
         - podSelector: {{ $nodes }}
     - from:

@@ -48,6 +48,6 @@ spec:
           {{- include "baton.nodeContainer" (list $ $pool) | nindent 10 }}
           {{- include "baton.nodeProbes" (list $ $pool) | nindent 10 }}
 ---
-{{ include "baton.budget" (list $ $pool.name $selector) }}
+{{ include "baton.budget" (list $ $pool.name "maxUnavailable: 1" $selector) }}
 {{- end }}
 {{- end }}

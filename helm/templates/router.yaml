@@ -85,4 +85,4 @@ spec:
   ports:
     - {name: http, port: {{ int $router.service.port }}, targetPort: http}
 ---
-{{ include "baton.budget" (list . $name $selector) }}
+{{ include "baton.budget" (list . $name "maxUnavailable: 1" $selector) }}

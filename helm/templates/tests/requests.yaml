@@ -7,7 +7,7 @@
 apiVersion: v1
 kind: Pod
 metadata:
-  {{- include "baton.metadata" (list . (include "baton.name" (list . "test"))) | nindent 2 }}
+  {{- include "baton.metadata" (list . (include "baton.name" (list . "test")) (dict "app.kubernetes.io/component" "test")) | nindent 2 }}
   annotations:
     helm.sh/hook: test
     helm.sh/hook-delete-policy: before-hook-creation

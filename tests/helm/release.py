@@ -1,0 +1,95 @@
+"""An installed chart with a text and an image model, as its clients see it."""
+
+import json
+import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from tests.helm.chart import NAMESPACE
+from tests.helm.control_plane import fetch
+from tests.processes import PATIENCE, until
+
+NODES, RANKS = 4, 6
+PROMPTS = [f"{word} passes the baton to the next runner. " * 3 for word in ("Ada", "Bo", "Cy")]
+
+
+def values(weights):
+    chat = {"flags": {"kv-blocks": 256}, "pools": {"prefill": {}, "decode": {"replicas": 2}}}
+    draw = {"pools": {"all": {"ranks": {"encode": 1, "denoise": 1, "vae": 1}}}}
+    return {
+        "models": {"chat": {"source": f"/mnt/{weights}", **chat}, "draw": {"source": "/mnt/pipeline", **draw}},
+        "nodes": {
+            "maxSurge": 0,
+            "flags": {"dtype": "float32"},
+            "volumes": [{"name": "weights", "persistentVolumeClaim": {"claimName": "weights"}}],
+            "volumeMounts": [{"name": "weights", "mountPath": "/mnt"}],
+        },
+        # With a model this small, the default policy would rightly skip the handoffs.
+        "router": {"flags": {"policy": "round-robin"}, "podAnnotations": {"weights": weights}},
+    }
+
+
+class Release:
+    def __init__(self, plane, kubelet):
+        self.plane, self.kubelet = plane, kubelet
+        self._headers = {"Authorization": f"Bearer {plane.secret()['api-key']}", "Content-Type": "application/json"}
+        self._service = plane.api(f"/api/v1/namespaces/{NAMESPACE}/services/baton-router")
+
+    def call(self, path, body=None):
+        """Through the Service: to any router that is ready, with no retry."""
+        router = random.choice(self.kubelet.endpoints(self._service))
+        return fetch(self.plane.host, router.url() + path, body, self._headers, timeout=PATIENCE)
+
+    def ranks(self):
+        return [rank for rank in json.loads(self.call("/ranks").text)["ranks"] if rank["state"] == "ready"]
+
+    def complete(self, prompt):
+        """The text, and the ids of the prefill and the decode rank."""
+        body = {"model": "chat", "prompt": prompt, "max_tokens": 48, "temperature": 0, "ignore_eos": True}
+        reply = self.call("/v1/completions", body)
+        route = tuple(stop.partition("=")[2] for stop in reply.headers["x-baton-route"].split(","))
+        return json.loads(reply.text)["choices"][0]["text"], route
+
+    def draw(self):
+        self.call("/v1/images/generations", {"model": "draw", "prompt": "a baton", "num_inference_steps": 2})
+
+    def until_rolled_out(self, *names):
+        def done():
+            self.kubelet.running()  # raises if a Pod has failed
+            time.sleep(0.2)
+            deployments = {each["metadata"]["name"]: each for each in self.plane.list("deployments", "apis/apps/v1")}
+            return all(_rolled_out(deployments[name]) for name in names or deployments)
+
+        until(done, "the rollout is over")
+
+    def until_whole(self):
+        self.until_rolled_out()
+        until(lambda: len(self.kubelet.running("router")) == 2, "the old routers have stopped")
+        until(lambda: len(self.ranks()) == RANKS, "every rank is ready")
+
+
+def _rolled_out(deployment):
+    status, counts = deployment["status"], ("replicas", "updatedReplicas", "availableReplicas")
+    seen = status.get("observedGeneration") == deployment["metadata"]["generation"]
+    return seen and all(status.get(count) == deployment["spec"]["replicas"] for count in counts)
+
+
+@contextmanager
+def repeating(*jobs):
+    """Runs each job again and again, on a thread of its own. A job's failure is raised afterwards."""
+    over = threading.Event()
+
+    def repeat(job):
+        while not over.wait(0.1):  # the pause leaves two cores some time to start pods
+            job()
+
+    with ThreadPoolExecutor(len(jobs)) as threads:
+        loops = [threads.submit(repeat, job) for job in jobs]
+        try:
+            yield loops
+        finally:
+            over.set()
+        for loop in loops:
+            loop.result()

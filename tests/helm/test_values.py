@@ -1,0 +1,147 @@
+"""What values turn into, and which are refused."""
+
+import json
+
+import pytest
+import typer.main
+import yaml
+
+from baton.cli import app
+from tests.helm.chart import CHART, EXAMPLES, MONITORING, Failed, render, require, run
+
+
+def chat(**pools):
+    return {"models": {"chat": {"source": "org/chat", "pools": pools}}}
+
+
+def variables(container):
+    return {each["name"]: each.get("value") for each in container["env"]}
+
+
+def test_the_chart_passes_helms_lint():
+    require("helm")
+    assert "0 chart(s) failed" in run("helm", "lint", "--strict", CHART)
+
+
+@pytest.mark.parametrize("example", [{}, *EXAMPLES], ids=lambda path: getattr(path, "stem", "default"))
+def test_every_flag_and_variable_is_one_that_the_command_takes(example):
+    objects = render(example)
+    pods = [each["spec"]["template"] for each in objects.all("Deployment")]
+    pods += [each["spec"]["headGroupSpec"]["template"] for each in objects.all("RayCluster")]
+    for container in (each for pod in pods for each in pod["spec"]["containers"] if each["name"] != "ray"):
+        parameters = typer.main.get_command(app).commands[container["name"]].params
+        known = {name for each in parameters for name in (*each.opts, f"BATON_{each.name.upper()}") if each.envvar}
+        used = {name for name in variables(container) if name.startswith("BATON_")}
+        assert used | {arg.partition("=")[0] for arg in container["args"]} <= known
+
+
+def test_a_pool_overrides_its_model_which_overrides_nodes():
+    values = chat(
+        prefill={"gpus": 0, "maxSurge": 0, "flags": {"max-batch": 3, "trust-remote-code": False}}, decode=None
+    )
+    values["models"]["chat"]["flags"] = {"max-batch": 2, "kv-blocks": 2_000_000}
+    flags = {"max-batch": 1, "trust-remote-code": True, "chat-template": "$(HOME): {{ x }}\n"}
+    objects = render(values | {"nodes": {"gpus": 2, "flags": flags}})
+    (prefill,), (decode,) = (objects.pod(role)["spec"]["containers"] for role in ("prefill", "decode"))
+
+    shared = ["--chat-template=$$(HOME): {{ x }}\n", "--kv-blocks=2000000"]
+    assert prefill["args"] == [*shared, "--max-batch=3"]
+    assert decode["args"] == [*shared, "--max-batch=2", "--trust-remote-code"]
+    assert (prefill["resources"]["limits"], decode["resources"]["limits"]) == ({}, {"nvidia.com/gpu": 2})
+    assert objects.pod("decode")["spec"]["tolerations"][0]["key"] == "nvidia.com/gpu"
+    surges = [objects.one("Deployment", role)["spec"]["strategy"]["rollingUpdate"] for role in ("prefill", "decode")]
+    assert surges == [{"maxSurge": 0, "maxUnavailable": 1}, {"maxSurge": 1, "maxUnavailable": 0}]
+
+
+def test_a_pools_cache_replaces_the_shared_one():
+    claim = {"persistentVolumeClaim": {"claimName": "models"}}
+    objects = render(chat(prefill={}, decode={"cache": {"emptyDir": {}}}) | {"nodes": {"cache": claim}})
+    assert {"name": "cache"} | claim in objects.pod("prefill")["spec"]["volumes"]
+    assert {"name": "cache", "emptyDir": {}} in objects.pod("decode")["spec"]["volumes"]
+
+
+def test_a_models_name_stays_text():
+    name = 'org/x", y: {z} #\\'
+    objects = render({"models": {"chat": {"source": "org/chat", "name": name}}, "monitoring": MONITORING})
+    assert variables(objects.pod("mixed")["spec"]["containers"][0])["BATON_SERVED_MODEL_NAME"] == name
+    assert f"model={json.dumps(name)}" in objects.one("PrometheusRule")["spec"]["groups"][0]["rules"][0]["expr"]
+
+
+def test_each_pod_gets_only_the_secrets_that_it_needs():
+    objects = render(chat() | {"secrets": {"existing": "mine"}})
+
+    def keys(name):
+        sources = (each.get("valueFrom", {}) for each in objects.pod(name)["spec"]["containers"][0]["env"])
+        return {(ref["name"], ref["key"]) for source in sources if (ref := source.get("secretKeyRef"))}
+
+    assert not objects.all("Secret")
+    assert keys("router") == {("mine", "cluster-secret"), ("mine", "api-key")}
+    assert keys("mixed") == {("mine", "cluster-secret"), ("mine", "hub-token")}
+
+
+def test_the_network_policy_opens_rank_ports_only_to_this_release():
+    objects = render(chat(all={"ranks": {"prefill": 56, "decode": 200}}))
+    node, router = objects.pod("all"), objects.pod("router")
+    policy = objects.one("NetworkPolicy")["spec"]
+
+    def selects(selector, labels):
+        listed = all(labels.get(each["key"]) in each["values"] for each in selector.get("matchExpressions", ()))
+        return listed and selector.get("matchLabels", {}).items() <= labels.items()
+
+    def reaches(labels, port):
+        return any(
+            any(selects(peer.get("podSelector", {}), labels) for peer in rule["from"])
+            and any(
+                each["port"] <= port <= each.get("endPort", each["port"])
+                for each in rule.get("ports", [{"port": port}])
+            )
+            for rule in policy["ingress"]
+        )
+
+    env = variables(node["spec"]["containers"][0])
+    control, handoff = [int(port) for port in env["BATON_CONTROL_PORTS"].split(",")], 40000
+    node, router = node["metadata"]["labels"], router["metadata"]["labels"]
+    stranger = node | {"app.kubernetes.io/instance": "other"}
+    assert selects(policy["podSelector"], node) and not selects(policy["podSelector"], router)
+    assert len(control) == 256 and all(reaches(router, port) and not reaches(stranger, port) for port in control)
+    assert [reaches(peer, handoff) for peer in (node, router, stranger)] == [True, False, False]
+    assert reaches(stranger, int(env["BATON_METRICS_PORT"]))
+
+
+def test_an_autoscaled_pool_leaves_its_replicas_to_keda():
+    objects = render(CHART / "examples/text-gpu.yaml")
+    scaler = objects.one("ScaledObject", "decode")["spec"]
+    assert (scaler["minReplicaCount"], scaler["maxReplicaCount"]) == (2, 8)
+    assert "replicas" not in objects.one("Deployment", scaler["scaleTargetRef"]["name"])["spec"]
+
+
+SCALED = {"autoscaling": {"maxReplicas": 2}}
+
+
+@pytest.mark.parametrize(
+    ("values", "complaint"),
+    [
+        (chat(prefil={}), "pools.prefil is not named after a role"),
+        (chat(decode={"gpu": 1}), "'gpu' not allowed"),
+        (chat(all={"ranks": {"decoder": 1}}), "decoder"),
+        (chat(decode={"flags": {"cluster-secret": "x"}}), "flags/cluster-secret"),
+        (chat(decode=SCALED), "set monitoring.prometheusUrl"),
+        (chat(decode=SCALED | {"replicas": 3}) | {"monitoring": MONITORING}, "decode.replicas is 3"),
+        (chat(decode=SCALED | {"hosts": 2}) | {"monitoring": MONITORING}, "can't autoscale"),
+        (chat(vae=SCALED) | {"monitoring": MONITORING}, "no prefill, decode, denoise or mixed rank"),
+        ({"models": {"chat": {}}}, "source"),
+        ({"secrets": {"clusterSecret": "short"}}, "clusterSecret"),
+        ({"secrets": {"existing": "mine", "apiKey": "key"}}, "would be ignored"),
+        ({"httpRoute": {"enabled": True}}, "must name a Gateway"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_installed(values, complaint):
+    with pytest.raises(Failed, match=complaint):
+        render(values)
+
+
+def test_the_manual_names_every_value():
+    manual = (CHART.parent / "docs/kubernetes.md").read_text()
+    for section, content in yaml.safe_load((CHART / "values.yaml").read_text()).items():
+        for name in (section, *(content if isinstance(content, dict) else ())):
+            assert f"{name}`" in manual, name
