@@ -94,6 +94,8 @@ async def disturb(server: Baton, seconds: float, rng: random.Random, faults: lis
             faults.append(Fault(kind, rank["role"], perf_counter()))
             if kind == "freeze" and rng.random() < 0.5:
                 asyncio.get_running_loop().call_later(WAKE_SECONDS, wake, process)
+            while await asyncio.to_thread(server.ranks, pid=process.pid, state="ready"):
+                await asyncio.sleep(0.1)  # until the router has noticed, so that each pause has one cause
 
 
 def wake(process: psutil.Process) -> None:
@@ -174,7 +176,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=1000, help=f"one in {IMAGE_EVERY} is an image")
     parser.add_argument("--distinct", type=int, default=200)
-    parser.add_argument("--every", type=float, default=3.0, help="seconds between faults")
+    parser.add_argument("--every", type=float, default=2.0, help="seconds from noticing a fault to the next")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--text-model")
     parser.add_argument("--image-model")

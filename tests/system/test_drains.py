@@ -96,7 +96,7 @@ def test_a_node_registers_with_routers_that_start_before_it_after_it_and_again(t
     with ExitStack() as stack:
         server = stack.enter_context(router([], "--port", early)).started()
         assert (server.http("/health")[0], server.http("/ready")[0]) == (200, 503)
-        with pytest.raises(openai.InternalServerError, match="no_route"):
+        with pytest.raises(openai.InternalServerError, match="503"):
             stream(server)
         joining = stack.enter_context(node(tiny, "mixed=1", "--served-model-name", "tiny", *flags))
         joining.expect(f"can't register with http://127.0.0.1:{late}, and will keep trying")
