@@ -6,10 +6,11 @@ import logging
 from collections.abc import Callable
 
 import zmq
+from zmq.utils.monitor import parse_monitor_message
 
 from adapter.auth import Keys
 from adapter.messages import Command, Reply
-from adapter.sockets import dial
+from adapter.sockets import dealer
 from adapter.wire import BadMessage, Decoder, encode
 
 log = logging.getLogger("baton.adapter")
@@ -36,14 +37,20 @@ class RankClient:
         self._on_reply, self._on_hangup = on_reply, on_hangup
         self._calls: dict[str, asyncio.Future[Reply]] = {}
         self._loop = asyncio.get_running_loop()
-        self._socket = dial(context, address, keys, queue=queue)
-        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED, f"inproc://monitor-{next(_serial)}")
+        # Not ZMQ's IMMEDIATE: on a hangup that discards unread messages, and aborts the process if one is half read.
+        self._queue, self._connected = queue, False
+        self._socket = dealer(context, address, keys)
+        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+        self._monitor = self._socket.get_monitor_socket(events, f"inproc://monitor-{next(_serial)}")
+        self._socket.connect(address)
         for watched, read in ((self._socket, self._read), (self._monitor, self._watch)):
             self._loop.add_reader(watched.fileno(), read)
             self._loop.call_soon(read)  # the descriptor signals only changes since the last look
 
     def send(self, command: Command) -> None:
         """Drops the command if there is no connection. Leases make up for that."""
+        if not (self._connected or self._queue):
+            return
         try:
             self._socket.send(b"", _NOBLOCK | _MORE)
             self._socket.send(encode(command), _NOBLOCK)
@@ -89,6 +96,8 @@ class RankClient:
 
     def _watch(self) -> None:
         while self._readable(self._monitor):
-            self._monitor.recv_multipart()
-            self._read()  # what it said before it hung up still counts
-            self._on_hangup()
+            event = parse_monitor_message(self._monitor.recv_multipart())["event"]
+            self._connected = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
+            if not self._connected:
+                self._read()  # what it said before it hung up still counts
+                self._on_hangup()

@@ -43,15 +43,17 @@ def limited(context: zmq.Context[zmq.Socket[bytes]], kind: int) -> zmq.Socket[by
     return made
 
 
-def dial(
-    context: zmq.Context[zmq.Socket[bytes]], address: str, keys: Keys | None, *, queue: bool = True
-) -> zmq.Socket[bytes]:
-    """A DEALER. Without `queue`, sending raises `zmq.Again` unless it is connected."""
-    dealer = limited(context, zmq.DEALER)
-    dealer.immediate = not queue
-    dealer.ipv6 = "[" in address
-    dealer.connect_timeout = 2000  # or the kernel's back-off would outlast a partition by minutes
+def dealer(context: zmq.Context[zmq.Socket[bytes]], address: str, keys: Keys | None) -> zmq.Socket[bytes]:
+    """A DEALER that is ready to connect to `address`."""
+    made = limited(context, zmq.DEALER)
+    made.ipv6 = "[" in address
+    made.connect_timeout = 2000  # or the kernel's back-off would outlast a partition by minutes
     if keys:
-        keys.admit(dealer)
-    dealer.connect(address)
-    return dealer
+        keys.admit(made)
+    return made
+
+
+def dial(context: zmq.Context[zmq.Socket[bytes]], address: str, keys: Keys | None) -> zmq.Socket[bytes]:
+    made = dealer(context, address, keys)
+    made.connect(address)
+    return made

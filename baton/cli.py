@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from baton import lists
+from baton.bench.command import bench
 from baton.flags import with_groups
 from baton.lifetime import reporting
 from baton.options.access import Access
@@ -12,6 +13,7 @@ from baton.options.model import ModelOptions
 from baton.options.ranks import RankOptions
 from baton.options.routing import RouterOptions
 from baton.options.sharding import ShardingOptions
+from baton.simulate.command import simulate
 from node.logs import start_logging
 from node.settings import StartupError
 
@@ -97,4 +99,24 @@ def router(
 
     start_logging(access.logs, "router")
     ranks, names = lists.addresses(rank or (), "--rank"), lists.addresses(rank_dns or (), "--rank-dns")
-    run_router(routing.settings(ranks, access, names=names), access.host, routing.port)
+    run_router(routing.settings(ranks, access, names=names), access.host, routing.port, access.logs)
+
+
+@app.command()
+@reporting
+def status(
+    url: Annotated[
+        str, typer.Argument(envvar="BATON_URL", metavar="[URL]", help="A router.")
+    ] = "http://127.0.0.1:8000",
+    api_key: Annotated[str, typer.Option(envvar="BATON_API_KEY", help="The router's key.")] = "",
+) -> None:
+    """Show a router's ranks."""
+    from baton.status import run_status
+
+    if len(urls := lists.urls([url], "baton status")) != 1:
+        raise StartupError(f"baton status takes one URL, not {url!r}.")
+    run_status(urls[0], api_key.strip())
+
+
+app.command()(bench)
+app.command()(simulate)

@@ -1,12 +1,13 @@
 """What a router keeps of a request, which is all that it takes to carry on elsewhere."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from msgspec import structs
 
 from adapter.roles import Stage
 from adapter.work import TextWork, Work
 from router.link import Link
+from router.placement.route import Stop
 from router.request import Request
 from router.timeline import Timeline
 
@@ -15,6 +16,7 @@ from router.timeline import Timeline
 SUSPECT_STRIKES = 2
 LAST_STRIKE = 5
 LAST_SETBACK = 10  # attempts lost to any fault. Drains, refusals and preemptions are no faults.
+CHOOSY_ATTEMPTS = 6  # after these, a request stays on a rank that turns out busier than it looked
 CLEARING_TOKENS = 16  # this much progress, or a new checkpoint, wipes the record
 
 
@@ -24,9 +26,7 @@ class Leg:
     flight: "Flight"
     link: Link
     stages: tuple[Stage, ...]
-    cached: int = 0
-    gap: float | None = None
-    hints: list[int] = field(default_factory=list)  # that it will leave in its rank's cache
+    stop: Stop
     next: "Leg | None" = None
     dispatch: int = 0  # the number of the one that submitted it; 0 while it is only planned
     source_done: float = 0.0  # when the leg before it had all its tensors ready

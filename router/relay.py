@@ -23,7 +23,7 @@ from adapter.results import Preview, PromptScores, Token
 from adapter.roles import Stage
 from adapter.work import TextWork
 from metrics.router import RouterMetrics
-from router.flight import CLEARING_TOKENS, Flight, Leg
+from router.flight import CHOOSY_ATTEMPTS, CLEARING_TOKENS, Flight, Leg
 from router.link import Link, Loss
 from router.placement.route import Chooser, Route
 from router.prefixes import PrefixIndex
@@ -71,7 +71,7 @@ class Relay:
         flight.request.route = {stage: stop.link.payload.rank_id for stop in route.stops for stage in stop.stages}
         for number, stop in enumerate(route.stops):
             name = f"{self._name}.{self._attempts}.{number}"
-            leg = stop.link.legs[name] = Leg(name, flight, stop.link, stop.stages, stop.cached, stop.gap, stop.hints)
+            leg = stop.link.legs[name] = Leg(name, flight, stop.link, stop.stages, stop)
             stop.link.book(name, stop.booking)
             self._index.add(stop.link, stop.hints)
             if flight.legs:
@@ -82,10 +82,17 @@ class Relay:
     def _submit(self, leg: Leg, before: Leg | None) -> None:
         flight = leg.flight
         leg.dispatch, leg.source_done = leg.link.sent + 1, self.now
-        source = before.link.source(before.id) if before else None
-        hands_off = leg.next is not None
         order = Submit(
-            leg.id, flight.request.log_id, flight.work, leg.stages, flight.key, source, hands_off, leg.cached, leg.gap
+            leg=leg.id,
+            request_id=flight.request.log_id,
+            work=flight.work,
+            stages=leg.stages,
+            key=flight.key,
+            source=before.link.source(before.id) if before else None,
+            hands_off=leg.next is not None,
+            cached=leg.stop.cached,
+            patience=leg.stop.patience if flight.attempts <= CHOOSY_ATTEMPTS else None,
+            gap=leg.stop.gap,
         )
         self.order(leg.link, order)
 
@@ -210,7 +217,7 @@ class Relay:
         if leg.link.legs.pop(leg.id, None) is None:
             return False
         leg.link.unbook(leg.id)
-        self._index.remove(leg.link, leg.hints)
+        self._index.remove(leg.link, leg.stop.hints)
         return True
 
     @staticmethod

@@ -13,6 +13,7 @@ from router.settings import DispatchSettings
 log = logging.getLogger("baton.router")
 
 POLLS_PER_SECOND = 1500  # for all ranks together
+BURST = 16
 REPOLL_SECONDS = 0.5  # after a poll that got no answer
 KNOCK_SECONDS = 0.1  # the same, for a rank that is down
 CARD_SECONDS = 5.0  # before a card is asked for again
@@ -35,6 +36,7 @@ class Watch:
         self.wants_lead = False
         self._settings, self._on_event, self._on_loss = settings, on_event, on_loss
         self._by_rank: dict[str, Link] = {}
+        self._ticked = 0.0
         self._cards_asked: dict[str, float] = {}
 
     def add(self, address: str, now: float) -> None:
@@ -49,12 +51,16 @@ class Watch:
 
     def tick(self, now: float) -> None:
         patience = self._settings.rank_timeout + self._interval
+        # Ranks that joined together would otherwise be polled together, and hold up every stream while they answer.
+        allowance = BURST + 2 * POLLS_PER_SECOND * (now - self._ticked)
+        self._ticked = now
         for link in self.fleet.links.values():
             if now - link.heard > patience:
                 link.heard = now
                 self._lose(link, Loss.SILENCE)
                 self.redial.append(link.address)  # TCP may take minutes to notice that a partition has healed
-            elif now >= link.next_poll:
+            elif now >= link.next_poll and allowance > 0:
+                allowance -= 1
                 self.outbox.append((link.address, link.poll(now, self.wants_lead)))
                 link.next_poll = now + max(self._interval, REPOLL_SECONDS if link.lease else KNOCK_SECONDS)
 
@@ -138,8 +144,10 @@ class Watch:
     def _lose(self, link: Link, loss: Loss) -> None:
         if link.lease is None:
             return
-        level = logging.INFO if link.payload.state is State.DRAINING or loss is Loss.REMOVED else logging.WARNING
-        log.log(level, "lost rank %s (%s), with %d requests on it", link.payload.rank_id, loss, len(link.legs))
+        if link.payload.state is State.DRAINING and not any(leg.dispatch for leg in link.legs.values()):
+            log.info("rank %s has left", link.payload.rank_id)
+        else:
+            log.warning("lost rank %s (%s), with %d requests on it", link.payload.rank_id, loss, len(link.legs))
         self._on_loss(link, loss)
         link.adopt(None)
         self.index.forget(link)

@@ -47,6 +47,8 @@ class TextScheduler(Scheduler[TextLeg, TextStep, RowResult]):
         return TextLeg(order, lease, order.work, self._block_size)
 
     def _take(self, leg: TextLeg) -> None:
+        if leg.order.patience is not None and self._backlog(without=leg) > leg.order.patience:
+            return self.give_back(leg, Reason.REFUSED)
         if leg.order.source is None and leg.order.stages:
             self._enqueue(leg)
         elif not self._admit(leg, self._cached(leg)):  # another rank holds blocks for it, so it must not wait
@@ -254,9 +256,14 @@ class TextScheduler(Scheduler[TextLeg, TextStep, RowResult]):
         changes, self.pool.hint_changes = self.pool.hint_changes, []
         return changes
 
+    def _backlog(self, without: TextLeg | None = None) -> int:
+        legs = (
+            leg for leg in self.legs.values() if leg.prefills and leg.phase is not Phase.ENDED and leg is not without
+        )
+        return sum(max(leg.given - max(leg.computed, leg.order.cached), 0) for leg in legs)
+
     def _load(self) -> Payload:
         legs = [leg for leg in self.legs.values() if leg.phase is not Phase.ENDED]
-        prompts = sum(max(leg.given - max(leg.computed, leg.order.cached), 0) for leg in legs if leg.prefills)
         return structs.replace(
             self.identity,
             block_num=self.pool.free,
@@ -264,5 +271,5 @@ class TextScheduler(Scheduler[TextLeg, TextStep, RowResult]):
             max_batch_size=self._step_tokens,
             decoding_request_num=sum(leg.decodes for leg in legs),
             queued_block_num=sum(self.identity.blocks_for(leg.reserved) for leg in self.queue.values()),
-            backlog={Stage.PREFILL: prompts},
+            backlog={Stage.PREFILL: self._backlog()},
         )

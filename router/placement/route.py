@@ -23,8 +23,9 @@ class Stop:
     stages: tuple[Stage, ...]
     booking: Booking
     cached: int = 0
+    patience: int | None = None
     gap: float | None = None
-    hints: list[int] = field(default_factory=list)
+    hints: list[int] = field(default_factory=list)  # that the leg will leave in the cache
 
 
 @dataclass(slots=True)

@@ -15,6 +15,7 @@ LEAST_LOAN = 512  # tokens that are worth fetching from a peer's cache
 HANDOFF_SECONDS = 0.003  # the round trips
 PACE = 0.8  # of the gap target, which leaves room for a step that runs longer than predicted
 LEAST_SHARE = 0.05
+SURPRISE_SECONDS = 0.05  # of other routers' work, past which a choice is worth making again
 
 
 def gap_on(link: Link) -> float:
@@ -103,6 +104,8 @@ class TextPlacement:
         stop = Stop(link, stages, Booking(1, self._blocks(link, decodes), decodes, work), cached, hints=self._hints)
         if link.payload.splitwise_role is not Role.MIXED and PREFILL in stages:
             stop.gap = PACE * self._settings.gap_target
+        if PREFILL in stages and self._settings.policy == "predicted" and len(self._pool) > 1:
+            stop.patience = link.backlog(PREFILL) + int(SURPRISE_SECONDS * link.payload.speeds[PREFILL])
         return stop
 
     def _prefill(self, link: Link, stages: tuple[Stage, ...]) -> Route:

@@ -81,3 +81,13 @@ def test_a_request_that_waits_too_long_is_told_to_retry(cluster):
     yield cluster.done()
     assert running.right
     assert waiting.end.outcome is Outcome.OVERLOADED
+
+
+@scripted
+def test_routers_that_share_a_stale_view_do_not_pile_onto_one_rank(cluster):
+    for _ in range(3):
+        cluster.add_router()
+    yield from cluster.start(*["mixed"] * 4)
+    burst = [cluster.submit([first, *LONG], router=router) for first, router in enumerate(cluster.routers)]
+    yield cluster.done()
+    assert len({client.request.route[Stage.PREFILL] for client in burst}) == 4

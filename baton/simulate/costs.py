@@ -1,0 +1,39 @@
+"""The cost model: how long a rank's steps and copies take."""
+
+from dataclasses import dataclass
+
+from adapter.results import Token
+from node.text.step import RowResult, TextStep
+
+_SAMPLED, _NOTHING = RowResult(Token(0)), RowResult()
+
+
+@dataclass(frozen=True)
+class Costs:
+    """It is also the device of every simulated rank, since it keeps nothing."""
+
+    prefill_speed: float = 8000.0  # tokens per second
+    step_seconds: float = 0.015  # what a step takes however few tokens it has
+    context_speed: float = float("inf")  # cached tokens per second that a row attends to
+    cache_tokens: int = 2_048_000
+    block_size: int = 512
+    max_batch: int = 64
+    max_batch_tokens: int = 2048
+    token_bytes: int = 131_072
+    link_speed: float = 10e9  # bytes per second
+
+    def seconds(self, step: TextStep) -> float:
+        tokens = context = 0
+        for row in step.rows:
+            tokens += row.count
+            context += row.start
+        return self.step_seconds + tokens / self.prefill_speed + context / self.context_speed
+
+    def run(self, step: TextStep) -> list[RowResult]:
+        return [_SAMPLED if row.last else _NOTHING for row in step.rows]
+
+    def copy_seconds(self, blocks: int) -> float:
+        return blocks * self.block_size * self.token_bytes / self.link_speed
+
+    def copy(self, source: object, blocks: list[int], into: list[int]) -> None:
+        """There are no bytes to move."""

@@ -1,0 +1,65 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from adapter.roles import Role
+from baton.cli import app
+from baton.simulate.costs import Costs
+from baton.simulate.load import Prompts, synthetic
+from baton.simulate.run import simulate
+from baton.trace import Record
+from router.settings import DispatchSettings
+
+SETTINGS = DispatchSettings(split="always", poll_interval=0.25)
+
+
+def test_one_request_takes_what_the_cost_model_says():
+    costs = Costs(prefill_speed=1000, step_seconds=0.01, token_bytes=1)
+    summary = simulate([Role.PREFILL, Role.DECODE], [Record(0, 2000, 11, ())], costs, SETTINGS)
+    assert summary.first_token_mean == pytest.approx(2.01, abs=0.002)
+    assert summary.latency_mean == pytest.approx(2.01 + 10 * 0.011, abs=0.005)
+    assert summary.attainment == 0  # the first token is 10 ms late
+
+
+def test_prompts_share_exactly_what_their_hash_ids_say():
+    prompts = Prompts()
+    first, second = prompts(Record(0, 1100, 1, (7, 8, 9))), prompts(Record(0, 1030, 1, (7, 5)))
+    assert (len(first), len(second)) == (1100, 1030)
+    assert first[:512] == second[:512]
+    assert not set(first[512:]) & set(second[512:])
+
+
+def test_predicted_placement_finds_the_prefixes_that_round_robin_misses():
+    turns = [Record(300 * turn, 2100, 2, tuple(range(4 * (turn % 5), 4 * (turn % 5) + 4))) for turn in range(20)]
+    roles = [Role.PREFILL] * 4 + [Role.DECODE]
+    hits = {
+        policy: simulate(roles, turns, Costs(), DispatchSettings(split="always", policy=policy)).cache_hits
+        for policy in ("predicted", "round-robin")
+    }
+    assert hits == {"predicted": pytest.approx(0.75 * 2048 / 2100), "round-robin": 0}
+
+
+def test_rebalancing_beats_the_layout_that_it_starts_from():
+    records = synthetic([(3, [(8000, 4)])], phase_seconds=30, seconds=30, seed=0)
+    roles = [Role.PREFILL] * 2 + [Role.DECODE] * 4
+    fixed, moving = (
+        simulate(roles, records, Costs(), DispatchSettings(split="always", poll_interval=0.25, rebalance=rebalance))
+        for rebalance in (False, True)
+    )
+    assert moving.attainment > 0.5 > fixed.attainment
+
+
+def test_the_command_names_the_smallest_layout_and_writes_its_report(tmp_path):
+    flags = ["--load", "2: 8000/4", "--duration", "20", "--prefill", "1, 4 - 5", "--decode", "1", "--split", "always"]
+    result = CliRunner().invoke(app, ["simulate", *flags, "--output", str(tmp_path / "plan.html")])
+    assert "Simulated: prefill=4,decode=1 is the smallest" in result.output
+    assert [layout["prefill"] for layout in json.loads((tmp_path / "plan.json").read_text())["layouts"]] == [1, 4, 5]
+    assert "<svg" in (tmp_path / "plan.html").read_text()
+
+
+@pytest.mark.parametrize("flags", [["--load", "fast"], ["--load", "0:1/1"], ["--prefill", "3-1"], ["--decode", "0"]])
+def test_a_bad_flag_is_named(flags):
+    result = CliRunner().invoke(app, ["simulate", *flags])
+    assert result.exit_code == 1
+    assert f"Error: {flags[0]} takes" in result.output
