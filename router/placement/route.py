@@ -8,7 +8,8 @@ from adapter.roles import Stage
 from router.link import Booking, Link
 from router.settings import DispatchSettings
 
-SAMPLE = 12  # ranks compared for a stage; the best of a random dozen is nearly the best of a thousand
+# Up to FEW ranks are all compared. Of more, the best of a small random sample is nearly as good as the best of all.
+FEW, SAMPLE = 16, 6
 SHUN_SECONDS = (2.0, 60.0)  # after a pair's first failed handoff, and at most
 SHUNNED = 1e6  # seconds added to the cost of such a pair, so that it is used only if there is no other
 HANDOFF_SPEED = 5e9  # bytes per second, until a loan shows better; hopeful, so that one is tried
@@ -38,18 +39,18 @@ class Chooser:
     def __init__(self, settings: DispatchSettings, rng: random.Random) -> None:
         self.settings = settings
         self.now = 0.0
-        self._rng = rng
+        self._rng = random.Random(rng.random())  # `rng` may be the system's, which is slow
         self._speed, self._speed_until = HANDOFF_SPEED, 0.0
         self._turns: dict[tuple[str, Stage], int] = {}
         self._shunned: dict[tuple[Link, Link], tuple[float, float]] = {}  # until when, and for how long
 
     def candidates(self, links: Sequence[Link], fits: Callable[[Link], bool], first: Iterable[Link] = ()) -> list[Link]:
-        if len(links) > SAMPLE and self.settings.policy == "predicted":
-            some = dict.fromkeys((*first, *self._rng.sample(links, SAMPLE)))
+        if len(links) > FEW and self.settings.policy == "predicted":
+            some = dict.fromkeys((*first, *self._rng.choices(links, k=SAMPLE)))
             if found := list(filter(fits, some)):
                 return found
         found = list(filter(fits, links))
-        return found[:SAMPLE] if self.settings.policy == "predicted" else found
+        return found[:FEW] if self.settings.policy == "predicted" else found
 
     def baseline(self, links: Sequence[Link], stage: Stage) -> Link:
         """The pick of a policy that predicts nothing."""

@@ -28,18 +28,15 @@ class TextPlacement:
     """Weighs the routes of one request through one pool."""
 
     def __init__(self, chooser: Chooser, index: PrefixIndex, pool: Pool, work: TextWork, hints: list[int]) -> None:
-        self._chooser, self._settings, self._pool, self._work, self._hints = (
-            chooser,
-            chooser.settings,
-            pool,
-            work,
-            hints,
-        )
+        self._chooser, self._settings = chooser, chooser.settings
+        self._pool, self._work, self._hints = pool, work, hints
+        self._choosy = chooser.settings.policy == "predicted" and len(pool) > 1
         self._given = len(work.prompt) + len(work.output)
         self._total = len(work.prompt) + work.max_tokens
         self._expected = min(self._total - self._given, EXPECTED_OUTPUT)
         self._holders = [link for link in index.holders(hints) if link.ready and pool_key(link.payload) == pool.key]
         self._known: dict[Link, int] = {}
+        self._lender = max(self._holders, key=self._cached, default=None)
 
     def best(self) -> Route | None:
         if self._settings.policy != "predicted":
@@ -66,7 +63,8 @@ class TextPlacement:
         return link.fits(self._blocks(link, decodes)) and (not decodes or self._total <= capacity(link))
 
     def _among(self, links: list[Link], decodes: bool) -> list[Link]:
-        holders = [link for link in self._holders if link in links]
+        roles = {link.payload.splitwise_role for link in links[:1] + links[-1:]}  # they are sorted by role
+        holders = [link for link in self._holders if link.payload.splitwise_role in roles]
         return self._chooser.candidates(links, lambda link: self._fits(link, decodes), holders)
 
     def _candidates(self, stage: Stage, decodes: bool) -> list[Link]:
@@ -104,7 +102,7 @@ class TextPlacement:
         stop = Stop(link, stages, Booking(1, self._blocks(link, decodes), decodes, work), cached, hints=self._hints)
         if link.payload.splitwise_role is not Role.MIXED and PREFILL in stages:
             stop.gap = PACE * self._settings.gap_target
-        if PREFILL in stages and self._settings.policy == "predicted" and len(self._pool) > 1:
+        if PREFILL in stages and self._choosy:
             stop.patience = link.backlog(PREFILL) + int(SURPRISE_SECONDS * link.payload.speeds[PREFILL])
         return stop
 
@@ -112,9 +110,8 @@ class TextPlacement:
         speed, cached = self._speed(link), self._cached(link)
         wait = link.backlog(PREFILL) / speed
         alone = Route(wait + OWN_WEIGHT * (self._given - cached) / speed, [self._stop(link, stages, cached)])
-        lender = max(self._holders, key=self._cached, default=link)
+        lender = self._lender or link
         lent = self._cached(lender)
-        # Hints also name what a rank is about to compute, and that can't be lent yet.
         if lent - cached < LEAST_LOAN or not lender.fits(blocks := lender.payload.blocks_for(lent)):
             return alone
         own = (self._given - lent) / speed + self._handoff(lent - cached, link)
