@@ -1,4 +1,4 @@
-"""`baton router`, and the router process of `baton serve`."""
+"""`baton router`, and a router process that it or `baton serve` starts."""
 
 import asyncio
 import socket
@@ -6,36 +6,53 @@ import socket
 from baton.lifetime import Lifetime, first_of, run
 from baton.listening import url_of
 from baton.signals import RouterBoot
+from baton.workers import Routers
 from node.child import Channel, join_parent
 from node.listeners import bind
-from node.logs import start_logging
+from node.logs import LogSettings, start_logging
 from node.signals import Ready
 from router.server import Router
 from router.settings import RouterSettings
+from router.workers import Line
 
 
-def run_router(settings: RouterSettings, host: str, port: int) -> None:
-    async def main(lifetime: Lifetime) -> None:
-        listener, router = bind(host, port, "--port"), Router(settings)
+def run_router(settings: RouterSettings, host: str, port: int, logs: LogSettings) -> None:
+    listener = bind(host, port, "--port")
+    welcome = f"The router is at {url_of(listener)}. /ready answers 200 once ranks are up."
+
+    async def alone(lifetime: Lifetime) -> None:
+        router = Router(settings)
         async with router.serving(listener):
-            print(f"The router is at {url_of(listener)}. /ready answers 200 once ranks are up.", flush=True)
+            print(welcome, flush=True)
             await lifetime.until_terminated()
             await router.drain()
 
-    run(main)
+    async def several(lifetime: Lifetime) -> None:
+        routers = Routers(settings, logs, listener)
+        try:
+            routers.start(await_ranks=False)
+            await routers.until_ready()
+            print(welcome, flush=True)
+            await first_of(lifetime.until_terminated(), routers.keep())
+            await routers.drain()
+        finally:
+            await routers.stop()
+
+    run(alone if settings.workers == 1 else several)
 
 
 async def _run_as_child(lifetime: Lifetime) -> None:
     parent: Channel[RouterBoot] = join_parent(RouterBoot)
     if (boot := parent.receive()) is None:
         return
-    start_logging(boot.logs, "router")
+    start_logging(boot.logs, "router" if boot.line is None else f"router {boot.number}")
     dismissed = asyncio.Event()
     asyncio.get_running_loop().add_reader(parent.fileno(), dismissed.set)  # by any word, or by the parent's death
-    router = Router(boot.settings)
+    router = Router(boot.settings, None if boot.line is None else await Line.over(socket.socket(fileno=boot.line)))
 
     async def live() -> None:
-        await router.until_ready()
+        if boot.await_ranks:
+            await router.until_ready()
         parent.send(Ready(""))
         await lifetime.until_terminated()
         await router.drain()

@@ -1,4 +1,4 @@
-"""`baton serve`: an engine in this process, and a router in a child."""
+"""`baton serve`: an engine in this process, and a router in a child, or in several."""
 
 import json
 import shlex
@@ -8,12 +8,10 @@ from baton.listening import url_of
 from baton.node import fetch, running
 from baton.options.access import Access
 from baton.options.routing import RouterOptions
-from baton.signals import RouterBoot
-from node.child import Child, describe_exit
+from baton.workers import Routers
 from node.engine import Engine
 from node.listeners import bind
-from node.settings import NodeSettings, StartupError
-from node.signals import Ready, Stop
+from node.settings import NodeSettings
 
 
 def run_serve(settings: NodeSettings, metrics_port: int, routing: RouterOptions, access: Access) -> None:
@@ -23,26 +21,23 @@ def run_serve(settings: NodeSettings, metrics_port: int, routing: RouterOptions,
 
     async def main(lifetime: Lifetime) -> None:
         engine = Engine(settings, checkpoint)
-        with listener:
-            router = Child[Ready]("baton.router", Ready, [listener.fileno()])
-            router_settings = routing.settings(tuple(engine.addresses), access, rank_metrics=True)
-            router.send(RouterBoot(router_settings, access.logs, listener.fileno()))
+        routers = Routers(routing.settings(tuple(engine.addresses), access, rank_metrics=True), access.logs, listener)
+        routers.start(await_ranks=True)
 
         async def watch_router() -> None:
-            if await router.receive():
-                print(_welcome(url, engine.model_name, checkpoint.draws, bool(access.api_key)), flush=True)
-            raise StartupError(f"The router died ({describe_exit(await router.exit_code())}).")
+            await routers.until_ready()
+            print(_welcome(url, engine.model_name, checkpoint.draws, bool(access.api_key)), flush=True)
+            await routers.keep()
 
         try:
             async with running(engine, access.host, metrics_port):
                 try:
                     await first_of(lifetime.until_terminated(), watch_router())
-                    router.terminate()  # it drains while the ranks still take its queue
-                    await router.exit_code()
+                    await routers.drain()  # while the ranks still take their queues
                 finally:
-                    await router.stop(Stop())
+                    await routers.stop()
         finally:
-            router.kill()
+            routers.kill()
 
     run(main)
 
@@ -56,6 +51,6 @@ def _welcome(url: str, model: str, draws: bool, guarded: bool) -> str:
     key = ' -H "Authorization: Bearer $BATON_API_KEY"' * guarded
     request = shlex.quote(json.dumps({"model": model, **body}))
     return (
-        f"\nBaton is serving {model} at {url}. Try:\n\n"
+        f"\nBaton is serving {model} at {url}. Open that in a browser to watch it, or try:\n\n"
         f"  curl {url}/v1/{path} -H 'Content-Type: application/json'{key} \\\n    -d {request}\n"
     )

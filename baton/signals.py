@@ -10,3 +10,6 @@ class RouterBoot(Struct, frozen=True):
     settings: RouterSettings
     logs: LogSettings
     listener: int
+    await_ranks: bool  # it says that it is ready only once all its ranks are
+    number: int = 0
+    line: int | None = None  # to the parent, if there are other workers

@@ -79,11 +79,17 @@ class _Printed(io.TextIOBase):
         return len(text)
 
 
+def _without_bad_http(record: logging.LogRecord) -> bool:
+    """aiohttp's report of a malformed request quotes it, key and all. The client gets the cause in its 400."""
+    return not (record.exc_info and type(record.exc_info[1]).__module__ == "aiohttp.http_exceptions")
+
+
 def start_logging(settings: LogSettings, process: str) -> None:
     """Only Baton's own loggers follow the level: libraries print prompts and headers when theirs is low."""
     handler = logging.StreamHandler()
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("baton").setLevel(settings.level.upper())
+    logging.getLogger("aiohttp.server").addFilter(_without_bad_http)
     if settings.format == "json":
         handler.setFormatter(_Json(process))
         sys.stdout, sys.stderr = _Printed(handler), _Printed(handler)

@@ -1,6 +1,7 @@
-"""The routes for operators and nodes: health, readiness, metrics and ranks."""
+"""The routes for operators and nodes: health, readiness, metrics, ranks and the status page."""
 
 import asyncio
+import re
 from collections import Counter
 from typing import Any, Literal
 
@@ -12,15 +13,20 @@ from adapter.card import TextCard
 from adapter.registration import SIGNATURE_HEADER, Registration
 from adapter.roles import Role
 from adapter.sockets import address_of, split_address
-from metrics.exposition import CONTENT_TYPE, join, page_of, render
+from metrics.exposition import CONTENT_TYPE, add, join, page_of, render
 from metrics.payload import PayloadGauges
 from metrics.vllm import as_vllm
 from router.api.errors import ApiError
 from router.api.guard import has_key
 from router.cluster import Cluster
+from router.history import History
+from router.journal import Journal
 from router.link import Link
 from router.membership import Membership
+from router.page.shell import shell
+from router.page.status import in_flight_of, status
 from router.settings import RouterSettings
+from router.workers import Line, Share, Topic, Workers
 
 
 def _json(body: object, status: int = 200) -> web.Response:
@@ -32,15 +38,27 @@ class _RoleChange(msgspec.Struct):
 
 
 class Operations:
-    def __init__(self, cluster: Cluster, membership: Membership, settings: RouterSettings, keys: Keys | None) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        membership: Membership,
+        journal: Journal,
+        settings: RouterSettings,
+        keys: Keys | None,
+        line: Line | None,
+    ) -> None:
         self.draining = False
-        self._cluster, self._membership, self._settings, self._keys = cluster, membership, settings, keys
+        self.history = History(cluster.dispatcher)
+        self.workers = Workers(line, self._share, membership.register)
+        self._cluster, self._journal, self._settings, self._keys = cluster, journal, settings, keys
         self._dispatcher, self._fleet = cluster.dispatcher, cluster.dispatcher.fleet
         live = PayloadGauges("baton_payload", lambda: [link.payload for link in cluster.links.values() if _live(link)])
         self._dispatcher.metrics.fleet.register(live)
 
     def routes(self) -> list[web.RouteDef]:
         return [
+            web.get("/", self.page),
+            web.get("/status", self.status),
             web.get("/health", self.health),
             web.get("/ready", self.ready),
             web.get("/metrics", self.metrics),
@@ -48,6 +66,31 @@ class Operations:
             web.post("/ranks", self.register),
             web.post("/ranks/{id}/role", self.set_role),
         ]
+
+    def _share(self, topic: Topic, since: int) -> Share:
+        in_flight = {address: len(link.legs) for address, link in self._cluster.links.items() if _live(link)}
+        if topic == "ranks":
+            return Share(in_flight=in_flight)
+        metrics = self._dispatcher.metrics
+        flights = Counter(request.model.name for request in self._dispatcher.flights)
+        waiting = {name: len(self._dispatcher.waitlists.get(name, ())) for name in self._fleet.models}
+        running = {name: flights[name] - count for name, count in waiting.items()}
+        if topic == "status":
+            return Share("", in_flight, waiting, running, self._journal.records(), self.history.since(since))
+        for name in waiting:
+            self._dispatcher.relay.timing(name)  # which starts the model's series at zero
+            metrics.waiting.labels(name).set(waiting[name])
+            metrics.running.labels(name).set(running[name])
+        return Share(render(metrics.registry))
+
+    async def page(self, request: web.Request) -> web.Response:
+        return shell(admitted=has_key(request, self._settings.api_key))
+
+    async def status(self, request: web.Request) -> web.Response:
+        if not re.fullmatch(r"[0-9]{1,12}", since := request.query.get("since", "0")):
+            raise ApiError(400, "`since` is the number of a slot.", "since")
+        shares = await self.workers.gather("status", int(since))
+        return _json(status(self._fleet, shares, draining=self.draining))
 
     async def health(self, request: web.Request) -> web.Response:
         return _json({"status": "ok"})
@@ -60,10 +103,11 @@ class Operations:
         return _json({"status": "ready", "models": models})
 
     async def metrics(self, request: web.Request) -> web.Response:
-        self._read_gauges()
-        page = render(self._dispatcher.metrics.registry)
+        pages = [share.metrics for share in await self.workers.gather("metrics")]
+        page = pages[0] if len(pages) == 1 else await asyncio.to_thread(add, pages)
         if self._settings.vllm_metrics:
             page += page_of(as_vllm(page, self._cache_usage()))
+        self._read_gauges()
         page += render(self._dispatcher.metrics.fleet)
         if self._settings.rank_metrics:
             page = await asyncio.to_thread(join, [page, *await self._cluster.rank_metrics()])
@@ -80,11 +124,7 @@ class Operations:
 
     def _read_gauges(self) -> None:
         metrics = self._dispatcher.metrics
-        flights = Counter(request.model.name for request in self._dispatcher.flights)
         for name in self._fleet.models:
-            waiting = len(self._dispatcher.waitlists.get(name, ()))
-            metrics.waiting.labels(name).set(waiting)
-            metrics.running.labels(name).set(flights[name] - waiting)
             metrics.routable.labels(name).set(self._fleet.routable(name))
         metrics.ranks.clear()
         for link in self._cluster.links.values():
@@ -92,9 +132,11 @@ class Operations:
                 metrics.ranks.labels(link.payload.model, link.payload.splitwise_role, link.state).inc()
 
     async def ranks(self, request: web.Request) -> web.Response:
-        return _json({"ranks": [self._describe(link) for link in self._cluster.links.values()]})
+        in_flight = in_flight_of(await self.workers.gather("ranks"))
+        links = self._cluster.links.values()
+        return _json({"ranks": [self._describe(link, in_flight[link.address]) for link in links]})
 
-    def _describe(self, link: Link) -> dict[str, Any]:
+    def _describe(self, link: Link, in_flight: int) -> dict[str, Any]:
         payload = link.payload if link.known else None
         return {
             "id": payload and payload.rank_id,
@@ -104,7 +146,7 @@ class Operations:
             "address": link.address,
             "host": payload and payload.host,
             "pid": payload and payload.pid,
-            "in_flight": len(link.legs),
+            "in_flight": in_flight,
             "payload": payload,
             "payload_age": payload and round(self._cluster.clock() - link.updated, 3),
             "note": link.problem or self._fleet.notes.get(link),
@@ -124,7 +166,7 @@ class Operations:
         try:
             registration = msgspec.json.decode(body, type=Registration)
             addresses = [address_of(registration.host or sender, port) for port in registration.ports]
-            self._membership.register([address_of(*split_address(address)) for address in addresses])
+            self.workers.register([address_of(*split_address(address)) for address in addresses])
         except (ValueError, msgspec.DecodeError, RecursionError) as error:
             raise ApiError(400, f"Bad registration: {error}") from None
         return _json({"registered": addresses})

@@ -34,5 +34,6 @@ class RouterSettings(Struct, frozen=True, kw_only=True):
     insecure: bool = False  # let other hosts register ranks without a secret
     grace_period: float = 30.0
     rank_metrics: bool = False  # serve the ranks' own metrics too
+    workers: int = 1  # processes on the one port
     vllm_metrics: bool = False
     otlp_endpoint: str | None = None  # the whole URL that spans are posted to

@@ -7,6 +7,7 @@ from adapter.roles import Stage
 from adapter.work import TextWork
 from metrics.router import RouterMetrics
 from router.flight import Flight, Leg
+from router.link import Loss
 from router.request import Outcome
 from router.timeline import QUEUE, RECOVERY
 
@@ -21,6 +22,8 @@ class Timing:
         self._tokens = metrics.output_tokens.labels(model)
         for outcome in Outcome:
             metrics.requests.labels(model, outcome)  # so that a rate over the first of each is right
+        for cause in {*Reason, *Loss} - {Reason.INVALID}:
+            metrics.retries.labels(model, cause)
 
     def enter(self, flight: Flight, stage: Stage | None, now: float) -> None:
         flight.timeline.turn(stage.value if stage else QUEUE, now, flight.request.route.get(stage) if stage else None)

@@ -17,6 +17,7 @@ class RouterOptions:
     """Routing"""
 
     port: int = flag(8000, "The HTTP port. 0 is any.", min=0, max=65535)
+    workers: int = flag(1, "Router processes that share the port.", min=1, max=64)
     split: Split = flag(_DISPATCH.split, "always puts each stage on a rank of its role.", case_sensitive=False)
     policy: Policy = flag(_DISPATCH.policy, "How to choose among ranks.", case_sensitive=False)
     first_token_target: float = flag(_DISPATCH.first_token_target, "Seconds; --split auto keeps to it.", min=0.001)
@@ -47,6 +48,7 @@ class RouterOptions:
             insecure=access.insecure,
             grace_period=access.grace_period,
             rank_metrics=rank_metrics,
+            workers=self.workers,
             vllm_metrics=self.vllm_metrics,
             otlp_endpoint=self.otlp_endpoint,
         )

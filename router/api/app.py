@@ -1,7 +1,6 @@
 """The OpenAI-compatible routes, and what every reply has in common."""
 
-import re
-import secrets
+import logging
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
@@ -10,10 +9,11 @@ from router.api import chat, completions, embeddings, images, limits, models, to
 from router.api.backend import BACKEND, Backend
 from router.api.errors import ApiError, failure, unexpected
 from router.api.guard import has_key, needs_key
+from router.api.origin import origin_of
 from router.gateway import Gateway
 from router.request import Refusal
 
-_SANE_ID = re.compile(r"[!-~]{1,128}")
+log = logging.getLogger("baton.router")
 
 
 def make_app(gateway: Gateway, *, api_key: str | None, keep_alive: float = 10.0) -> web.Application:
@@ -50,9 +50,9 @@ def _guard(api_key: str | None) -> Middleware:
                 raise ApiError(401, "Send this server's key as `Authorization: Bearer KEY`.", code="invalid_api_key")
             return await handler(request)
         except ApiError as error:
-            return error.response()
+            return _turn_away(request, error)
         except Refusal as refusal:
-            return failure(refusal.outcome, str(refusal)).response()
+            return _turn_away(request, failure(refusal.outcome, str(refusal)))
         except web.HTTPError as error:
             return _reshape(request, error)
         except web.HTTPException:
@@ -60,9 +60,18 @@ def _guard(api_key: str | None) -> Middleware:
         except (web.RequestPayloadError, ConnectionError):
             return ApiError(400, "The body is cut short, or not in its stated Content-Encoding.").response()
         except Exception as error:
-            return unexpected(error).response()
+            return unexpected(error, request).response()
 
     return guard
+
+
+def _turn_away(request: web.Request, error: ApiError) -> web.Response:
+    if request.method == "POST" and request.path.startswith("/v1/"):
+        level = logging.WARNING if error.status == 429 or error.status >= 500 else logging.INFO
+        # Not its message, which may quote the client.
+        extra = {"request_id": origin_of(request).id, "fields": {"status": error.status, "code": error.code}}
+        log.log(level, "answered %d%s", error.status, f" ({error.code})" if error.code else "", extra=extra)
+    return error.response()
 
 
 def _reshape(request: web.Request, error: web.HTTPError) -> web.Response:
@@ -77,8 +86,7 @@ def _reshape(request: web.Request, error: web.HTTPError) -> web.Response:
 
 
 async def _stamp(request: web.Request, response: web.StreamResponse) -> None:
-    given = request.headers.get("x-request-id", "")
-    response.headers.setdefault("x-request-id", given if _SANE_ID.fullmatch(given) else secrets.token_hex(12))
+    response.headers.setdefault("x-request-id", origin_of(request).id)
 
 
 async def _close(app: web.Application) -> None:

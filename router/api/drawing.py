@@ -21,6 +21,7 @@ from router.api.body import json_reply
 from router.api.errors import failure
 from router.api.exchange import route_header, submitted
 from router.api.image_body import ImageBody
+from router.api.origin import origin_of
 from router.api.sse import EventStream
 from router.request import End, Model, Outcome, Refusal, Request
 
@@ -100,7 +101,8 @@ class Drawing:
 
     def _request(self, work: ImageWork, image: int, preview: int | None, put: Callable[[News], None]) -> Request:
         id = f"{self._id}-{image}" if preview is None else f"{self._id}-{image}-preview-{preview}"
-        return Request(id, self._model, work, lambda result: put(News(image, preview, result)), self._body.priority)
+        priority, origin = self._body.priority, origin_of(self._http)
+        return Request(id, self._model, work, lambda result: put(News(image, preview, result)), priority, origin)
 
     def _decode_preview(self, image: int, preview: Preview, put: Callable[[News], None]) -> None:
         work = self._works[image]

@@ -19,6 +19,7 @@ from router.api.backend import BACKEND
 from router.api.body import Body, json_reply, read_body
 from router.api.errors import failure, invalid
 from router.api.exchange import route_header, submitted
+from router.api.origin import origin_of
 from router.api.text_body import Priority, Salt
 from router.api.text_model import Prompts, TextModel, split_prompts
 from router.request import End, Outcome, Request
@@ -52,7 +53,10 @@ async def embed(http: web.Request) -> web.Response:
             ends.put_nowait(result)
 
     id = f"embd-{secrets.token_hex(12)}"
-    requests = [Request(f"{id}-{i}", model, work, partial(deliver, i), body.priority) for i, work in enumerate(works)]
+    requests = [
+        Request(f"{id}-{i}", model, work, partial(deliver, i), body.priority, origin_of(http))
+        for i, work in enumerate(works)
+    ]
     with submitted(backend.gateway, requests):
         for _ in requests:
             end = await ends.get()

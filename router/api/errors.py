@@ -5,6 +5,7 @@ import logging
 import orjson
 from aiohttp import web
 
+from router.api.origin import origin_of
 from router.request import Outcome
 
 log = logging.getLogger(__name__)
@@ -47,6 +48,6 @@ def failure(outcome: Outcome, message: str) -> ApiError:
     return ApiError(_STATUSES.get(outcome, 500), message or f"The request ended as {outcome}.", code=outcome.value)
 
 
-def unexpected(error: Exception) -> ApiError:
-    log.error("A request failed in the router", exc_info=error)
+def unexpected(error: Exception, http: web.Request) -> ApiError:
+    log.error("A request failed in the router", exc_info=error, extra={"request_id": origin_of(http).id})
     return ApiError(500, "The router failed on this request. Its log has the cause.")

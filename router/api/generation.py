@@ -15,6 +15,7 @@ from router.api.choice import Choice
 from router.api.detokenizer import Detokenizer
 from router.api.errors import failure
 from router.api.exchange import route_header, submitted
+from router.api.origin import origin_of
 from router.api.sse import EventStream
 from router.api.stops import StopScanner
 from router.api.text_body import TextBody
@@ -70,7 +71,9 @@ class Generation:
         self._running = len(strands)
         for place, strand in enumerate(strands):
             deliver = partial(self._deliver, strand)
-            strand.request = Request(f"{envelope.id}-{place}", model, strand.work, deliver, body.priority)
+            strand.request = Request(
+                f"{envelope.id}-{place}", model, strand.work, deliver, body.priority, origin_of(http)
+            )
         self._requests = [strand.request for strand in strands]
         self._stream = EventStream[Item](http, self._requests, self._backend.keep_alive) if body.stream else None
         self._over: asyncio.Queue[Exception | None] = asyncio.Queue()  # tells a whole reply how it went

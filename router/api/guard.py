@@ -5,11 +5,12 @@ import hmac
 from aiohttp import web
 
 _OPEN_PATHS = frozenset({"/health", "/ready", "/metrics"})
+# Nodes may register with the cluster secret instead, and the status page's 401 is a page that asks for the key.
+_SELF_GUARDED = frozenset({("POST", "/ranks"), ("GET", "/")})
 
 
 def needs_key(request: web.Request) -> bool:
-    # Nodes register with the cluster secret instead, which that route checks itself.
-    return request.path not in _OPEN_PATHS and (request.method, request.path) != ("POST", "/ranks")
+    return request.path not in _OPEN_PATHS and (request.method, request.path) not in _SELF_GUARDED
 
 
 def has_key(request: web.Request, api_key: str | None) -> bool:

@@ -90,7 +90,7 @@ class EventStream(Generic[T]):
         except Exception as error:
             if not self._response.prepared:
                 raise
-            reported = error if isinstance(error, ApiError) else unexpected(error)
+            reported = error if isinstance(error, ApiError) else unexpected(error, self._http)
             if (transport := self._http.transport) and not transport.is_closing():
                 await self._response.write(b"data: %b\n\n" % reported.body())
         return self._response

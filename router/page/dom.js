@@ -1,0 +1,56 @@
+// Elements are only ever built from text nodes and attributes, so nothing that a user wrote can become markup.
+
+const $ = (id) => document.getElementById(id);
+
+/** h("p.quiet", {title}, "text", child). Children may be nested lists, and false or null is left out. */
+function h(name, ...children) {
+  const [tag, ...classes] = name.split(".");
+  const drawn = tag === "svg" || tag === "path";
+  const element = drawn ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
+  element.classList.add(...classes.filter(Boolean));
+  for (const [key, value] of children[0]?.constructor === Object ? Object.entries(children.shift()) : []) {
+    put(element, key, value);
+  }
+  element.append(...present(children));
+  return element;
+}
+
+const present = (children) => children.flat(Infinity).filter((child) => child || child === 0);
+
+function put(element, key, value) {
+  if (key === "style") element.style.cssText = value; // the policy forbids the attribute, but not this
+  else element.setAttribute(key, value);
+}
+
+/** Makes the parent's children look like these, in place, so that focus, tooltips and selections outlast a poll. */
+function show(parent, ...children) {
+  const wanted = present(children).map((child) => (child instanceof Node ? child : new Text(child)));
+  const held = [...parent.childNodes];
+  wanted.forEach((node, index) => {
+    const old = held[index];
+    if (!old) parent.append(node);
+    else if (old.nodeName !== node.nodeName || old instanceof Text) old.isEqualNode(node) || old.replaceWith(node);
+    else if (!old.isEqualNode(node)) {
+      for (const { name } of [...old.attributes]) if (!node.hasAttribute(name)) old.removeAttribute(name);
+      for (const { name, value } of node.attributes) if (old.getAttribute(name) !== value) put(old, name, value);
+      show(old, [...node.childNodes]);
+    }
+  });
+  held.slice(wanted.length).forEach((node) => node.remove());
+}
+
+const sum = (values) => values.reduce((total, value) => total + value, 0);
+const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+const amount = (value) => (value === null ? "–" : compact.format(value < 10 ? +value.toFixed(2) : value));
+
+function duration(seconds) {
+  if (seconds === null) return "–";
+  if (seconds < 0.9995) return `${(seconds * 1000).toFixed(seconds < 0.01 ? 1 : 0)} ms`;
+  return `${seconds.toFixed(seconds < 10 ? 2 : seconds < 100 ? 1 : 0)} s`;
+}
+
+function bytes(size) {
+  const power = Math.max(0, Math.min(4, Math.floor(Math.log10(size) / 3)));
+  return `${+(size / 1000 ** power).toPrecision(3)} ${["B", "kB", "MB", "GB", "TB"][power]}`;
+}
