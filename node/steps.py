@@ -51,7 +51,8 @@ def run_steps(hub: Hub, runner: Runner) -> NoReturn:
 
 def _run_ahead(hub: Hub, runner: QueuingRunner) -> NoReturn:
     """Plans and launches a step while the one before it runs. The scheduler gets outcomes in the order it planned."""
-    running, outcome, free_since = None, None, 0.0
+    running: _Launched | None = None
+    outcome, free_since = None, 0.0
 
     def collect(launched: _Launched) -> _Outcome:
         nonlocal free_since

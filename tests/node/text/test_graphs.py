@@ -47,14 +47,14 @@ def gpu_runner(folder, memory=2**32, **settings):
     return TextRunner(folder, ModelSettings(**settings), Seat(role=Role.MIXED, device="cuda:0", memory=memory), None)
 
 
-def graphed(folder, device):
+def graphed(folder, device, largest=1):
     if device != "cpu":
-        runner = gpu_runner(folder, kv_blocks=8, max_batch=4)
+        runner = gpu_runner(folder, kv_blocks=8, max_batch=largest)
     else:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(decoder, "choose_kernels", lambda _, device, dtype: triton_kernels(device, dtype, 1))
             runner = make_runner(folder, kv_blocks=8, max_batch_tokens=24)
-        runner.record_graphs(4, record_on_tape)
+        runner.record_graphs(largest, record_on_tape)
     assert runner.summary == "float32, triton kernels, CUDA graphs"
     runner.cache.pages.fill_(255)  # NaN
     return runner
@@ -94,7 +94,7 @@ def test_padding_adds_at_most_half_to_a_batch_of_eight_or_more():
 
 @everywhere
 def test_steps_launched_ahead_on_padded_graphs_give_the_plain_tokens(folder, plain, device):
-    runner, stop = graphed(folder, device), ids(serve(plain, WORKS[0]))[0][3]
+    runner, stop = graphed(folder, device, 4), ids(serve(plain, WORKS[0]))[0][3]
     works = [structs.replace(WORKS[0], stop_tokens=[stop]), *WORKS[1:], TextWork([5, 6, 7], 3)]
     trace = watch(runner)
     assert ids(serve(runner, *works, slots=3)) == ids(serve(plain, *works))
@@ -103,7 +103,7 @@ def test_steps_launched_ahead_on_padded_graphs_give_the_plain_tokens(folder, pla
 
 @everywhere
 def test_neither_recording_nor_padding_writes_to_the_cache(folder, device):
-    runner = graphed(folder, device)
+    runner = graphed(folder, device, 4)
 
     def feed(tokens, start, *blocks):
         rows = [Row(str(block), TextWork(tokens, 1), tokens, start, [block] * 2, True) for block in blocks]
@@ -159,7 +159,7 @@ def test_a_row_that_meets_nan_fails_alone_though_its_next_step_is_launched(tmp_p
     weights["model.embed_tokens.weight"][77] = math.nan
     save_file(weights, path)
     good = TextWork([4], 3)
-    failed, spared = serve(graphed(tmp_path, device), TextWork([77], 4, sampling=Sampling(1.0, top_p=0.5)), good)
+    failed, spared = serve(graphed(tmp_path, device, 2), TextWork([77], 4, sampling=Sampling(1.0, top_p=0.5)), good)
     assert (failed.ids, "NaN" in failed.returned.message) == ([], True)
     assert [spared.ids] == ids(serve(make_runner(tmp_path), good))
 
@@ -201,6 +201,6 @@ def test_launching_a_decode_step_never_waits_for_the_gpu(folder):
 @pytest.mark.gpu
 def test_a_profiled_rank_fills_its_memory_and_stays_within_it(tmp_path):
     make_checkpoint(tmp_path, vocab_size=32_000, max_position_embeddings=2**17)
-    runner = gpu_runner(tmp_path, 2**32)
+    runner = gpu_runner(tmp_path, 8 * 2**30)
     ids(serve(runner, *[TextWork([5] * 100, 4, sampling=Sampling(1.0, top_p=0.9, logprobs=1))] * 64))
-    assert 2**31 < runner.cache.pages.nbytes < torch.cuda.max_memory_reserved() < 2**32
+    assert 5 * 2**30 < runner.cache.pages.nbytes < torch.cuda.max_memory_reserved() < 8 * 2**30

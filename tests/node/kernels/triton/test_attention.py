@@ -41,7 +41,7 @@ def compare(device, dtype, shape, heads, window=None, rotary=None):
 @pytest.mark.parametrize(("device", "dtype"), VARIANTS)
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "block_size", "window"),
-    [(6, 2, 32, 16, None), (1, 1, 10, 48, 70), (7, 1, 48, 32, 1), (4, 1, 128, 16, 20)],
+    [(4, 2, 32, 16, None), (1, 1, 10, 48, 70), (7, 1, 48, 32, 1), (4, 1, 128, 16, 20)],
 )
 def test_attention_and_pages_equal_the_twins(device, dtype, heads, kv_heads, head_dim, block_size, window):
     assert torch.equal(*compare(device, dtype, CacheShape(2, kv_heads, head_dim, block_size, dtype), heads, window))
@@ -49,7 +49,7 @@ def test_attention_and_pages_equal_the_twins(device, dtype, heads, kv_heads, hea
 
 @pytest.mark.interpreted
 def test_the_paired_layout_of_bfloat16_is_read_and_written_as_the_twins_do():
-    assert torch.equal(*compare(torch.device("cpu"), torch.float32, CacheShape(2, 1, 40, 32, torch.bfloat16), 2))
+    assert torch.equal(*compare(torch.device("cpu"), torch.float32, CacheShape(2, 1, 40, 32, torch.bfloat16), 1, 40))
 
 
 @pytest.mark.parametrize(("device", "dtype"), VARIANTS)
@@ -57,7 +57,7 @@ def test_the_paired_layout_of_bfloat16_is_read_and_written_as_the_twins_do():
 def test_head_norms_and_rotation_equal_their_twins(device, dtype, normed):
     norms = [Norm(torch.rand(12, device=device), eps) for eps in (0.1, 0.2)] if normed else []
     rotary = Rotary(torch.rand(141, 12, device=device), *norms)
-    compare(device, dtype, CacheShape(2, 1, 12, 16, dtype), 3, rotary=rotary)
+    compare(device, dtype, CacheShape(2, 1, 12, 16, dtype), 2, 9, rotary)
 
 
 @pytest.mark.parametrize(("device", "dtype"), [VARIANTS[1], VARIANTS[-1]])
