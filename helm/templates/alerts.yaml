@@ -4,7 +4,8 @@
 {{- $flags := .Values.router.flags }}
 {{- $models := dict }}
 {{- range include "baton.pools" . | fromJsonArray }}
-{{- $_ := set $models .model (or (get $models .model) .rdmaDevices) }}
+{{- /* An image's small handoffs always use TCP. */}}
+{{- $_ := set $models .model (or (get $models .model) (and .rdmaDevices (or .ranks.prefill .ranks.decode))) }}
 {{- end }}
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule

@@ -1,4 +1,4 @@
-"""An installed chart with a text and an image model, as its clients see it."""
+"""An installed chart with text and image models, as its clients see it."""
 
 import json
 import random
@@ -11,15 +11,17 @@ from tests.helm.chart import NAMESPACE
 from tests.helm.control_plane import fetch
 from tests.processes import PATIENCE, until
 
-NODES, RANKS = 4, 6
+NODES, RANKS = 5, 8
 PROMPTS = [f"{word} passes the baton to the next runner. " * 3 for word in ("Ada", "Bo", "Cy")]
 
 
 def values(weights):
-    chat = {"flags": {"kv-blocks": 256}, "pools": {"prefill": {}, "decode": {"replicas": 2}}}
-    draw = {"pools": {"all": {"ranks": {"encode": 1, "denoise": 1, "vae": 1}}}}
+    chat = {"source": f"/mnt/{weights}", "pools": {"prefill": {}, "decode": {"replicas": 2}}}
+    pair = {"source": "/mnt/old", "pools": {"all": {"ranks": {"prefill": 1, "decode": 1}}}}  # for shared memory
+    draw = {"source": "/mnt/pipeline", "pools": {"all": {"ranks": {"encode": 1, "denoise": 1, "vae": 1}}}}
+    small = {"flags": {"kv-blocks": 256}}
     return {
-        "models": {"chat": {"source": f"/mnt/{weights}", **chat}, "draw": {"source": "/mnt/pipeline", **draw}},
+        "models": {"chat": chat | small, "pair": pair | small, "draw": draw},
         "nodes": {
             "maxSurge": 0,
             "flags": {"dtype": "float32"},
@@ -45,9 +47,9 @@ class Release:
     def ranks(self):
         return [rank for rank in json.loads(self.call("/ranks").text)["ranks"] if rank["state"] == "ready"]
 
-    def complete(self, prompt):
+    def complete(self, prompt, model="chat"):
         """The text, and the ids of the prefill and the decode rank."""
-        body = {"model": "chat", "prompt": prompt, "max_tokens": 48, "temperature": 0, "ignore_eos": True}
+        body = {"model": model, "prompt": prompt, "max_tokens": 48, "temperature": 0, "ignore_eos": True}
         reply = self.call("/v1/completions", body)
         route = tuple(stop.partition("=")[2] for stop in reply.headers["x-baton-route"].split(","))
         return json.loads(reply.text)["choices"][0]["text"], route

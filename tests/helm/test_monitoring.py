@@ -66,13 +66,16 @@ def query(release, objects, tmp_path_factory):
     flags = f"--config.file=prometheus.yml --storage.tsdb.path=data --web.listen-address={URL.removeprefix('http://')}"
     with daemon(host, folder, "prometheus", *flags.split()):
         route("add")
-        with repeating(release.draw, *(partial(release.complete, prompt) for prompt in PROMPTS)):
+        with repeating(
+            release.draw, *(partial(release.complete, PROMPTS[0], name) for name in ("chat", "chat", "pair"))
+        ):
             try:
                 failed = 'baton_retries_total{cause="handoff"} > 0 and count_over_time(baton_retries_total[1m]) > 1'
                 until(lambda: seen(failed), "a handoff has failed", 60)
             finally:
                 route("delete")
-            until(lambda: seen('rate(baton_handoff_bytes_total{model="draw"}[1m]) > 0'), "images have been drawn", 60)
+            flowing = "count(sum by (model) (rate(baton_handoff_bytes_total[1m])) > 0) == 3"
+            until(lambda: seen(flowing), "every model has had handoffs", 60)
         yield query
 
 
@@ -87,7 +90,7 @@ def test_every_dashboard_query_returns_data_with_the_labels_of_its_legend(object
     (text,) = objects.one("ConfigMap")["data"].values()
     dashboard = json.loads(text)
     selector, label = re.fullmatch(r"label_values\((.*), (\w+)\)", dashboard["templating"]["list"][1]["query"]).groups()
-    assert {each["metric"][label] for each in query(selector)} == {"chat", "draw"}
+    assert {each["metric"][label] for each in query(selector)} == {"chat", "draw", "pair"}
     targets = [target for panel in dashboard["panels"] for target in panel.get("targets", ())]
     assert len(targets) > 20
     for target in targets:
@@ -107,6 +110,6 @@ def test_every_alert_has_data_to_hold_against_its_threshold(objects, query):
 
 def test_every_autoscaling_query_returns_one_number(objects, query):
     triggers = [trigger for each in objects.all("ScaledObject") for trigger in each["spec"]["triggers"]]
-    assert sorted(trigger["name"] for trigger in triggers) == ["decode", "denoise", "prefill"]
+    assert {trigger["name"] for trigger in triggers} == {"decode", "denoise", "prefill"}
     for trigger in triggers:
         assert len(query(trigger["metadata"]["query"])) == 1, trigger

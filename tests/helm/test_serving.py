@@ -43,11 +43,12 @@ def test_new_weights_roll_out_under_load_with_no_spare_and_no_failed_or_mixed_re
     old, old_texts = settled()
     old_pods = kubelet.running("router") + [pod for pod in kubelet.running("node") if "chat" in pod.name]
     with repeating(look, *(partial(ask, prompt) for prompt in PROMPTS)) as loops:
-        # Pools roll at the same time, unless one is held back.
-        plane.kubectl("rollout", "pause", "deployment/baton-chat-decode")
+        # As the manual says: pools roll at the same time, unless they are held back.
+        held = "deployment/baton-chat-decode", "deployment/baton-router"
+        plane.kubectl("rollout", "pause", *held)
         plane.install(values("new"))
         release.until_rolled_out("baton-chat-prefill")
-        plane.kubectl("rollout", "resume", "deployment/baton-chat-decode")
+        plane.kubectl("rollout", "resume", *held)
         release.until_whole()
         enough = len(replies) + 10
         until(lambda: len(replies) > enough or any(loop.done() for loop in loops), "the new pods have had some load")
