@@ -111,6 +111,7 @@ class Dispatcher:
         self._set_time(now)
         self.watch.tick(now)
         self._refresh()
+        self.fleet.prune(now - self.settings.recovery_timeout)
         self._due = True
         for waitlist in self.waitlists.values():
             for flight in waitlist:

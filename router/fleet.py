@@ -116,6 +116,17 @@ class Fleet:
                         log.warning("rank %s is %s", link.payload.rank_id, notes[link])
         self.notes = notes
 
+    def prune(self, since: float) -> None:
+        """Forgets each model that has had no route since then, and whose ranks have all been removed."""
+        for name, pools in list(self.pools.items()):
+            if pools or self.route_lost.get(name, since) > since:
+                continue
+            known = [link.payload for link in self.links.values() if link.known]
+            if all(payload.model != name for payload in known):
+                del self.pools[name], self.models[name], self._roles_seen[name]
+                self.route_lost.pop(name, None)
+                self.cards = {key: self.cards[key] for key in {each.card_id for each in known} & self.cards.keys()}
+
     def routable(self, model: str) -> bool:
         return any(pool.whole for pool in self.pools.get(model, ()))
 

@@ -233,3 +233,18 @@ def test_a_lost_poll_costs_nothing(cluster):
     yield lost.caught
     yield cluster.tokens(client, 199)
     assert client.flight.attempts == 1
+
+
+@scripted
+def test_a_model_whose_ranks_have_left_for_good_is_no_longer_listed(cluster):
+    (rank,) = yield from cluster.start("mixed", recovery_timeout=5)
+    rank.kill()
+    cluster.router.handle(lambda: cluster.router.dispatcher.watch.remove(rank.address))
+    yield cluster.sleep(4)
+    assert "text" in cluster.router.dispatcher.fleet.models
+    yield cluster.sleep(2)
+    assert not cluster.router.dispatcher.fleet.models
+    cluster.restart(rank)
+    yield cluster.settled()
+    yield cluster.done(cluster.submit(LONG))
+    assert cluster.clients[0].right
