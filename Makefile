@@ -27,6 +27,7 @@ lint: .venv/test-tools
 
 .venv/test-tools: .venv/installed
 	$(PIP) --group test
+	if [ $$(uname) = Linux ]; then $(PIP) --no-deps nixl nixl-cu12; fi  # its dependencies are gigabytes of CUDA
 	touch $@
 
 # With the Python that is at hand, since a GPU machine has its own build of torch and often no network.

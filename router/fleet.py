@@ -54,6 +54,9 @@ class Fleet:
         self.route_lost: dict[str, float] = {}  # for a model with no whole route, when it last had one
         self.notes: dict[Link, str] = {}  # why a rank pairs with none of another pool
         self._stand_in = stand_in  # a text rank may take the stage of a role that has no rank left
+        # A role that was never seen is normally not waited for. But an orchestrator may start a router at any moment,
+        # also while a role's only node is being replaced.
+        self.orchestrated = False
         self._roles_seen: dict[str, set[Role]] = {}
         self._stale = False
 
@@ -73,6 +76,8 @@ class Fleet:
                 by_key = pools.setdefault(payload.model, {})
                 pool = by_key[key] = by_key.get(key) or Pool(key, card)
                 pool.by_role[payload.splitwise_role].append(link)
+                if self.orchestrated and payload.model not in self._roles_seen:
+                    self._roles_seen[payload.model], self.route_lost[payload.model] = set(Role), now
                 self._roles_seen.setdefault(payload.model, set()).add(payload.splitwise_role)
         self.pools = {name: list(by_key.values()) for name, by_key in pools.items()}
         for name, of_model in self.pools.items():

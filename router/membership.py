@@ -17,6 +17,7 @@ MAX_RANKS = 10_000
 class Membership:
     def __init__(self, cluster: Cluster, fixed: Iterable[str], names: Iterable[str]) -> None:
         self._names = list(names)
+        cluster.dispatcher.fleet.orchestrated = bool(self._names)
         self._cluster = cluster
         self._fixed = dict.fromkeys(fixed)
         self._seen: dict[str, float] = {}

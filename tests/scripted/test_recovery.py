@@ -248,3 +248,12 @@ def test_a_model_whose_ranks_have_left_for_good_is_no_longer_listed(cluster):
     yield cluster.settled()
     yield cluster.done(cluster.submit(LONG))
     assert cluster.clients[0].right
+
+
+@scripted
+def test_an_orchestrated_router_serves_although_it_starts_while_a_role_is_away(cluster):
+    cluster.add_router(split="auto").dispatcher.fleet.orchestrated = True
+    cluster.add_rank("decode")
+    yield cluster.settled()
+    yield cluster.done(client := cluster.submit(LONG * 2))
+    assert client.right
