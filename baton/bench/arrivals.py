@@ -67,15 +67,12 @@ async def open_loop(
 def poisson(rate: float, count: int, pattern: int, rng: Random) -> list[tuple[float, Call]]:
     """One prompt in four is long. `pattern` fixes which, and the times at rate 1; `rng` gives only the words.
 
-    Given their number, Poisson arrivals are uniform over their span. Drawn so, even a short run has just that rate.
+    Between the first and the last, Poisson arrivals are uniform. Drawn so, even a short run has just that rate.
     """
     shape = Random(pattern)
-    times = sorted(shape.uniform(0, count) for _ in range(count))
+    times = sorted([0, count - 1, *(shape.uniform(0, count - 1) for _ in range(count - 2))][:count])
     lengths = shape.sample([1024 if index % 4 == 3 else 64 for index in range(count)], count)
-    return [
-        ((time - times[0]) / rate, TextCall(prompt(length, rng), 64))
-        for time, length in zip(times, lengths, strict=True)
-    ]
+    return [(time / rate, TextCall(prompt(length, rng), 64)) for time, length in zip(times, lengths, strict=True)]
 
 
 async def settle(client: Client, pause: float) -> None:
