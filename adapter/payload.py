@@ -22,6 +22,12 @@ class Segment(Struct, frozen=True):
     fd: int
 
 
+class Process(Struct, frozen=True):
+    host: str
+    pid: int
+    device: str
+
+
 class Payload(Struct, frozen=True, kw_only=True):
     # FastDeploy's ten fields.
     splitwise_role: Role
@@ -50,6 +56,7 @@ class Payload(Struct, frozen=True, kw_only=True):
     handoff_port: int = 0
     handoff_encrypted: bool = False
     segment: Segment | None = None
+    workers: list[Process] = []  # of a sharded rank, lead first
     sibling_ports: list[int] = []  # the control ports of its node's other ranks
 
     # How it fares.

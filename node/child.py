@@ -78,6 +78,9 @@ class Child(Generic[T]):
         await self._gone.wait()
         return await asyncio.to_thread(self._process.wait)
 
+    async def fate(self) -> str:
+        return describe_exit(await self.exit_code())
+
     async def stop(self, request: object | None) -> None:
         """Asks if there is a `request` to send, then terminates, then kills."""
         steps = [self.terminate] if request is None else [lambda: self.send(request), self.terminate]

@@ -2,17 +2,22 @@
 
 import asyncio
 import secrets
+import socket
 from collections.abc import Callable
 from contextlib import suppress
+from importlib.util import find_spec
+from itertools import islice
 
 from adapter.auth import Keys
 from adapter.sockets import address_of, reachable
 from metrics.node import NodeMetrics
 from node.checkpoint import Checkpoint
-from node.listeners import bind_each
+from node.launchers.launcher import Launcher
+from node.launchers.local import LocalLauncher
+from node.listeners import bind, bind_each
 from node.machine import survey
-from node.seats import plan_seats
-from node.settings import NodeSettings, StartupError
+from node.seats import plan_ray_seats, plan_seats
+from node.settings import NodeSettings, Seat, StartupError
 from node.signals import Boot
 from node.supervisor import Supervisor
 
@@ -30,11 +35,19 @@ class Engine:
         self._changed = asyncio.Event()
         self._keepers: list[asyncio.Task[None]] = []
 
-        seats = plan_seats(settings, checkpoint, survey(gpus=settings.devices != ("cpu",)))
+        for flag, extra in (("--launcher", settings.launcher), ("--transport", settings.rank.transport)):
+            if extra in ("ray", "nixl") and not find_spec(extra):
+                raise StartupError(f"{flag} {extra} needs an extra. In Baton's folder, run: pip install '.[{extra}]'")
+        if settings.launcher == "ray":
+            from node.launchers.ray import connect
+
+            seats = plan_ray_seats(settings, checkpoint, gpus=connect(settings.ray_address))
+        else:
+            seats = plan_seats(settings, checkpoint, survey(gpus=settings.devices != ("cpu",)))
         control = bind_each(settings.host, settings.control_ports, len(seats), "--control-ports")
-        handoff = bind_each(settings.host, settings.handoff_ports, len(seats), "--handoff-ports")
-        self._listeners = control + handoff
+        self._listeners = list(control)
         self.control_ports: list[int] = [listener.getsockname()[1] for listener in control]
+        handoff_ports = iter(_handoff_ports(settings, seats))
         node_id = secrets.token_hex(3)
         self.ranks = [
             Supervisor(
@@ -44,16 +57,24 @@ class Engine:
                     folder=str(checkpoint.folder),
                     seat=seat,
                     settings=settings.rank,
-                    control_fd=control[index].fileno(),
-                    handoff_fd=handoff[index].fileno(),
-                    handoff_port=handoff[index].getsockname()[1],
+                    host=settings.host,
                     sibling_ports=self.control_ports[:index] + self.control_ports[index + 1 :],
                 ),
+                self._launcher(control[index], list(islice(handoff_ports, 1 + len(seat.followers)))),
                 self.metrics,
                 self._notify,
             )
             for index, seat in enumerate(seats)
         ]
+
+    def _launcher(self, control: socket.socket, handoff_ports: list[int]) -> Launcher:
+        if self.settings.launcher == "ray":
+            from node.launchers.ray import RayLauncher
+
+            return RayLauncher(self.settings, control, handoff_ports)
+        handoffs = [bind(self.settings.host, port, "--handoff-ports") for port in handoff_ports]
+        self._listeners += handoffs
+        return LocalLauncher(control, handoffs)
 
     @property
     def addresses(self) -> list[str]:
@@ -96,3 +117,11 @@ class Engine:
         await asyncio.gather(*(rank.stop() for rank in self.ranks))
         for listener in self._listeners:
             listener.close()
+
+
+def _handoff_ports(settings: NodeSettings, seats: list[Seat]) -> tuple[int, ...]:
+    ports, workers = settings.handoff_ports, sum(1 + len(seat.followers) for seat in seats)
+    if ports and len(ports) < workers:
+        whose = "ranks" if workers == len(seats) else "workers"
+        raise StartupError(f"--handoff-ports lists {len(ports)} of the {workers} ports that {workers} {whose} need.")
+    return ports or (0,) * workers

@@ -1,15 +1,18 @@
 """A model that is loaded and warm, with the scheduler that suits it."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from adapter.card import Card
 from adapter.wire import encode
-from node.handoff.pages import Pages
+from node.handoff.store import Store
 from node.hub import Runner
 from node.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from node.sharding.calls import Joined
 
 
 @dataclass
@@ -18,8 +21,9 @@ class Loaded:
     scheduler: Scheduler[Any, Any, Any]
     card: Card
     summary: str
-    pages: Pages | None = None
+    store: Store | None = None
     prepare: Callable[[str, Any], None] | None = None
+    followers: Sequence["Joined"] = ()
 
 
 def card_id(card: Card) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -33,6 +34,17 @@ def survey(*, gpus: bool, root: Path = Path("/")) -> Machine:
         min([psutil.virtual_memory().available, *_memory_limits(root)]),
         _gpus() if gpus else [],
     )
+
+
+def interface_of(host: str) -> str | None:
+    """The network interface that has this address, for libraries that bind by name. None stands for all of them."""
+    addresses = {found[4][0] for found in socket.getaddrinfo(host, None)}
+    if addresses & {"0.0.0.0", "::"}:
+        return None
+    for name, held in psutil.net_if_addrs().items():
+        if addresses & {each.address for each in held}:
+            return name
+    return "lo"  # it was bound, so it is this host's: one of the loopback addresses that go unlisted
 
 
 def _gpus() -> list[int]:

@@ -1,13 +1,14 @@
-"""A rank's process: it takes its seat, loads its model, warms up, and only then answers on its sockets."""
+"""A worker's process: it takes its seat, loads its model, warms up, and only then answers on its sockets."""
 
 import gc
 import logging
 import os
-import secrets
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -15,13 +16,13 @@ from msgspec import structs
 
 from adapter.auth import Keys
 from adapter.messages import Command
-from adapter.payload import Payload
+from adapter.payload import Payload, Process
 from adapter.server import Server
 from node.checkpoint import Checkpoint
 from node.child import Channel, join_parent
 from node.logs import start_logging
 from node.settings import Seat, StartupError
-from node.signals import Boot, Failed, Progress, Ready, ToRank
+from node.signals import Boot, Failed, Progress, RankFailure, Ready, ToRank
 
 if TYPE_CHECKING:
     from node.loaded import Loaded
@@ -29,22 +30,39 @@ if TYPE_CHECKING:
 log = logging.getLogger("baton.rank")
 
 
-def main() -> NoReturn:
-    engine: Channel[ToRank] = join_parent(ToRank)
+Duties = dict[str, Callable[[], None]]  # by their threads' names
+
+
+def run(engine: Channel[ToRank], linger: float = 0.0) -> NoReturn:
+    """Ends the process in any case. After a failure it first waits `linger` seconds, for the cause to get through."""
     boot = engine.receive()
     if not isinstance(boot, Boot):
-        sys.exit(1)
-    start_logging(boot.settings.logs, f"rank {boot.rank_id}")
-    try:
+        os._exit(1)
+    worker = boot.crew.worker if boot.crew else 0
+    start_logging(boot.settings.logs, f"rank {boot.rank_id}" + (f" worker {worker}" if worker else ""))
+
+    def exit_after(duty: Callable[[], None]) -> NoReturn:
+        """The process ends with any of its threads, and doesn't wait for a step that is under way."""
+        try:
+            duty()
+        except StartupError as error:
+            engine.send(Failed(str(error)))
+        except BaseException as error:
+            log.exception("the rank can't go on")
+            engine.send(Failed(str(error) if isinstance(error, RankFailure) else f"{type(error).__name__}: {error}"))
+        else:
+            os._exit(0)
+        time.sleep(linger)
+        os._exit(1)
+
+    def work() -> None:
         _take_seat(boot.seat)
-        loaded = _load(boot, lambda doing: engine.send(Progress(doing)))
-    except StartupError as error:
-        engine.send(Failed(str(error)))
-        sys.exit(1)
-    except Exception as error:
-        engine.send(Failed(f"{type(error).__name__}: {error}"))
-        raise
-    _serve(boot, loaded, engine)
+        steps, others = _follow(boot, engine) if worker else _lead(boot, engine)
+        for name, duty in others.items():
+            threading.Thread(target=exit_after, args=[duty], name=name, daemon=True).start()
+        steps()
+
+    exit_after(work)
 
 
 def _take_seat(seat: Seat) -> None:
@@ -71,7 +89,7 @@ def _load(boot: Boot, progress: Callable[[str], None]) -> "Loaded":
         block_size=0,
         max_input_token_num=0,
         rank_id=boot.rank_id,
-        boot_id=secrets.token_hex(6),
+        boot_id=boot.boot_id,
         host=boot.settings.advertise_host or socket.gethostname(),
         pid=os.getpid(),
         model=boot.model_name,
@@ -89,45 +107,58 @@ def _load(boot: Boot, progress: Callable[[str], None]) -> "Loaded":
         from node.text.boot import load
     loaded = load(boot, identity, progress)
     # After loading, which has the better message for a broken file.
-    loaded.scheduler.identity = structs.replace(loaded.scheduler.identity, fingerprint=checkpoint.fingerprint())
-    gc.collect(1)
-    gc.freeze()  # or each full collection would hold up the adapter while it walks torch's objects
-    gc.enable()
+    identity = structs.replace(loaded.scheduler.identity, fingerprint=checkpoint.fingerprint())
+    for joined in loaded.followers:
+        if joined.fingerprint != identity.fingerprint:
+            raise StartupError(f"Worker {joined.worker}, on {joined.process.host}, has other weights than worker 0.")
+    if loaded.followers:
+        lead = Process(identity.host, identity.pid, boot.seat.device)
+        identity = structs.replace(identity, workers=[lead, *(joined.process for joined in loaded.followers)])
+    loaded.scheduler.identity = identity
     return loaded
 
 
-def _serve(boot: Boot, loaded: "Loaded", engine: Channel[ToRank]) -> NoReturn:
+def _settle() -> None:
+    gc.collect(1)
+    gc.freeze()  # or each full collection would hold up the adapter while it walks torch's objects
+    gc.enable()
+
+
+def _lead(boot: Boot, engine: Channel[ToRank]) -> tuple[Callable[[], None], Duties]:
+    loaded = _load(boot, lambda doing: engine.send(Progress(doing)))
+    _settle()
+
     from node.control import Control
     from node.core import RankCore
     from node.handoff.courier import Courier
-    from node.handoff.messages import Ask, Hello
+    from node.handoff.messages import Ask, Errand
     from node.hub import Hub
     from node.steps import run_steps
     from node.watchdog import Watchdog
 
-    settings = boot.settings
+    settings, crew = boot.settings, boot.crew
     keys = Keys(settings.secret) if settings.secret else None
     handoff_keys = keys if settings.handoff_encryption else None
     hub = Hub(RankCore(loaded.scheduler), loaded.prepare)
-    handoff = Server[Ask | Hello](boot.handoff_fd, handoff_keys, Ask | Hello)
-    courier = Courier(hub, handoff, loaded.pages, keys, settings.transport)
+    handoff = Server[Ask | Errand](boot.handoff_fd, handoff_keys, Ask | Errand)
+    followers = [(joined.address, joined.shard) for joined in loaded.followers if joined.shard]
+    courier = Courier(hub, handoff, loaded.store, keys, settings, followers, crew.key if crew else None)
     server = Server[Command](boot.control_fd, keys, Command)
-    control = Control(hub, server, engine, loaded.card, Watchdog(settings, boot.seat.device), handoff_keys)
-    engine.send(Ready(loaded.summary))
-    for name, duty in (("adapter", control.run), ("handoff", courier.run)):
-        threading.Thread(target=_exit_after, args=[duty], name=name, daemon=True).start()
-    _exit_after(lambda: run_steps(hub, loaded.runner))
+    # A lead that waits for its followers uses no CPU. One of them that freezes falls silent, which the engine sees.
+    watched = structs.replace(settings, freeze_timeout=settings.step_timeout) if crew else settings
+    watchdog = Watchdog(watched, boot.seat.device)
+    control = Control(hub, server, engine, loaded.card, watchdog, handoff_keys, settings.transport)
+    engine.send(Ready(loaded.summary + (f", {settings.sharding}" if crew else "")))
+    return partial(run_steps, hub, loaded.runner), {"adapter": control.run, "handoff": courier.run}
 
 
-def _exit_after(duty: Callable[[], None]) -> NoReturn:
-    """The process ends with any of its threads, and doesn't wait for a step that is under way."""
-    try:
-        duty()
-    except BaseException:
-        log.exception("the rank can't go on")
-        os._exit(1)
-    os._exit(0)
+def _follow(boot: Boot, engine: Channel[ToRank]) -> tuple[Callable[[], None], Duties]:
+    from node.sharding.follower import Follower
+
+    follower = Follower(boot)
+    _settle()
+    return follower.obey, {"handoff": partial(follower.serve, engine)}
 
 
 if __name__ == "__main__":
-    main()
+    run(join_parent(ToRank))

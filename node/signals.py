@@ -5,16 +5,37 @@ from msgspec import Struct
 from node.settings import RankSettings, Seat
 
 
+class Crew(Struct, frozen=True, kw_only=True):
+    """A worker's place in a sharded rank, and how it finds the lead."""
+
+    worker: int = 0  # the lead is 0
+    key: bytes  # known to these workers alone
+    host: str = ""  # what its links to the others are bound to
+    lead_host: str
+    calls_port: int
+    rendezvous_port: int  # torch.distributed's
+    calls_fd: int = -1  # on the lead, the sockets that listen on those
+    rendezvous_fd: int = -1
+
+
 class Boot(Struct, frozen=True, tag=True):
     rank_id: str
     model_name: str
     folder: str
     seat: Seat
     settings: RankSettings
-    control_fd: int  # listening sockets, which the engine keeps across restarts
-    handoff_fd: int
-    handoff_port: int
+    host: str
     sibling_ports: list[int]
+    # The launcher fills in the rest.
+    boot_id: str = ""
+    control_fd: int = -1  # listening sockets
+    handoff_fd: int = -1
+    handoff_port: int = 0
+    crew: Crew | None = None
+
+
+class RankFailure(BaseException):
+    """The rank can't go on. It is no `Exception`, since those fail only a step."""
 
 
 class Drain(Struct, frozen=True, tag=True):

@@ -143,6 +143,10 @@ class Exchange:
             self._release_if_copied(intake)
         self._scheduler.unpin(intake.leg)
 
+    def stalled(self, copy: Copy) -> None:
+        """The leg gives up on a copy that can't be called back. Its blocks stay pinned until `copied`."""
+        self._abort(copy.intake, f"has sent no blocks for {SILENCE_SECONDS:g} s")
+
     def _conclude(self, intake: Intake, held: bool) -> None:
         if not held or not intake.last or intake.copies:
             return self._abort(intake, "no longer holds what this leg was pulling")

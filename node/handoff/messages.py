@@ -1,8 +1,33 @@
 """The messages of a rank's handoff socket. `leg` is always the sending leg, whose tensors move."""
 
-from msgspec import Struct
+from typing import Annotated
 
+from msgspec import Meta, Struct
+
+from adapter.messages import Source
+from adapter.payload import Segment
 from adapter.work import Count
+
+
+class Cells(Struct, frozen=True, array_like=True):
+    """Some layers and KV heads of a block. Each range is a start and an end."""
+
+    layers: tuple[Count, Count]
+    heads: tuple[Count, Count]
+
+    @property
+    def count(self) -> int:
+        return len(range(*self.layers)) * len(range(*self.heads))
+
+
+class Shard(Struct, frozen=True, array_like=True):
+    """What one worker holds of each of its rank's blocks, and the ways to read it."""
+
+    cells: Cells
+    host: str | None  # of its handoff socket; None is the lead's
+    port: int
+    segment: Segment | None = None
+    nixl: bool = False
 
 
 class _Ask(Struct, frozen=True, tag=True):
@@ -22,10 +47,6 @@ class Release(_Ask, frozen=True):
     """The puller has copied everything. Did the sender hold it all along?"""
 
 
-class Hello(Struct, frozen=True, tag=True):
-    """Tries the link. It is sent back as it came."""
-
-
 class Chunk(Struct, frozen=True, tag=True):
     leg: str
     start: Count = 0
@@ -33,6 +54,8 @@ class Chunk(Struct, frozen=True, tag=True):
     tokens: Count = 0  # how many the sequence has, up to the end of these blocks
     parcel: bytes | None = None  # what an image stage hands on, in place of blocks
     last: bool = True
+    shards: list[Shard] = []  # which workers hold which layers and KV heads of them
+    ticket: bytes = b""  # what those workers want to be shown
 
 
 class Pending(Struct, frozen=True, tag=True):
@@ -46,5 +69,53 @@ class Verdict(Struct, frozen=True, tag=True):
     held: bool
 
 
+# Between one worker and another. The exchange has no part in these.
+
+
+class Exposed(Struct, frozen=True, tag=True):
+    """Memory that NIXL can read."""
+
+    metadata: bytes
+    address: int
+    size: int
+    gpu: int | None
+
+
+class Hello(Struct, frozen=True, tag=True, omit_defaults=True):
+    """Tries the link, and is answered in kind."""
+
+    beacon: Exposed | None = None  # a few known bytes, with which to try NIXL
+
+
+class Expose(Struct, frozen=True, tag=True):
+    ticket: bytes
+
+
+class Read(Struct, frozen=True, tag=True):
+    ticket: bytes
+    blocks: Annotated[list[Count], Meta(min_length=1)]
+    cells: Cells
+
+
+class Served(Struct, frozen=True, tag=True):
+    """The bytes of a read follow."""
+
+
+class Fetch(Struct, frozen=True, tag=True):
+    """A lead has one of its own workers copy its cells of a chunk."""
+
+    key: bytes
+    number: int
+    source: Source
+    chunk: Chunk
+    into: list[Count]
+
+
+class Fetched(Struct, frozen=True, tag=True):
+    number: int
+    transport: str | None  # None if it failed
+
+
+Errand = Hello | Expose | Read | Fetch
 Ask = Pull | Release
 Answer = Chunk | Pending | Verdict

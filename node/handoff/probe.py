@@ -3,8 +3,8 @@
 import zmq
 
 from adapter.auth import Keys
-from adapter.sockets import address_of, dial, split_address
-from adapter.wire import encode
+from adapter.sockets import address_of
+from node.handoff.caller import Caller
 from node.handoff.messages import Hello
 from node.settings import Transport
 
@@ -12,10 +12,14 @@ PROBE_SECONDS = 2.0
 
 
 def probe(host: str, port: str, keys: Keys | None, transport: Transport = "auto") -> bool:
+    """Two ranks that would move KV by NIXL must also manage a read through it."""
     try:
-        address = address_of(*split_address(address_of(host, int(port))))
-        with zmq.Context() as context, dial(context, address, keys) as dealer:
-            dealer.send_multipart([b"", encode(Hello())], zmq.NOBLOCK)
-            return bool(dealer.poll(int(1000 * PROBE_SECONDS))) and dealer.recv_multipart() == [b"", encode(Hello())]
-    except (ValueError, zmq.ZMQError):
+        with Caller(address_of(host, int(port)), keys, PROBE_SECONDS) as caller:
+            greeting, _ = caller.ask(Hello(), Hello)
+        if transport != "nixl" or greeting.beacon is None:
+            return True
+        from node.handoff.nixl import reads_beacon
+
+        return reads_beacon(greeting.beacon, PROBE_SECONDS)
+    except (ValueError, OSError, zmq.ZMQError):
         return False

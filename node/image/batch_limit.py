@@ -70,6 +70,6 @@ def _time_call(family: Family, side: int, rows: int) -> float:
     shape = (count, 2 * channels + 1 if family.reads_mask else channels, height, width)
     latents = torch.zeros(shape, dtype=family.dtype, device=family.device)
     start = perf_counter()
-    prediction = family.predict(latents, torch.full((count,), 500.0, device=family.device), [condition] * count)
+    prediction = family.denoise(latents, torch.full((count,), 500.0, device=family.device), [condition] * count)
     prediction[0, 0, 0, 0].item()  # waits for the device
     return perf_counter() - start

@@ -16,7 +16,13 @@ BLOCK_TOKENS = 64  # latent tokens
 
 def load(boot: Boot, identity: Payload, progress: Callable[[str], None]) -> Loaded:
     settings = boot.settings.model
-    runner = ImageRunner(Path(boot.folder), settings, boot.seat)
+    if boot.crew:
+        from node.sharding.image import lead_image
+
+        runner, lead = lead_image(boot)
+        followers = lead.followers
+    else:
+        runner, followers = ImageRunner(Path(boot.folder), settings, boot.seat), []
     progress("warming up")
     runner.warm_up()
     card = runner.card
@@ -25,4 +31,5 @@ def load(boot: Boot, identity: Payload, progress: Callable[[str], None]) -> Load
     # router can no longer reorder it: as much as every slot filled with an image of twice the usual side.
     blocks = settings.kv_blocks or settings.max_batch * identity.blocks_for(4 * card.tokens(card.width, card.height))
     identity = structs.replace(identity, max_block_num=blocks, max_input_token_num=blocks * BLOCK_TOKENS)
-    return Loaded(runner, ImageScheduler(identity, settings.max_batch, card, runner.batch_tokens), card, runner.summary)
+    scheduler = ImageScheduler(identity, settings.max_batch, card, runner.batch_tokens)
+    return Loaded(runner, scheduler, card, runner.summary, followers=followers)

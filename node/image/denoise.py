@@ -71,7 +71,7 @@ class Denoiser:
         timesteps = torch.tensor([timestep for _, timestep in inputs], device=family.device)
         conditions = [condition for _, trajectory in batch for condition in trajectory.conditions]
         try:
-            predictions = family.predict(latents, timesteps, conditions)
+            predictions = family.denoise(latents, timesteps, conditions)
         except ValueError as error:  # the model refuses the size, which all rows share
             work = batch[0][0].work
             message = f"the model cannot draw {work.width}x{work.height}; try a smaller size: {error}"

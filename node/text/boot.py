@@ -4,17 +4,16 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import torch
 from msgspec import structs
 
 from adapter.payload import Payload
 from adapter.roles import Stage
 from adapter.work import TextWork
-from node.handoff import memory
-from node.handoff.pages import Pages
+from node.handoff.messages import Cells
 from node.loaded import Loaded, card_id
 from node.settings import StartupError
 from node.signals import Boot
+from node.text.cache_memory import CacheMemory
 from node.text.runner import TextRunner
 from node.text.scheduler import TextScheduler
 from node.text.step import Row, TextStep
@@ -23,32 +22,34 @@ WARM_UP_TOKENS = 32
 
 
 def load(boot: Boot, identity: Payload, progress: Callable[[str], None]) -> Loaded:
-    settings = boot.settings.model
+    folder, settings, memory = Path(boot.folder), boot.settings.model, CacheMemory(boot)
+    if boot.crew:
+        from node.sharding.text import lead_text
 
-    def allocate(size: int) -> torch.Tensor:
-        nonlocal identity
-        if boot.seat.device != "cpu":
-            return torch.empty(size, dtype=torch.uint8, device=boot.seat.device)
-        buffer, segment = memory.create(size, identity.boot_id)
-        identity = structs.replace(identity, segment=segment if boot.settings.transport == "auto" else None)
-        return torch.frombuffer(buffer, dtype=torch.uint8)
-
-    runner = TextRunner(Path(boot.folder), settings, boot.seat, allocate)
-    blocks, block_bytes = runner.cache.pages.shape
+        model, lead, blocks = lead_text(boot)
+        runner = TextRunner(folder, settings, boot.seat, memory.allocate, model, blocks)
+        whole, cells, followers = model.whole_shape, model.cells, lead.followers
+    else:
+        runner = TextRunner(folder, settings, boot.seat, memory.allocate)
+        whole, followers = runner.cache.shape, []
+        cells = Cells((0, whole.layers), (0, whole.kv_heads))
+    store, blocks = memory.store(runner.cache, cells), runner.cache.blocks
+    # Peers see the unsharded cache, so that ranks pair however each is split.
     identity = structs.replace(
         identity,
         block_size=settings.block_size,
         max_block_num=blocks,
-        block_bytes=block_bytes,
+        block_bytes=whole.block_bytes,
         max_input_token_num=runner.card.context_length,
-        layout=runner.cache.shape.layout,
+        layout=whole.layout,
         card_id=card_id(runner.card),
+        segment=None if followers else store.shard.segment,
     )
     progress("warming up")
     speeds = _warm_up(runner, identity)
     scheduler = TextScheduler(identity, settings.max_batch, speeds, settings.max_batch_tokens)
     summary = f"{runner.summary}, cache of {blocks * settings.block_size:,} tokens"
-    return Loaded(runner, scheduler, runner.card, summary, Pages(runner.cache.pages), runner.prepare)
+    return Loaded(runner, scheduler, runner.card, summary, store, runner.prepare, followers)
 
 
 def _warm_up(runner: TextRunner, identity: Payload) -> dict[Stage, float]:

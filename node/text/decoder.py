@@ -6,16 +6,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from msgspec import structs
 from torch import Tensor
 
+from node.handoff.messages import Cells
 from node.kernels.choice import choose_kernels
-from node.kernels.interface import Rotary
+from node.kernels.interface import Matrix, Rotary
 from node.settings import ModelSettings, StartupError
 from node.text.batch import Batch
 from node.text.cache import CacheShape, KvCache
 from node.text.decoder_config import UnsupportedConfig, parse_config
 from node.text.decoder_weights import DecoderWeights, Layer
 from node.text.experts import Experts
+from node.text.part import WHOLE, Part
 from node.text.rope import Rope
 
 _REPLAYED_TOKENS = 256  # in a longer step, Python's share of the time is too small to be worth a recording
@@ -43,9 +46,11 @@ class Activations(NamedTuple):
 
 
 class Decoder:
-    """One thread at a time may use it."""
+    """One thread at a time may use it. With a `part`, it needs a subclass that joins the workers' results."""
 
-    def __init__(self, folder: str | Path, settings: ModelSettings, device: str | torch.device = "cpu") -> None:
+    def __init__(
+        self, folder: str | Path, settings: ModelSettings, device: str | torch.device = "cpu", part: Part = WHOLE
+    ) -> None:
         path = Path(folder, "config.json")
         try:
             self._config = config = parse_config(json.loads(path.read_bytes()))
@@ -57,19 +62,25 @@ class Decoder:
         self.hidden_size = config.hidden_size
         self.context_length = config.context_length  # the checkpoint's own, whatever `max_model_len` says
         try:
-            self.cache_shape = CacheShape(
+            self.whole_shape = CacheShape(
                 config.num_hidden_layers, config.kv_heads, config.head_size, settings.block_size, self.dtype
             )
         except ValueError as error:
             raise StartupError(str(error)) from None
+        layers, kv_heads = part.layers(config.num_hidden_layers), part.kv_heads(config.kv_heads)
+        self.cells = Cells((layers.start, layers.stop), (kv_heads.start, kv_heads.stop))
+        self.cache_shape = structs.replace(self.whole_shape, layers=len(layers), kv_heads=len(kv_heads))
 
         self.kernels = choose_kernels(settings.kernels, self.device, self.dtype)
-        self._weights = DecoderWeights(Path(folder), config, self.kernels)
+        self._weights = DecoderWeights(Path(folder), config, self.kernels, part)
         self.weight_bytes = self._weights.nbytes
         self.has_head = self._weights.head is not None
         self._rope = Rope(config.rope_parameters, config.head_size, self.device)
-        self._dense = not any(isinstance(layer.mlp, Experts) for layer in self._weights.layers)
-        self._widths = [heads * config.head_size for heads in (config.num_attention_heads, *[config.kv_heads] * 2)]
+        self._replayable = not any(isinstance(layer.mlp, Experts) for layer in self._weights.layers)
+        self._widths = [
+            len(heads) * config.head_size for heads in (part.share(config.num_attention_heads), kv_heads, kv_heads)
+        ]
+        self._inner_width = len(part.share(config.intermediate_size))
         self._reserved = self._activations(settings.max_batch_tokens)
         self._current = self._reserved  # the part of it that the last step used
 
@@ -86,8 +97,8 @@ class Decoder:
         if self._current.hidden.shape[0] != tokens:
             self._current = self._reserved.first(tokens)
         state, weights = self._current, self._weights
-        self.kernels.embed(weights.embedding, batch.tokens, state.hidden)
-        all_wanted = wanted == list(range(tokens))
+        self._enter(batch.tokens, state.hidden)
+        all_wanted = weights.norm is None or wanted == list(range(tokens))
         last = weights.layers[-1]
 
         def run_layers() -> None:
@@ -96,10 +107,12 @@ class Decoder:
                 if all_wanted or layer is not last:
                     self._mix(layer, state)
 
-        if self._dense and tokens <= _REPLAYED_TOKENS:
+        if self._replayable and tokens <= _REPLAYED_TOKENS:
             self.kernels.replay((tokens, all_wanted), batch, cache, run_layers)
         else:
             run_layers()
+        if weights.norm is None:  # later layers are on other workers, which take every token
+            return state.hidden
 
         final = state.hidden.new_empty(len(wanted), self.hidden_size)
         if wanted:
@@ -114,9 +127,13 @@ class Decoder:
         """Float32 [rows, vocab_size]."""
         if self._weights.head is None:
             raise ValueError("This checkpoint has no output head, so it can embed text but not generate it.")
-        logits = torch.empty(hidden.shape[0], self.vocab_size, dtype=torch.float32, device=self.device)
+        logits = torch.empty(hidden.shape[0], self._weights.head.outputs, dtype=torch.float32, device=self.device)
         self.kernels.linear(hidden.float().contiguous(), self._weights.head, logits)
         return logits
+
+    def _enter(self, tokens: Sequence[int], hidden: Tensor) -> None:
+        assert self._weights.embedding is not None
+        self.kernels.embed(self._weights.embedding, tokens, hidden)
 
     def _attend(self, layer: Layer, state: Activations, batch: Batch, cache: KvCache) -> None:
         self.kernels.linear(state.hidden, layer.qkv, state.qkv, norm=layer.attention_norm)
@@ -129,14 +146,21 @@ class Decoder:
 
     def _mix(self, layer: Layer, state: Activations) -> None:
         """The rest of a layer, in which no token looks at another."""
-        self.kernels.linear(state.attended, layer.output, state.hidden, add=True)
+        self._add_product(state.attended, layer.output, state.hidden)
         if isinstance(layer.mlp, Experts):
-            layer.mlp.add_to(state.hidden, layer.mlp_norm, self.kernels)
+            self._add_mixture(layer.mlp.outputs(state.hidden, layer.mlp_norm, self.kernels), state.hidden)
         else:
             self.kernels.linear(state.hidden, layer.mlp.gate_up, state.inner, norm=layer.mlp_norm)
-            self.kernels.linear(state.inner, layer.mlp.down, state.hidden, add=True)
+            self._add_product(state.inner, layer.mlp.down, state.hidden)
+
+    def _add_product(self, x: Tensor, matrix: Matrix, hidden: Tensor) -> None:
+        self.kernels.linear(x, matrix, hidden, add=True)
+
+    def _add_mixture(self, outputs: Tensor, hidden: Tensor) -> None:
+        # In each token's own order of choice, so that the result does not depend on the rest of the batch.
+        for output in outputs.unbind(1):
+            hidden += output
 
     def _activations(self, tokens: int) -> Activations:
-        config = self._config
-        widths = config.hidden_size, sum(self._widths), self._widths[0], config.intermediate_size
+        widths = self.hidden_size, sum(self._widths), self._widths[0], self._inner_width
         return Activations(*(torch.empty(tokens, width, dtype=torch.float32, device=self.device) for width in widths))

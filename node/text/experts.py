@@ -17,14 +17,17 @@ class Mlp:
 @dataclass(frozen=True, slots=True)
 class Experts:
     router: Matrix
-    experts: list[Mlp]
+    experts: dict[int, Mlp]  # those that this worker holds, by number
     per_token: int
     renormalize: bool  # the chosen experts' shares sum to one
 
-    def add_to(self, hidden: Tensor, norm: Norm, kernels: Kernels) -> None:
-        """hidden += mixture(norm(hidden)). Each expert runs once, on all the tokens that chose it."""
+    def outputs(self, hidden: Tensor, norm: Norm, kernels: Kernels) -> Tensor:
+        """[tokens, per_token, width], which sum to mixture(norm(hidden)). Another worker's expert gives zeros.
+
+        Each expert runs once, on all the tokens that chose it.
+        """
         tokens, width = hidden.shape
-        normed, scores = torch.empty_like(hidden), hidden.new_empty(tokens, len(self.experts))
+        normed, scores = torch.empty_like(hidden), hidden.new_empty(tokens, self.router.outputs)
         kernels.normalize(hidden, norm, normed)
         kernels.linear(normed, self.router, scores)
         shares, chosen = scores.softmax(dim=-1).topk(self.per_token)
@@ -34,12 +37,12 @@ class Experts:
         by_expert, order = chosen.flatten().sort(stable=True)
         used, counts = (x.tolist() for x in by_expert.unique_consecutive(return_counts=True))
         routed = normed[order // self.per_token]
-        inner = hidden.new_empty(max(counts), self.experts[0].down.inputs)
-        for expert, rows in zip(used, routed.split(counts), strict=True):
-            kernels.linear(rows, self.experts[expert].gate_up, inner[: len(rows)])
-            kernels.linear(inner[: len(rows)], self.experts[expert].down, rows)
-
-        # Summed in each token's own order of choice, so that the result does not depend on the rest of the batch.
-        outputs = routed[order.argsort()].view(tokens, self.per_token, width) * shares[..., None]
-        for output in outputs.unbind(1):
-            hidden += output
+        inner = hidden.new_empty(max(counts), next(iter(self.experts.values())).down.inputs)
+        for number, rows in zip(used, routed.split(counts), strict=True):
+            if expert := self.experts.get(number):
+                kernels.linear(rows, expert.gate_up, inner[: len(rows)])
+                kernels.linear(inner[: len(rows)], expert.down, rows)
+            else:
+                rows.zero_()
+        outputs: Tensor = routed[order.argsort()].view(tokens, self.per_token, width) * shares[..., None]
+        return outputs

@@ -33,6 +33,15 @@ class Model(Protocol):
 
 
 def load_model(folder: Path, config: Json, settings: ModelSettings, device: str) -> Model:
+    check_checkpoint(folder, config, settings)
+    if supports(config):
+        return Decoder(folder, settings, device)
+    from node.text.fallback import Fallback  # importing transformers takes seconds
+
+    return Fallback(folder, settings, device)
+
+
+def check_checkpoint(folder: Path, config: Json, settings: ModelSettings) -> None:
     if not isinstance(config.get("model_type"), str):
         raise StartupError(f"{folder / 'config.json'} has no model_type. Name a checkpoint that transformers saved.")
     if quantization := config.get("quantization_config") or config.get("quantization"):
@@ -48,8 +57,3 @@ def load_model(folder: Path, config: Json, settings: ModelSettings, device: str)
         )
     if settings.block_size <= 0 or settings.block_size % TILE:
         raise StartupError(f"The block size is {settings.block_size}. Use a positive multiple of {TILE}.")
-    if supports(config):
-        return Decoder(folder, settings, device)
-    from node.text.fallback import Fallback  # importing transformers takes seconds
-
-    return Fallback(folder, settings, device)

@@ -41,7 +41,8 @@ class TensorFiles:
     def __contains__(self, name: str) -> bool:
         return name in self._unread
 
-    def take(self, name: str, *shape: int) -> Tensor:
+    def take(self, name: str, *shape: int, rows: range | None = None) -> Tensor:
+        """With `rows`, only that much of the first axis is read."""
         if name not in self._unread:
             raise StartupError(f"{self._folder} lacks the tensor {name}, which its config.json calls for. {_AGAIN}")
         path, base, entry = self._unread.pop(name)
@@ -50,12 +51,18 @@ class TensorFiles:
         if entry.shape != shape:
             raise StartupError(f"{name} in {path} has shape {entry.shape}, but config.json implies {shape}. {_AGAIN}")
         dtype, (start, end) = _DTYPES[entry.dtype], entry.data_offsets
-        raw = torch.empty(math.prod(shape) * dtype.itemsize, dtype=torch.uint8)
+        rows, row_bytes = range(shape[0]) if rows is None else rows, math.prod(shape[1:]) * dtype.itemsize
+        raw = torch.empty(len(rows) * row_bytes, dtype=torch.uint8)
         with path.open("rb") as file:
-            file.seek(base + max(start, 0))
-            if start < 0 or end - start != len(raw) or file.readinto(raw.numpy().data) != len(raw):
+            file.seek(base + max(start, 0) + rows.start * row_bytes)
+            if start < 0 or end - start != shape[0] * row_bytes or file.readinto(raw.numpy().data) != len(raw):
                 raise StartupError(f"{path} is cut short or damaged at {name}. {_AGAIN}")
-        return raw.view(dtype).view(shape)
+        return raw.view(dtype).view(len(rows), *shape[1:])
+
+    def skip(self, *prefixes: str) -> None:
+        """For tensors that another worker reads."""
+        if prefixes:
+            self._unread = {name: where for name, where in self._unread.items() if not name.startswith(prefixes)}
 
     def check_all_taken(self) -> None:
         # Older checkpoints saved the rotary frequencies, which the config determines.

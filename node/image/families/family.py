@@ -5,6 +5,7 @@ Latents are [rows, channels, height, width] everywhere; a family that packs them
 
 import inspect
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cache
 from typing import Any, ClassVar
 
@@ -53,6 +54,7 @@ class Family(ABC):
         self.device = device
         self.dtype = dtype
         self.vae_scale: int = pipeline.vae_scale_factor
+        self.shared_predict: Callable[[Tensor, Tensor, list[Tensors]], Tensor] | None = None  # set on a lead
 
     @property
     def card(self) -> ImageCard:
@@ -139,6 +141,10 @@ class Family(ABC):
     @abstractmethod
     def predict(self, latents: Tensor, timesteps: Tensor, conditions: list[Tensors]) -> Tensor:
         """One model call. Each row has its own timestep and condition."""
+
+    def denoise(self, latents: Tensor, timesteps: Tensor, conditions: list[Tensors]) -> Tensor:
+        """`predict`, by all of the rank's workers."""
+        return (self.shared_predict or self.predict)(latents, timesteps, conditions)
 
     def guide(self, negative: Tensor, positive: Tensor, scale: float) -> Tensor:
         return negative + scale * (positive - negative)

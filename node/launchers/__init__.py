@@ -1,0 +1,1 @@
+"""What starts a rank's workers: this machine's kernel, or Ray."""

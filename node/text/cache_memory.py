@@ -1,0 +1,39 @@
+"""Allocates a worker's cache where other workers can read it."""
+
+import torch
+
+from adapter.payload import Segment
+from node.handoff import memory
+from node.handoff.messages import Cells, Shard
+from node.handoff.pages import Pages
+from node.handoff.store import Store
+from node.settings import StartupError
+from node.signals import Boot
+from node.text.cache import KvCache
+
+
+class CacheMemory:
+    def __init__(self, boot: Boot) -> None:
+        self._boot = boot
+        self._segment: Segment | None = None
+
+    def allocate(self, size: int) -> torch.Tensor:
+        boot = self._boot
+        if boot.seat.device != "cpu":
+            return torch.empty(size, dtype=torch.uint8, device=boot.seat.device)
+        buffer, segment = memory.create(size, boot.boot_id)
+        self._segment = None if boot.settings.transport == "tcp" else segment
+        return torch.frombuffer(buffer, dtype=torch.uint8)
+
+    def store(self, cache: KvCache, cells: Cells) -> Store:
+        boot, agent = self._boot, None
+        if boot.settings.transport == "nixl":
+            try:
+                from node.handoff.nixl import Agent, confine
+
+                confine(boot.host)
+                agent = Agent(cache.pages)
+            except (ImportError, OSError) as error:
+                raise StartupError(f"Can't use --transport nixl: {error}. Install Baton's nixl extra.") from None
+        shard = Shard(cells, boot.settings.advertise_host, boot.handoff_port, self._segment, nixl=agent is not None)
+        return Store(Pages(cache.pages), cache.blocks, shard, agent)

@@ -1,0 +1,170 @@
+"""One suite for shared memory, TCP and NIXL: workers' caches, their porters and real sockets."""
+
+import os
+import queue
+import secrets
+import threading
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+import torch
+import zmq
+from msgspec import structs
+
+from adapter.auth import Keys
+from adapter.messages import Source
+from adapter.server import Server
+from adapter.sockets import listen
+from node.handoff import memory
+from node.handoff.caller import Caller
+from node.handoff.messages import Cells, Chunk, Errand, Expose, Exposed, Fetch, Fetched, Read, Served, Shard
+from node.handoff.pages import Pages
+from node.handoff.porter import Porter
+from node.handoff.probe import probe
+from node.handoff.store import Store
+from node.settings import Sharding
+from node.text.part import Part
+from tests.node.handoff.extras import needs
+from tests.processes import PATIENCE
+
+BLOCKS, LAYERS, HEADS, CELL = 6, 3, 2, 512
+KEYS = Keys("a secret of some length")
+
+
+class Worker:
+    def __init__(self, rank, part, transport):
+        layers, heads = part.layers(LAYERS), part.kv_heads(HEADS)
+        cells = Cells((layers.start, layers.stop), (heads.start, heads.stop))
+        self.index = np.s_[:, layers.start : layers.stop, heads.start : heads.stop]
+        buffer, segment = memory.create(BLOCKS * cells.count * CELL, rank.boot_id)
+        tensor, agent = torch.frombuffer(buffer, dtype=torch.uint8).view(BLOCKS, -1), None
+        self.cache = tensor.numpy().reshape(BLOCKS, len(layers), len(heads), CELL)
+        self.cache[:] = rank.before[self.index]
+        if transport == "nixl":
+            from node.handoff.nixl import Agent
+
+            agent = Agent(tensor)
+        listener = listen("127.0.0.1", 0)
+        self.shard = Shard(cells, None, listener.getsockname()[1], segment, nixl=agent is not None)
+        self._server = Server(listener.detach(), KEYS, Errand)
+        store, choice = Store(Pages(tensor), BLOCKS, self.shard, agent), transport.replace("shm", "auto")
+        self.porter = Porter(self._server, store, rank.key, KEYS, choice)
+        self._running = True
+        self._thread = threading.Thread(target=self._serve)
+        self._thread.start()
+
+    def _serve(self):
+        while self._running:
+            if self._server.socket.poll(20, zmq.POLLIN):
+                for peer, errand in self._server.receive():
+                    self.porter.serve(peer, errand)
+        self._server.close()
+
+    def close(self):
+        self._running = False
+        self._thread.join()
+
+
+class Rank:
+    def __init__(self, transport, **sharding):
+        self.boot_id, self.key = secrets.token_hex(6), secrets.token_bytes(16)
+        self.before = np.random.default_rng().integers(0, 256, (BLOCKS, LAYERS, HEADS, CELL), np.uint8)
+        sharding = Sharding(**sharding)
+        self.workers = [Worker(self, Part(sharding, number), transport) for number in range(sharding.workers)]
+        self.address = f"tcp://127.0.0.1:{self.workers[0].shard.port}"
+
+    def chunk(self, blocks):
+        return Chunk(
+            "leg", 0, blocks, shards=[each.shard for each in self.workers], ticket=self.workers[0].porter.ticket
+        )
+
+    def fetch(self, sender, chunk, into):
+        """The transports that the workers used."""
+        fetch, done = (
+            Fetch(self.key, 1, Source("leg", "0", sender.boot_id, sender.address, True), chunk, into),
+            queue.Queue(),
+        )
+        for worker in self.workers:
+            worker.porter.fetch(fetch, done.put)
+        return {done.get(timeout=PATIENCE).transport for _ in self.workers}
+
+    def holds(self, whole):
+        return all(np.array_equal(worker.cache, whole[worker.index]) for worker in self.workers)
+
+
+@pytest.fixture(params=["shm", "tcp", "nixl"])
+def transport(request, monkeypatch):
+    if request.param == "nixl":
+        needs("nixl")
+        monkeypatch.setitem(os.environ, "UCX_TLS", "tcp")
+        monkeypatch.setitem(os.environ, "UCX_NET_DEVICES", "lo")
+    return request.param
+
+
+@pytest.fixture
+def ranks(transport):
+    with ExitStack() as stack:
+
+        def start(own=transport, **sharding):
+            rank = Rank(own, **sharding)
+            for worker in rank.workers:
+                stack.callback(worker.close)
+            return rank
+
+        yield start
+
+
+@pytest.mark.parametrize(
+    ("prefill", "decode"),
+    [({}, {}), ({"tp": 2}, {}), ({}, {"tp": 2, "pp": 2}), ({"pp": 3}, {"pp": 2}), ({"tp": 4}, {"pp": 2})],
+    ids=str,
+)
+def test_each_worker_gets_its_cells_of_the_named_blocks_and_nothing_else(ranks, transport, prefill, decode):
+    sender, puller = ranks(**prefill), ranks(**decode)
+    assert puller.fetch(sender, sender.chunk([5, 0, 3]), [1, 2, 4]) == {transport}
+    expected = puller.before.copy()
+    expected[[1, 2, 4]] = sender.before[[5, 0, 3]]
+    assert puller.holds(expected) and sender.holds(sender.before)
+
+
+def test_a_block_that_the_sender_lacks_fails_the_copy_and_not_the_next(ranks, transport):
+    sender, puller = ranks(), ranks()
+    assert puller.fetch(sender, sender.chunk([BLOCKS]), [0]) == {None}
+    assert puller.holds(puller.before)
+    assert puller.fetch(sender, sender.chunk([0]), [0]) == {transport}
+
+
+def test_a_chunk_that_leaves_out_a_worker_is_not_copied(ranks):
+    sender, puller = ranks(tp=2), ranks()
+    chunk = sender.chunk([0])
+    assert puller.fetch(sender, structs.replace(chunk, shards=chunk.shards[:1]), [0]) == {None}
+    assert puller.holds(puller.before)
+
+
+def test_a_sender_without_nixl_is_read_the_usual_way(ranks, transport):
+    sender, puller = ranks("shm"), ranks()
+    assert puller.fetch(sender, sender.chunk([0]), [0]) == {transport.replace("nixl", "shm")}
+
+
+def test_a_worker_serves_only_a_ticket_holder_and_fetches_only_for_its_lead(ranks):
+    rank = ranks()
+    chunk, source = rank.chunk([0]), Source("leg", "0", rank.boot_id, rank.address)
+    errands = {
+        Served: Read(b"a guess", [0], rank.workers[0].shard.cells),
+        Exposed: Expose(b"a guess"),
+        Fetched: Fetch(chunk.ticket, 1, source, chunk, [1]),
+    }
+    with Caller(rank.address, KEYS) as caller:
+        for kind, errand in errands.items():
+            with pytest.raises(ValueError, match="turned"):
+                caller.ask(errand, kind)
+    assert rank.holds(rank.before)
+
+
+def test_a_probe_opens_the_link_that_a_handoff_would_use(ranks, transport):
+    worker, choice = ranks().workers[0], transport.replace("shm", "auto")
+    assert probe("127.0.0.1", str(worker.shard.port), KEYS, choice)
+    if agent := worker.porter._store.agent:
+        agent._beacon.zero_()
+        assert not probe("127.0.0.1", str(worker.shard.port), KEYS, choice)

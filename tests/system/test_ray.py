@@ -1,0 +1,86 @@
+"""A rank that spans a real Ray cluster of two nodes. Ray reaches out by default, so all runs with loopback alone."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from tests.namespaces import hosts
+from tests.node.handoff.extras import needs
+from tests.processes import PATIENCE, node, serve, until, until_gone
+from tests.system.calls import stream
+from tests.system.test_sharding import PROMPTS, SECRET, assert_unsharded_tokens, workers
+
+OFFLINE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
+}
+
+
+@pytest.fixture(scope="module")
+def ray():
+    needs("ray")
+    with ExitStack() as stack:
+        (host,) = stack.enter_context(hosts(1))
+        subprocess.run([*host.prefix, "ip", "link", "delete", "eth0"], check=True)
+        stack.enter_context(host.entered())
+        home = stack.enter_context(tempfile.TemporaryDirectory())  # short enough for a Unix socket's path
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # or Ray would probe for a cloud's metadata
+        env = OFFLINE | {"HOME": home, "RAY_TMPDIR": home}
+        command = [*host.prefix, sys.executable, "-P", Path(__file__).with_name("ray_cluster.py")]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+        cluster = stack.enter_context(subprocess.Popen(command, env=os.environ | env, **pipes))
+        stack.callback(cluster.communicate, timeout=PATIENCE)
+        address = next(line.split()[1] for line in cluster.stdout if line.startswith("address "))
+        yield SimpleNamespace(
+            flags=("--launcher", "ray", "--ray-address", address),
+            options={"env": env, "prefix": host.prefix},
+            replace_node=lambda: cluster.stdin.write("\n"),
+        )
+
+
+def test_a_worker_takes_the_gpu_that_ray_assigns_and_says_if_torch_lacks_it(ray, tiny):
+    with node(tiny, "mixed=1", *ray.flags, **ray.options) as command:
+        assert command.wait() == 1
+    assert "Ray assigned GPU 0, but torch sees none" in command.log
+
+
+class TestARankOnBothNodes:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls, ray, tiny):
+        flags = ("--served-model-name", "tiny", "--devices", "cpu", "--tp", 2, "--kv-blocks", 128, *SECRET)
+        with serve(tiny, *flags, *ray.flags, **ray.options) as server:
+            yield server.started()
+            crew = workers(server, "mixed")
+        until_gone(crew)
+
+    def test_it_serves_through_the_router(self, server, tiny):
+        assert len({worker.ppid() for worker in workers(server, "mixed")}) == 2  # each Ray node's raylet
+        assert_unsharded_tokens(server, tiny)
+
+    def test_killing_an_actor_mid_stream_loses_no_request(self, server):
+        expected, _ = stream(server, PROMPTS[1], max_tokens=300)
+        crew, tokens = workers(server, "mixed"), []
+        options = {"max_tokens": 300, "seed": 1, "extra_body": {"ignore_eos": True, "return_token_ids": True}}
+        for chunk in server.client().completions.create(model="tiny", prompt=PROMPTS[1], stream=True, **options):
+            if not tokens:
+                crew[1].kill()
+            tokens += chunk.choices[0].token_ids
+        assert tokens == expected
+        assert server.metric("baton_retries_total") >= 1
+        until_gone(crew)
+
+    def test_a_dead_ray_node_gets_its_rank_rebuilt(self, server, ray, tiny):
+        crew = workers(server, "mixed")
+        ray.replace_node()
+        until_gone(crew)
+        until(lambda: all(psutil.pid_exists(rank["pid"]) for rank in server.until_ranks(1).ranks()), "it is rebuilt")
+        assert_unsharded_tokens(server, tiny)
