@@ -48,6 +48,7 @@ class Link:
         self.known = False
         self.problem: str | None = None  # why it is not used although it answers
         self.heard = self.updated = now  # any message, and a payload
+        self.worked = now  # when it last had work, from any router
         self.lease: str | None = None
         self.lead = False
         self.legs: dict[str, Leg] = {}  # planned or sent

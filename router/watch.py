@@ -16,6 +16,8 @@ POLLS_PER_SECOND = 1500  # for all ranks together
 BURST = 16
 REPOLL_SECONDS = 0.5  # after a poll that got no answer
 KNOCK_SECONDS = 0.1  # the same, for a rank that is down
+# A rank that has had no work for a while is polled less often, or polls would be most of what an idle cluster does.
+REST_AFTER_SECONDS, RESTING_SECONDS = 2.0, 0.25
 CARD_SECONDS = 5.0  # before a card is asked for again
 
 
@@ -84,8 +86,9 @@ class Watch:
     def _under_lease(self, link: Link, task_id: object, report: Report) -> bool:
         poll = int(task_id) if isinstance(task_id, str) and task_id.isdecimal() else 0
         if poll == link.polls:
+            resting = link.polled - link.worked > REST_AFTER_SECONDS
             # A little early, or the tick that is due would just miss it.
-            link.next_poll = link.polled + 0.9 * self._interval
+            link.next_poll = link.polled + 0.9 * max(self._interval, RESTING_SECONDS * resting)
         if report.lease != link.lease:
             if poll < link.first_poll or report.payload is None:
                 return False  # late
@@ -113,6 +116,9 @@ class Watch:
         before, room = link.payload, link.room
         link.update(payload, report.received)
         link.updated = now
+        if link.legs or payload.running_request_num or payload.unhandled_request_num:
+            link.worked = now
+            link.next_poll = min(link.next_poll, now + self._interval)
         self.room_grew |= any(new > old for new, old in zip(link.room, room, strict=True))
         if payload.state is State.STUCK:
             self._lose(link, Loss.SILENCE)

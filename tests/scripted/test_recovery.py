@@ -64,11 +64,28 @@ def test_a_restart_between_two_polls_is_noticed_by_its_boot_id(cluster):
 @scripted
 def test_a_silent_rank_does_not_make_the_others_payloads_stale(cluster):
     slow, sound = yield from cluster.start("mixed", "mixed")
+    cluster.submit([1], 2)
+    client = cluster.submit([2], 400)
+    yield cluster.done(cluster.clients[0])
     slow.freeze()
-    for _ in range(2000):
+    while not client.end:
         yield
-        assert cluster.router.now - cluster.link(sound).updated < 0.11
+        assert cluster.router.now - cluster.link(sound).updated < 0.06
     assert cluster.link(slow).state == "down"
+
+
+@scripted
+def test_an_idle_rank_is_polled_less_often_until_it_has_work(cluster):
+    (rank,) = yield from cluster.start("mixed")
+    link, counts = cluster.link(rank), []
+    yield cluster.sleep(3)
+    for _ in range(2):
+        before = link.polls
+        yield cluster.sleep(2)
+        counts.append(link.polls - before)
+        cluster.submit([1], 300)
+    assert counts == [pytest.approx(8, abs=1), pytest.approx(40, abs=1)]
+    yield cluster.done()
 
 
 @pytest.mark.parametrize("fault", ["freeze", "partition", "stuck"])
