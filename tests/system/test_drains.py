@@ -1,7 +1,7 @@
 """Whole nodes and routers come and go while requests run."""
 
 import signal
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import openai
 import pytest
@@ -29,31 +29,48 @@ def expected(steady):
         return load(server.started().until_ranks(1))
 
 
-@pytest.mark.parametrize("grace", [0, 600], ids=["moved", "finished"])
-def test_no_request_fails_when_its_node_gets_sigterm(tiny, steady, faults, expected, grace):
-    """Row 20. The steady node joins only later, so that all the work is on the other."""
-    flags = ("--served-model-name", "tiny", "--grace-period", grace)
-    with node(tiny, "mixed=1", *flags, env=faults.env) as leaving, router([leaving]) as server:
+@contextmanager
+def terminated_under_load(leaving, steady, faults, at):
+    """Gives a router, and its load's results. The steady node joins late, so that all the work is on the other."""
+    with router([leaving], "--split", "always") as server:
         leaving.started()
-        server.started().until_ranks(1)
-        with faults.planted("hold", at=10):
+        server.started().until_ranks(len(leaving.addresses))
+        with ExitStack() as hold:
+            hold.enter_context(faults.planted("hold", at=at))
             results = later(load, server)
             faults.victim()
-            until(lambda: server.ranks()[0]["in_flight"] == len(SEEDS), "the node has all the requests")
+            until(lambda: server.metric("baton_requests_running") == len(SEEDS), "the node has all the requests")
             assert server.http("/ranks", {"ports": [int(steady.addresses[0].rpartition(":")[2])]})[0] == 200
-            server.until_ranks(2)
+            server.until_ranks(len(leaving.addresses) + 1)
             leaving.process.terminate()
-            if grace:
-                until(lambda: server.ranks(state="draining"), "the rank drains")
-                assert leaving.http("/ready")[0] == 503
-                assert stream(server, seed=0, max_tokens=60) == expected[0]
-            else:
-                assert results() == expected
-        assert results() == expected
+            yield server, results, hold.close
         assert leaving.wait() == 0
         assert server.metric("baton_retries_total") == server.metric("baton_retries_total", cause="draining")
-        assert (server.metric("baton_retries_total") == len(SEEDS)) == (grace == 0)
         server.until_idle()
+
+
+def test_a_node_with_sigterm_takes_nothing_new_and_finishes_a_handoff_under_way(tiny, steady, faults, expected):
+    """Row 20."""
+    with (
+        node(tiny, "prefill=1,decode=1", "--served-model-name", "tiny", env=faults.env) as leaving,
+        terminated_under_load(leaving, steady, faults, at=0) as (server, results, release),
+    ):
+        until(lambda: len(server.ranks(state="draining")) == 2, "the ranks drain")
+        assert leaving.http("/ready")[0] == 503
+        assert stream(server, seed=0, max_tokens=60) == expected[0]
+        release()
+        assert results() == expected
+        assert server.metric("baton_handoff_bytes_total") > 0
+
+
+def test_a_node_whose_grace_period_is_over_moves_its_requests(tiny, steady, faults, expected):
+    """Row 20."""
+    with (
+        node(tiny, "mixed=1", "--served-model-name", "tiny", "--grace-period", 0, env=faults.env) as leaving,
+        terminated_under_load(leaving, steady, faults, at=10) as (server, results, _),
+    ):
+        assert results() == expected
+        assert server.metric("baton_retries_total") == len(SEEDS)
 
 
 def test_a_router_with_sigterm_fails_ready_and_finishes_its_streams(steady, faults, expected):

@@ -53,7 +53,7 @@ def test_a_full_queue_refuses_with_429_and_its_streams_get_keep_alives(server, f
 
 
 def test_a_client_that_never_reads_holds_up_nobody_and_loses_nothing(server):
-    """Row 25. The stream is far larger than the sockets' buffers."""
+    """Row 25. The stream is larger than the 4 MiB that Linux buffers for a socket."""
     expected = stream(server)
     request = {"prompt": "x", "max_tokens": 1500, "n": 6, "logprobs": 20, "ignore_eos": True, "stream": True}
     body, before = json.dumps(request).encode(), server.metric("baton_generation_tokens_total")
@@ -66,6 +66,7 @@ def test_a_client_that_never_reads_holds_up_nobody_and_loses_nothing(server):
         assert stream(server) == expected
         with reader.makefile("rb") as file:
             events = [line[6:] for line in file if line.startswith(b"data: ")]
+    assert sum(map(len, events)) > 4 * 2**20
     assert events.pop() == b"[DONE]\n"
     assert sum(len(json.loads(event)["choices"][0]["logprobs"]["tokens"]) for event in events) == 9000
 

@@ -1,7 +1,8 @@
-"""Real text ranks die, freeze and stick in the middle of a stream. Rows are those of the table of faults."""
+"""Real text ranks die, freeze and stick in the middle of a stream."""
 
 import json
 import os
+import shutil
 import signal
 import time
 
@@ -22,9 +23,14 @@ SCHEMA = {
 
 
 @pytest.fixture(scope="module")
-def cluster(tiny, faults):
+def folder(tiny, tmp_path_factory):
+    return shutil.copytree(tiny, tmp_path_factory.mktemp("copy") / "tiny")
+
+
+@pytest.fixture(scope="module")
+def cluster(folder, faults):
     flags = ("--ranks", "prefill=1,decode=2", "--split", "always", "--freeze-timeout", FREEZE_SECONDS)
-    with serve(tiny, *flags, "--served-model-name", "tiny", "--kv-blocks", 256, env=faults.env) as server:
+    with serve(folder, *flags, "--served-model-name", "tiny", "--kv-blocks", 256, env=faults.env) as server:
         yield server.started()
 
 
@@ -65,11 +71,15 @@ def test_a_stream_goes_on_unchanged_when_its_decode_rank_is_killed(server, fault
     assert sorted(after[address] == boot for address, boot in boots.items()) == [False, True, True]
 
 
-def test_a_request_waits_for_the_only_prefill_rank_to_restart(server, faults):
-    """Row 8."""
+def test_a_request_waits_for_the_only_prefill_rank_to_restart(server, faults, folder):
+    """Row 8. The first restart fails, as it would while a volume is away."""
     decoders = [rank["pid"] for rank in server.ranks(role="decode")]
     expected = stream(server)
-    assert killed_at(0, server, faults, lambda: stream(server)) == expected
+    away = folder.rename(folder.with_name("away"))
+    result = later(killed_at, 0, server, faults, lambda: stream(server))
+    server.expect("prefill rank .* died while starting")
+    away.rename(folder)
+    assert result() == expected
     assert [rank["pid"] for rank in server.ranks(role="decode", state="ready")] == decoders
 
 
