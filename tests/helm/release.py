@@ -1,5 +1,6 @@
-"""An installed chart with text and image models, as its clients see it."""
+"""An installed chart, as its clients see it."""
 
+import copy
 import json
 import random
 import threading
@@ -11,33 +12,34 @@ from tests.helm.chart import NAMESPACE
 from tests.helm.control_plane import fetch
 from tests.processes import PATIENCE, until
 
-NODES, RANKS = 5, 8
 PROMPTS = [f"{word} passes the baton to the next runner. " * 3 for word in ("Ada", "Bo", "Cy")]
-
-
-def values(weights):
-    chat = {"source": f"/mnt/{weights}", "pools": {"prefill": {}, "decode": {"replicas": 2}}}
-    pair = {"source": "/mnt/old", "pools": {"all": {"ranks": {"prefill": 1, "decode": 1}}}}  # for shared memory
-    draw = {"source": "/mnt/pipeline", "pools": {"all": {"ranks": {"encode": 1, "denoise": 1, "vae": 1}}}}
-    small = {"flags": {"kv-blocks": 256}}
-    return {
-        "models": {"chat": chat | small, "pair": pair | small, "draw": draw},
-        "nodes": {
-            "maxSurge": 0,
-            "flags": {"dtype": "float32"},
-            "volumes": [{"name": "weights", "persistentVolumeClaim": {"claimName": "weights"}}],
-            "volumeMounts": [{"name": "weights", "mountPath": "/mnt"}],
-        },
-        # With a model this small, the default policy would rightly skip the handoffs.
-        "router": {"flags": {"policy": "round-robin"}, "podAnnotations": {"weights": weights}},
-    }
+SMALL = {"flags": {"kv-blocks": 256}}
+VALUES = {
+    "models": {"chat": SMALL | {"source": "/mnt/old", "pools": {"prefill": {}, "decode": {"replicas": 2}}}},
+    "nodes": {
+        "maxSurge": 0,
+        "flags": {"dtype": "float32"},
+        "volumes": [{"name": "weights", "persistentVolumeClaim": {"claimName": "weights"}}],
+        "volumeMounts": [{"name": "weights", "mountPath": "/mnt"}],
+    },
+    # With a model this small, the default policy would rightly skip the handoffs.
+    "router": {"flags": {"policy": "round-robin"}},
+}
 
 
 class Release:
     def __init__(self, plane, kubelet):
-        self.plane, self.kubelet = plane, kubelet
+        self.plane, self.kubelet, self.values = plane, kubelet, copy.deepcopy(VALUES)
+        self.apply()
         self._headers = {"Authorization": f"Bearer {plane.secret()['api-key']}", "Content-Type": "application/json"}
         self._service = plane.api(f"/api/v1/namespaces/{NAMESPACE}/services/baton-router")
+
+    def apply(self):
+        """Installs `values` on a cluster that has no room for a spare node."""
+        pools = [pool for model in self.values["models"].values() for pool in model["pools"].values()]
+        sizes = [len(pool.get("ranks", [1])) for pool in pools for _ in range(pool.get("replicas", 1))]
+        self.kubelet.room, self._rank_count = len(sizes), sum(sizes)
+        self.plane.install(self.values)
 
     def call(self, path, body=None):
         """Through the Service: to any router that is ready, with no retry."""
@@ -69,7 +71,7 @@ class Release:
     def until_whole(self):
         self.until_rolled_out()
         until(lambda: len(self.kubelet.running("router")) == 2, "the old routers have stopped")
-        until(lambda: len(self.ranks()) == RANKS, "every rank is ready")
+        until(lambda: len(self.ranks()) == self._rank_count, "every rank is ready")
 
 
 def _rolled_out(deployment):

@@ -13,18 +13,17 @@ import pytest
 
 from tests.helm.chart import MONITORING, NAMESPACE, render, require, run
 from tests.helm.control_plane import daemon, fetch
-from tests.helm.release import PROMPTS, repeating, values
+from tests.helm.release import PROMPTS, repeating
 from tests.processes import until
 
 URL = MONITORING["prometheusUrl"]
 
 
 @pytest.fixture(scope="module")
-def objects():
+def objects(full_release):
     """The installed values, with the options whose operators are not here."""
-    given = values("old")
-    given["nodes"] |= {"autoscaling": {"maxReplicas": 4}, "rdmaDevices": {"rdma/ib": 1}}
-    return render(given | {"monitoring": MONITORING})
+    nodes = full_release.values["nodes"] | {"autoscaling": {"maxReplicas": 4}, "rdmaDevices": {"rdma/ib": 1}}
+    return render(full_release.values | {"nodes": nodes, "monitoring": MONITORING})
 
 
 def targets(monitor, kubelet):

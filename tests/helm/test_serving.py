@@ -6,11 +6,12 @@ import pytest
 
 from tests.helm.chart import RELEASE
 from tests.helm.control_plane import fetch
-from tests.helm.release import NODES, PROMPTS, repeating, values
+from tests.helm.release import PROMPTS, repeating
 from tests.processes import until
 
 
-def test_helm_test_gets_an_answer_from_every_model(release):
+def test_helm_test_gets_an_answer_from_every_model(full_release):
+    release = full_release
     assert "Succeeded" in release.plane.helm("test", RELEASE)
     (pod,) = (pod for pod in release.kubelet.pods.values() if pod.name == "baton-test")
     assert "chat answered, by way of prefill=" in pod.log.read_text()
@@ -43,19 +44,20 @@ def test_new_weights_roll_out_under_load_with_no_spare_and_no_failed_or_mixed_re
     old, old_texts = settled()
     old_pods = kubelet.running("router") + [pod for pod in kubelet.running("node") if "chat" in pod.name]
     with repeating(look, *(partial(ask, prompt) for prompt in PROMPTS)) as loops:
-        # As the manual says: pools roll at the same time, unless they are held back.
-        held = "deployment/baton-chat-decode", "deployment/baton-router"
-        plane.kubectl("rollout", "pause", *held)
-        plane.install(values("new"))
+        # As the manual says: pools roll at the same time, unless one is held back. The routers roll meanwhile.
+        plane.kubectl("rollout", "pause", "deployment/baton-chat-decode")
+        release.values["models"]["chat"]["source"] = "/mnt/new"
+        release.values["router"]["podAnnotations"] = {"as": "after a change of image"}
+        release.apply()
         release.until_rolled_out("baton-chat-prefill")
-        plane.kubectl("rollout", "resume", *held)
+        plane.kubectl("rollout", "resume", "deployment/baton-chat-decode")
         release.until_whole()
         enough = len(replies) + 10
         until(lambda: len(replies) > enough or any(loop.done() for loop in loops), "the new pods have had some load")
     new, new_texts = settled()
 
     assert all(pod.ended for pod in old_pods)
-    assert (min(serving), max(serving)) == (NODES - 1, NODES)
+    assert (min(serving), max(serving)) == (kubelet.room - 1, kubelet.room)
     assert all(old_texts[prompt] != new_texts[prompt] for prompt in PROMPTS)
     texts = {old: old_texts, new: new_texts}
     for prompt, text, (prefill, decode) in replies:

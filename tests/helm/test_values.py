@@ -1,6 +1,7 @@
 """What values turn into, and which are refused."""
 
 import json
+import re
 
 import pytest
 import typer.main
@@ -144,4 +145,4 @@ def test_the_manual_names_every_value():
     manual = (CHART.parent / "docs/kubernetes.md").read_text()
     for section, content in yaml.safe_load((CHART / "values.yaml").read_text()).items():
         for name in (section, *(content if isinstance(content, dict) else ())):
-            assert f"{name}`" in manual, name
+            assert re.search(rf"[`.]{name}[`.]", manual), name
