@@ -147,7 +147,8 @@ def _lead(boot: Boot, engine: Channel[ToRank]) -> tuple[Callable[[], None], Duti
     # A lead that waits for its followers uses no CPU. One of them that freezes falls silent, which the engine sees.
     watched = structs.replace(settings, freeze_timeout=settings.step_timeout) if crew else settings
     watchdog = Watchdog(watched, boot.seat.device)
-    control = Control(hub, server, engine, loaded.card, watchdog, handoff_keys, settings.transport)
+    probed = settings.transport if loaded.store else "tcp"  # an image rank's tensors go in its messages
+    control = Control(hub, server, engine, loaded.card, watchdog, handoff_keys, probed)
     engine.send(Ready(loaded.summary + (f", {settings.sharding}" if crew else "")))
     return partial(run_steps, hub, loaded.runner), {"adapter": control.run, "handoff": courier.run}
 

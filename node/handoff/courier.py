@@ -72,7 +72,7 @@ class Courier:
         for watched in (self._server.socket, self._hub.effects.fd, self._fetched.fd, *self._followers):
             self._poller.register(watched, zmq.POLLIN)
         while True:
-            ready = dict(self._poller.poll(1000 if self._links else None))
+            ready = dict(self._poller.poll(1000 if self._links or self._fetches else None))
             if self._server.socket in ready:
                 self._serve()
             for link in self._links.values():

@@ -19,6 +19,9 @@ class Fetches:
         self._open: dict[int, _Open] = {}
         self._count = 0
 
+    def __len__(self) -> int:
+        return len(self._open)
+
     def begin(self, copy: Copy, now: float) -> int:
         self._count += 1
         self._open[self._count] = _Open(copy, now)

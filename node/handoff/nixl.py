@@ -88,6 +88,8 @@ class Nixl:
     def move(self, sources: NDArray[Any], targets: NDArray[Any], sizes: NDArray[Any], patience: float = np.inf) -> bool:
         """Takes offsets into the two memories. A read can't be called back, so after False it may still land."""
         native = self._agent.native
+        if (gpu := self._agent.exposed.gpu) is not None:
+            torch.cuda.set_device(gpu)  # UCX uses the calling thread's context
         ours, theirs = _describe(self._agent.exposed, targets, sizes), _describe(self._peer, sources, sizes)
         with _as_os_errors():
             request = native.createXferReq(nixl.NIXL_READ, ours, theirs, self._peer_name, b"", [])

@@ -37,7 +37,7 @@ class _Share:
 
     def __init__(self, family: Family, sharding: Sharding) -> None:
         self.family, self._sharding = family, sharding
-        self._whole = family  # for rows that have fewer tokens than the group has workers
+        self._whole = family  # for rows whose tokens the group can't share
         if sharding.cp > 1:
             self._whole = copy.copy(family)
             weights = {id(each): each for each in (*family.denoiser.parameters(), *family.denoiser.buffers())}
@@ -54,8 +54,7 @@ class _Share:
             # Only texts of one length go together, since diffusers misplaces a mask that its workers hold unevenly.
             for _, alike in groupby(shares[group].tolist(), lambda row: cp > 1 and _text_tokens(conditions[row])):
                 rows = list(alike)
-                image_tokens = math.prod(side * family.vae_scale // family.token_side for side in latents.shape[2:])
-                model = family if min(image_tokens, _text_tokens(conditions[rows[0]])) >= cp else self._whole
+                model = family if self._splits(latents, conditions[rows[0]]) else self._whole
                 predictions[rows] = model.predict(latents[rows], timesteps[rows], [conditions[row] for row in rows])
         except ValueError as error:  # a check of the shapes, which the whole group fails at the same point
             refusal = str(error)
@@ -66,6 +65,12 @@ class _Share:
                 elif group == other:
                     dist.send(rows_of, 0)
         return predictions, refusal
+
+    def _splits(self, latents: Tensor, condition: Tensors) -> bool:
+        cp, family = self._sharding.cp, self.family
+        tokens = math.prod(side * family.vae_scale // family.token_side for side in latents.shape[2:])
+        # NCCL gathers shares of different sizes, and gloo doesn't.
+        return min(tokens, _text_tokens(condition)) >= cp and (latents.is_cuda or tokens % cp == 0)
 
 
 def lead_image(boot: Boot) -> tuple[ImageRunner, Lead]:
@@ -114,8 +119,14 @@ def _load(boot: Boot, seat: Seat) -> tuple[ImageRunner, _Share]:
     if folder.own_code():
         raise StartupError(f"A pipeline with its own code can't be sharded. Serve it without {sharding}.")
     family = family_of(folder.class_name)
-    if sharding.cp > 1 and not getattr(diffusers, folder.components[family.denoiser_name][1])._cp_plan:
-        raise StartupError(f"diffusers has no context parallelism for {family.name}. Use --cfg-parallel 2 instead.")
+    if sharding.cp > 1:
+        if not getattr(getattr(diffusers, folder.components[family.denoiser_name][1]), "_cp_plan", None):
+            raise StartupError(f"diffusers has no context parallelism for {family.name}. Use --cfg-parallel 2 instead.")
+        if (heads := folder.config(family.denoiser_name)["num_attention_heads"]) % sharding.cp:
+            fitting = ", ".join(str(ways) for ways in range(1, heads + 1) if heads % ways == 0)
+            raise StartupError(
+                f"--cp {sharding.cp} doesn't divide the model's {heads} heads. These would: --cp {fitting}."
+            )
     join_group(boot)
     runner = ImageRunner(folder.path, boot.settings.model, seat)
     assert isinstance(runner.pipeline, StagedPipeline)

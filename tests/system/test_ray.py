@@ -14,18 +14,29 @@ import pytest
 from tests.namespaces import hosts
 from tests.node.handoff.extras import needs
 from tests.processes import PATIENCE, node, serve, until, until_gone
-from tests.system.calls import stream
-from tests.system.test_sharding import PROMPTS, SECRET, assert_unsharded_tokens, workers
+from tests.system.calls import later, stream
+from tests.system.test_sharding import PROMPTS, SECRET, assert_unsharded_tokens, unsharded, workers
 
 OFFLINE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
 }
+# An actor's command line is Ray's, so the faults are planted when its worker starts.
+FAULTS_IN_ACTORS = f"""
+import sys
+if any(word.endswith("default_worker.py") for word in sys.orig_argv):
+    from node import rank
+    def run(*arguments, run=rank.run):
+        sys.orig_argv.append("node.rank")
+        exec(open({str(Path(__file__).with_name("injected") / "sitecustomize.py")!r}).read(), {{}})
+        run(*arguments)
+    rank.run = run
+"""
 
 
 @pytest.fixture(scope="module")
-def ray():
+def ray(faults):
     needs("ray")
     with ExitStack() as stack:
         (host,) = stack.enter_context(hosts(1))
@@ -34,9 +45,11 @@ def ray():
         home = stack.enter_context(tempfile.TemporaryDirectory())  # short enough for a Unix socket's path
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # or Ray would probe for a cloud's metadata
         env = OFFLINE | {"HOME": home, "RAY_TMPDIR": home}
+        Path(home, "sitecustomize.py").write_text(FAULTS_IN_ACTORS)
+        planted = faults.env | {"PYTHONPATH": home}
         command = [*host.prefix, sys.executable, "-P", Path(__file__).with_name("ray_cluster.py")]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
-        cluster = stack.enter_context(subprocess.Popen(command, env=os.environ | env, **pipes))
+        cluster = stack.enter_context(subprocess.Popen(command, env=os.environ | env | planted, **pipes))
         stack.callback(cluster.communicate, timeout=PATIENCE)
         address = next(line.split()[1] for line in cluster.stdout if line.startswith("address "))
         yield SimpleNamespace(
@@ -66,17 +79,15 @@ class TestARankOnBothNodes:
         assert len({worker.ppid() for worker in workers(server, "mixed")}) == 2  # each Ray node's raylet
         assert_unsharded_tokens(server, tiny)
 
-    def test_killing_an_actor_mid_stream_loses_no_request(self, server):
-        expected, _ = stream(server, PROMPTS[1], max_tokens=300)
-        crew, tokens = workers(server, "mixed"), []
-        options = {"max_tokens": 300, "seed": 1, "extra_body": {"ignore_eos": True, "return_token_ids": True}}
-        for chunk in server.client().completions.create(model="tiny", prompt=PROMPTS[1], stream=True, **options):
-            if not tokens:
-                crew[1].kill()
-            tokens += chunk.choices[0].token_ids
-        assert tokens == expected
-        assert server.metric("baton_retries_total") >= 1
-        until_gone(crew)
+    def test_killing_an_actor_mid_stream_loses_no_request(self, server, tiny, faults):
+        crew = workers(server, "mixed")
+        with faults.planted("hold", at=5):
+            answer = later(stream, server, PROMPTS[1], max_tokens=12, temperature=0)
+            assert faults.victim() == crew[0].pid
+            crew[1].kill()
+            until_gone(crew)
+        assert answer()[0] == unsharded(tiny, PROMPTS[1])
+        server.expect(r"died \(worker 1, its actor or its Ray node has gone")
 
     def test_a_dead_ray_node_gets_its_rank_rebuilt(self, server, ray, tiny):
         crew = workers(server, "mixed")

@@ -4,6 +4,7 @@ import os
 import signal
 from contextlib import ExitStack, contextmanager
 
+import diffusers
 import msgpack
 import psutil
 import pytest
@@ -12,7 +13,7 @@ import transformers
 import zmq
 
 from tests.node.handoff.extras import needs
-from tests.node.image.pipelines import difference, reference, save_flux, save_qwen_image
+from tests.node.image.pipelines import difference, reference, save_flux, save_qwen_image, save_stable_diffusion
 from tests.node.image.ranks import work
 from tests.node.text.checkpoints import make_checkpoint
 from tests.processes import PATIENCE, node, router, serve, until, until_gone
@@ -107,13 +108,31 @@ class TestPipelinedPrefillIntoTensorParallelDecode:
         assert answer()[0] == unsharded(tiny, PROMPTS[1])
 
 
-def test_experts_on_two_workers_give_the_unsharded_tokens(tmp_path):
-    folder = make_checkpoint(tmp_path, "qwen3_moe", max_position_embeddings=1024)
-    with serve(folder, "--served-model-name", "tiny", "--ranks", "mixed=1", "--ep", 2) as server:
+# Worker 1 raises in the middle of a step, for one prompt.
+SABOTAGE = """
+import sys
+if "node.rank" in sys.orig_argv:
+    from node.sharding.decoder import ShardedDecoder
+    enter = ShardedDecoder._enter
+    def _enter(self, tokens, hidden):
+        if self._part.worker == 1 and list(tokens) == [258] * 5:
+            raise MemoryError("injected")
+        enter(self, tokens, hidden)
+    ShardedDecoder._enter = _enter
+"""
+
+
+def test_experts_on_two_workers_give_the_unsharded_tokens_and_an_error_names_its_worker(tmp_path):
+    folder = make_checkpoint(tmp_path / "model", "qwen3_moe", max_position_embeddings=1024)
+    (tmp_path / "sitecustomize.py").write_text(SABOTAGE)
+    flags = ("--served-model-name", "tiny", "--ranks", "mixed=1", "--ep", 2)
+    with serve(folder, *flags, env={"PYTHONPATH": str(tmp_path)}) as server:
         assert_unsharded_tokens(server.started(), folder)
         crew = workers(server, "mixed")
+        later(stream, server, [258] * 5)
+        server.expect(r"died \(worker 1, exit code 1\): MemoryError: injected")
+        until_gone(crew)
     assert len(crew) == 2
-    until_gone(crew)
 
 
 def test_nixl_carries_the_kv_and_connect_rdma_tries_it(tiny):
@@ -138,17 +157,31 @@ def test_a_layout_that_does_not_divide_the_model_is_refused_with_those_that_woul
     assert "--tp 3 doesn't divide the model's 6 heads and 2 KV heads. These would: --tp 1, 2, 6" in command.log
 
 
+def with_two_heads(folder):
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(folder)
+    torch.manual_seed(0)
+    wider = type(pipeline.transformer).from_config(pipeline.transformer.config, num_attention_heads=2)
+    for block in wider.transformer_blocks:  # or else the prompt would hardly show
+        block.attn.add_v_proj.weight.data *= 30
+    wider.save_pretrained(folder / "transformer")
+    return folder
+
+
 @pytest.mark.parametrize(
     ("save", "flags"),
-    [(save_flux, ("--cp", 2)), (save_qwen_image, ("--cfg-parallel", 2, "--cp", 2))],
-    ids=["flux", "qwen-image"],
+    [
+        (save_stable_diffusion, ("--cfg-parallel", 2)),
+        (lambda folder: with_two_heads(save_flux(folder)), ("--cp", 2)),
+        (lambda folder: with_two_heads(save_qwen_image(folder)), ("--cfg-parallel", 2, "--cp", 2)),
+    ],
+    ids=["stable-diffusion", "flux", "qwen-image"],
 )
 def test_a_sharded_denoiser_draws_the_unsharded_image(tmp_path, save, flags):
-    folder = save(tmp_path)
+    folder, guided = save(tmp_path), {"true_cfg_scale": 3.0} if "--cp" in flags else {}
     works = [
-        work("two foxes", steps=3, negative_prompt="blurry, dark", true_cfg_scale=3.0),
-        work("a lighthouse at dusk", seed=2, steps=2),  # one row, for two groups
-        work("an odd number of tokens", steps=2, width=24, height=24, negative_prompt=" ", true_cfg_scale=2.0),
+        work("two foxes", steps=3, negative_prompt="blurry, dark", **guided),
+        work("one row for two groups", seed=2, steps=2, guidance_scale=1.0),
+        work("an odd number of tokens", steps=2, width=24, height=24, negative_prompt=" ", **guided),
         work("one token", steps=2, width=8, height=8),
     ]
     with serve(folder, "--served-model-name", "painter", "--ranks", "mixed=1", "--dtype", "float32", *flags) as server:
@@ -157,6 +190,7 @@ def test_a_sharded_denoiser_draws_the_unsharded_image(tmp_path, save, flags):
         def draw(each):
             extras = {"seed": each.seed, "num_inference_steps": each.steps}
             extras |= {"negative_prompt": each.negative_prompt, "true_cfg_scale": each.true_cfg_scale}
+            extras |= {"guidance_scale": each.guidance_scale}
             size = f"{each.width}x{each.height}"
             return pixels(
                 client.images.generate(model="painter", prompt=each.prompt, size=size, extra_body=extras).data[0]

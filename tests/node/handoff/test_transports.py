@@ -3,10 +3,16 @@
 import os
 import queue
 import secrets
+import signal
+import subprocess
+import sys
 import threading
 from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import zmq
@@ -16,6 +22,7 @@ from adapter.auth import Keys
 from adapter.messages import Source
 from adapter.server import Server
 from adapter.sockets import listen
+from adapter.wire import Decoder, encode
 from node.handoff import memory
 from node.handoff.caller import Caller
 from node.handoff.messages import Cells, Chunk, Errand, Expose, Exposed, Fetch, Fetched, Read, Served, Shard
@@ -26,7 +33,8 @@ from node.handoff.store import Store
 from node.settings import Sharding
 from node.text.part import Part
 from tests.node.handoff.extras import needs
-from tests.processes import PATIENCE
+from tests.processes import PATIENCE, until
+from tests.system.calls import later
 
 BLOCKS, LAYERS, HEADS, CELL = 6, 3, 2, 512
 KEYS = Keys("a secret of some length")
@@ -168,3 +176,38 @@ def test_a_probe_opens_the_link_that_a_handoff_would_use(ranks, transport):
     if agent := worker.porter._store.agent:
         agent._beacon.zero_()
         assert not probe("127.0.0.1", str(worker.shard.port), KEYS, choice)
+
+
+def test_nothing_lands_after_a_copy_from_a_frozen_or_dead_sender_has_ended(ranks, transport, monkeypatch):
+    monkeypatch.setattr(Caller.__init__, "__defaults__", (2.0,))
+    command, puller = [sys.executable, "-m", __name__, transport], ranks()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[3]) as process:
+        try:
+            line = next(line for line in process.stdout if line.startswith(b"sender "))
+            boot_id, address, chunk, block = Decoder(tuple[str, str, Chunk, bytes])(bytes.fromhex(line[7:].decode()))
+            sender, cache = SimpleNamespace(boot_id=boot_id, address=address), puller.workers[0].cache
+            assert puller.fetch(sender, chunk, [0]) == {transport} and cache[0].tobytes() == block
+
+            process.send_signal(signal.SIGSTOP)
+            threads = psutil.Process(process.pid).threads()
+            until(lambda: all(psutil.Process(each.id).status() == "stopped" for each in threads), "it is frozen")
+            ended = later(puller.fetch, sender, chunk, [1])
+            if transport == "nixl":  # its read can't be called back, so the copy lasts until the read lands
+                over = threading.Event()
+                later(lambda: (ended(), over.set()))
+                assert not over.wait(1)
+            else:
+                assert ended() == {"shm" if transport == "shm" else None}
+            process.send_signal(signal.SIGCONT)
+            used = ended()
+            assert puller.fetch(sender, chunk, [2]) == {transport}  # whatever was under way has arrived by now
+            assert cache[1].tobytes() == (puller.before[1].tobytes() if None in used else block)
+        finally:
+            process.kill()
+    # A dead sender's memory can still be read. It is the missing verdict that keeps such blocks from use.
+    assert puller.fetch(sender, chunk, [3]) == {"shm" if transport == "shm" else None}
+
+
+if __name__ == "__main__":
+    rank = Rank(sys.argv[1])
+    print("sender", encode((rank.boot_id, rank.address, rank.chunk([0]), rank.before[0].tobytes())).hex(), flush=True)

@@ -1,0 +1,47 @@
+"""A copy's blocks get no new owner while any worker may still write to them."""
+
+from types import SimpleNamespace
+
+from adapter.messages import Reason
+from node.handoff.exchange import SILENCE_SECONDS
+from node.handoff.fetches import Fetches
+from node.handoff.messages import Fetched
+from tests.scripted.runtime import scripted
+from tests.scripted.toys import LONG
+
+
+def copy_from(boot_id):
+    return SimpleNamespace(intake=SimpleNamespace(source=SimpleNamespace(boot_id=boot_id)))
+
+
+def test_a_copy_that_one_worker_has_failed_ends_only_with_the_last():
+    fetches, copy = Fetches(workers=2), copy_from("a")
+    number = fetches.begin(copy, 0)
+    assert fetches.on_fetched(Fetched(number, None), 1) is None
+    assert fetches.on_fetched(Fetched(number, "nixl"), 2) == (copy, [None, "nixl"])
+    assert not fetches
+
+
+def test_a_copy_that_waits_behind_others_has_not_stalled_while_its_source_delivers():
+    fetches, silent = Fetches(workers=1), copy_from("b")
+    first, *_ = (fetches.begin(copy, 0) for copy in (copy_from("a"), copy_from("a"), silent))
+    fetches.on_fetched(Fetched(first, "tcp"), SILENCE_SECONDS)
+    assert fetches.stalled(SILENCE_SECONDS + 1) == [silent]
+
+
+@scripted
+def test_a_stalled_read_frees_its_request_at_once_and_its_blocks_only_when_it_ends(cluster):
+    _, decode = yield from cluster.start("prefill", "decode")
+    exchange, withheld = decode.core.exchange, []
+    exchange.copied = lambda *arguments: withheld.append(arguments)
+    client = cluster.submit(LONG)
+    yield cluster.until(lambda: withheld, "a read is under way")
+    del exchange.copied
+    copy, transport, _ = withheld[0]
+    exchange.stalled(copy)
+    yield cluster.done()
+    assert client.right and cluster.retries(Reason.HANDOFF) == 1
+    payload = decode.core.payload()
+    assert payload.max_block_num - payload.block_num >= len(copy.into)
+    exchange.copied(copy, transport, decode.now)
+    assert decode.core.payload().block_num == payload.max_block_num
