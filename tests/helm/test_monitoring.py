@@ -73,7 +73,8 @@ def query(release, objects, tmp_path_factory):
                 until(lambda: seen(failed), "a handoff has failed", 60)
             finally:
                 route("delete")
-            flowing = "count(sum by (model) (rate(baton_handoff_bytes_total[1m])) > 0) == 3"
+            # A series begins with its first request, and a rate counts only those after that.
+            flowing = "count(sum by (model) (increase(baton_handoff_seconds_count[1m])) > 10) == 3"
             until(lambda: seen(flowing), "every model has had handoffs", 60)
         yield query
 
@@ -93,7 +94,7 @@ def test_every_dashboard_query_returns_data_with_the_labels_of_its_legend(object
     targets = [target for panel in dashboard["panels"] for target in panel.get("targets", ())]
     assert len(targets) > 20
     for target in targets:
-        found = query(target["expr"].replace("$model", "(chat|draw)").replace("$__rate_interval", "5m"))
+        found = query(target["expr"].replace("$model", "(chat|draw|pair)").replace("$__rate_interval", "5m"))
         assert found, target["expr"]
         assert set(re.findall(r"{{(\w+)}}", target["legendFormat"])) <= found[0]["metric"].keys(), target
 

@@ -1,7 +1,6 @@
-"""A RayCluster's commands, run as KubeRay would, but with the head and one worker pod on a single loopback."""
+"""A RayCluster's pods. Ray is kept to one loopback, where it lets no second node join, so only the head runs."""
 
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -27,36 +26,39 @@ INJECTED = {
 OFFLINE = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9"}
 
 
-def test_the_head_pod_serves_a_rank_whose_workers_are_in_the_worker_pod(tmp_path):
-    model = {"source": str(make_checkpoint(tmp_path)), "flags": {"tp": 2, "kv-blocks": 64}}
-    spec = render({"models": {"chat": model}, "nodes": {"hosts": 2}}).one("RayCluster")["spec"]
-    (head,), (group,) = spec["headGroupSpec"]["template"]["spec"]["containers"], spec["workerGroupSpecs"]
+def cluster(source):
+    model = {"source": str(source), "flags": {"tp": 2, "kv-blocks": 64}}
+    return render({"models": {"chat": model}, "nodes": {"hosts": 2}}).one("RayCluster")["spec"]
+
+
+def test_ray_start_takes_the_workers_options_and_their_probes_watch_its_port():
+    from ray.scripts.scripts import start
+
+    (group,) = cluster("org/chat")["workerGroupSpecs"]
     (worker,) = group["template"]["spec"]["containers"]
-    options = group["rayStartParams"] | {"address": "$RAY_ADDRESS", "num-cpus": 2}
-    joining = "until ray health-check --address $RAY_ADDRESS; do sleep 0.2; done; ray start --block "
-    joining += " ".join(f"--{name}={value}" for name, value in options.items())
+    options = [f"--{name}={value}" for name, value in group["rayStartParams"].items()]
+    port = start.make_context("start", options).params["node_manager_port"]
+    assert worker["readinessProbe"]["tcpSocket"] == worker["livenessProbe"]["tcpSocket"] == {"port": port}
+
+
+def test_the_head_pods_command_starts_ray_and_serves_a_sharded_rank(tmp_path):
+    (head,) = cluster(make_checkpoint(tmp_path))["headGroupSpec"]["template"]["spec"]["containers"]
+    command = [word.replace("--num-cpus=0", "--num-cpus=2") for word in head["command"]]  # in place of worker pods
 
     with ExitStack() as stack:
         (host,) = stack.enter_context(hosts(1))
         subprocess.run([*host.prefix, "ip", "link", "delete", "eth0"], check=True)
         home = stack.enter_context(tempfile.TemporaryDirectory())  # short enough for a Unix socket's path
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # or Ray would probe for a cloud's metadata
-
-        def start(container, *command):
-            env = {each["name"]: each["value"] for each in container["env"] if "value" in each} | INJECTED | OFFLINE
-            env |= {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-            env |= dict.fromkeys(("HOME", "HF_HOME", "RAY_TMPDIR"), home)
-            pod = stack.enter_context(Baton(command=command, env=env, prefix=(*host.prefix, *ISOLATED)))
-            stack.callback(pod.wait)
-            stack.callback(pod.process.kill)
-            return pod
-
-        node = start(head, *head["command"], *head["args"])
-        start(worker, "bash", "-c", joining)
+        env = {each["name"]: each["value"] for each in head["env"] if "value" in each} | INJECTED | OFFLINE
+        env |= {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+        env |= dict.fromkeys(("HOME", "HF_HOME", "RAY_TMPDIR"), home)
+        node = stack.enter_context(Baton(*head["args"], command=command, env=env, prefix=(*host.prefix, *ISOLATED)))
+        stack.callback(node.wait)
+        stack.callback(node.process.kill)
         router = Baton("router", "--rank", "127.0.0.1:8200", "--cluster-secret", SECRET, prefix=host.prefix)
         stack.enter_context(router).started()
         node.started()
         with host.entered():
             status, text = router.until_ranks(1).http("/v1/completions", {"model": "chat", "prompt": "Go"})
-            assert status == 200, text
-            socket.create_connection(("127.0.0.1", worker["readinessProbe"]["tcpSocket"]["port"])).close()
+        assert status == 200, text

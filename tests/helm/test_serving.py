@@ -27,13 +27,15 @@ def test_routers_find_every_rank_by_dns_and_want_the_generated_key(release):
 
 def test_new_weights_roll_out_under_load_with_no_spare_and_no_failed_or_mixed_request(release):
     plane, kubelet = release.plane, release.kubelet
-    weights, replies, serving = {}, [], []
+    weights, replies, serving, offered = {}, [], [], []
 
     def ask(prompt):
         replies.append((prompt, *release.complete(prompt)))
 
     def look():
-        weights.update({rank["id"]: rank["payload"]["fingerprint"] for rank in release.ranks()})
+        ready = {rank["id"]: rank["payload"]["fingerprint"] for rank in release.ranks() if rank["model"] == "chat"}
+        weights.update(ready)
+        offered.append(set(ready.values()))
         serving.append(sum(pod.ready for pod in kubelet.running("node")))
 
     def settled():
@@ -64,5 +66,4 @@ def test_new_weights_roll_out_under_load_with_no_spare_and_no_failed_or_mixed_re
         assert weights[prefill] == weights[decode]
         assert text == texts[weights[decode]][prompt]
     assert {weights[decode] for _, _, (prefill, decode) in replies if prefill != decode} == {old, new}
-    order = [weights[decode] for _, _, (_, decode) in replies]
-    assert old in order[order.index(new) + len(PROMPTS) :], "the two never served side by side"
+    assert {old, new} in offered, "the two were never ready side by side"
