@@ -131,6 +131,7 @@ class Claim(Struct, frozen=True):
     sent: int = 0  # dispatches so far
     abandon: bool = False  # drop that lease's legs and grant another
     wants_lead: bool = False
+    wants_room: bool = False  # it has a queue, so tell it whenever room is freed
 
 
 class _Command(Struct, frozen=True, tag_field="cmd"):

@@ -1,5 +1,6 @@
 """A rank's adapter thread: it serves the control socket, keeps time, and answers to the engine."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -67,7 +68,7 @@ class Control:
                     self._answer(peer, command)
             if self._engine.fileno() in ready:
                 running = self._obey(self._engine.receive())
-            if self._hub.now >= self._next_tick or not ready:
+            if time.monotonic() >= self._next_tick or not ready:
                 self._tick()
             for peer, reply in self._hub.replies.take():
                 self._server.send(peer, reply)
@@ -111,7 +112,7 @@ class Control:
 
     def _tick(self) -> None:
         with self._hub.turn() as (core, now):
-            self._next_tick = now + TICK_SECONDS
+            self._next_tick = time.monotonic() + TICK_SECONDS
             core.tick(now)
             core.stuck = self._watchdog.stuck(self._hub.step_began, now)
             pulse = Pulse(core.draining and not core.scheduler.legs, core.stuck)

@@ -41,7 +41,7 @@ class RankCore:
             lease.note_hints((hint, True) for hint in self.scheduler.hints())
             self.leases[lease.id] = lease
         lease.renew(peer, now)
-        lease.wants_lead = claim.wants_lead
+        lease.wants_lead, lease.wants_room = claim.wants_lead, claim.wants_room
         self._report(lease, task_id, self.payload())
 
     def on_dispatch(self, peer: Peer, dispatch: Dispatch, now: float) -> None:
@@ -107,6 +107,11 @@ class RankCore:
         self.exchange.announce()
         self._share_hints()
         payload = None
+        if any(lease.room_changed for lease in self.leases.values()):
+            # Or the router whose request has ended would always be the one to fill its place.
+            for lease in self.leases.values():
+                if lease.wants_room and not lease.room_changed:
+                    self._report(lease, None, payload := payload or self.payload())
         for lease in self.leases.values():
             if lease.room_changed:
                 self._report(lease, None, payload := payload or self.payload())

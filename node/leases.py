@@ -17,6 +17,7 @@ class Lease:
     received: int = 0
     sent: int = 0
     wants_lead: bool = False
+    wants_room: bool = False
     events: list[Event] = field(default_factory=list)
     room_changed: bool = False  # so a payload should ride on the next report
     hints: dict[int, bool] = field(default_factory=dict)  # not yet reported: cached, or evicted

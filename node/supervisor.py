@@ -14,6 +14,7 @@ log = logging.getLogger("baton.engine")
 
 BACKOFF_SECONDS = (0, 0.5, 1, 2, 4, 8, 15)  # by the number of failures in a row
 STEADY_SECONDS = 10.0  # a rank that has been up for this long has a clean record
+RESTART_SECONDS = 1800.0  # enough to load any model from a slow disk
 FAILING = 5  # failures in a row, at which the node no longer counts as live
 
 _Inbox = asyncio.Queue[tuple[int, ToEngine | None]]  # with the worker's number; None once it has gone
@@ -77,9 +78,9 @@ class Supervisor:
                 self._failures += 1
                 self._restarts.inc()
                 try:
-                    await self.start()
-                except StartupError as error:
-                    log.error("%s", error)
+                    await asyncio.wait_for(self.start(), RESTART_SECONDS)
+                except (StartupError, OSError) as error:  # a time-out is an OSError too
+                    log.error("can't restart the %s: %s", self.name, str(error) or "it hung while starting")
                     await self._launcher.kill()
             log.info("the %s is back", self.name)
             if self._draining:

@@ -109,6 +109,7 @@ class Dispatcher:
 
     def tick(self, now: float) -> None:
         self._set_time(now)
+        self.watch.wants_room = any(self.waitlists.values())
         self.watch.tick(now)
         self._refresh()
         self.fleet.prune(now - self.settings.recovery_timeout)
@@ -144,7 +145,7 @@ class Dispatcher:
             self._due = self.watch.room_grew = False
         # Polls go first: each counts only the dispatches that were made before it.
         outbox, self.watch.outbox = self.watch.outbox, []
-        outbox += [(link.address, link.dispatch()) for link in self.relay.ordered if link.orders]
+        outbox += [(link.address, dispatch) for link in self.relay.ordered for dispatch in link.dispatches()]
         self.relay.ordered.clear()
         return outbox
 

@@ -89,9 +89,13 @@ class Fleet:
         return True
 
     def _describe(self, name: str, pool: Pool) -> None:
-        # While a role is missing, the limit stays as it was: its requests wait, and are not refused as too long.
-        if pool.whole or name not in self.models:
-            self.models[name] = Model(name, pool.card, pool.key[2], pool.max_tokens)
+        # While a rank is away, the limit stays as it was: its requests wait, and are not refused as too long.
+        known = self.models.get(name)
+        if known and not pool.whole:
+            return
+        away = (link for link in self.links.values() if link.known and not link.ready)
+        kept = known.max_tokens if known and any(pool_key(link.payload) == pool.key for link in away) else 0
+        self.models[name] = Model(name, pool.card, pool.key[2], max(pool.max_tokens, kept))
 
     def _assign(self, pool: Pool, roles_seen: set[Role]) -> None:
         for stage in Stage:

@@ -61,6 +61,11 @@ class Flight:
         self.timeline = Timeline(now)
 
     @property
+    def under_way(self) -> bool:
+        """It has run before, or is the preview of an image that is running."""
+        return self.attempts > 0 or self.work.stages == (Stage.VAE,)
+
+    @property
     def suspect(self) -> bool:
         return self.strikes >= SUSPECT_STRIKES
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import TYPE_CHECKING
 
-from adapter.messages import Claim, Dispatch, GetPayload, Order, Source
+from adapter.messages import Claim, Dispatch, GetPayload, Order, Source, Submit
 from adapter.payload import Payload, State
 from adapter.roles import Stage
 from adapter.sockets import address_of, split_address
@@ -54,8 +54,9 @@ class Link:
         self.legs: dict[str, Leg] = {}  # planned or sent
         self.booked = Booking()  # legs that the payload doesn't include yet
         self._bookings: dict[str, Booking] = {}
-        self.hints: Counter[int] = Counter()  # kept by `PrefixIndex`
-        self.orders: list[Order] = []
+        self.hints: set[int] = set()  # that it has reported; `PrefixIndex` keeps these two
+        self.expected: Counter[int] = Counter()  # that this router's legs are about to cache there
+        self.orders: list[list[Order]] = []  # the dispatches still to go out
         self.sent = self.received = 0  # dispatches, and reports with events
         self.acknowledged = 0
         self._abandoned = ""
@@ -75,10 +76,10 @@ class Link:
 
     # The lease.
 
-    def poll(self, now: float, wants_lead: bool) -> GetPayload:
+    def poll(self, now: float, wants_lead: bool, wants_room: bool) -> GetPayload:
         self.polls += 1
         self.polled = now
-        claim = Claim(self.lease or self._abandoned, self.sent, self.lease is None, wants_lead)
+        claim = Claim(self.lease or self._abandoned, self.sent, self.lease is None, wants_lead, wants_room)
         return GetPayload(str(self.polls), claim)
 
     def adopt(self, lease: str | None) -> None:
@@ -88,11 +89,19 @@ class Link:
         self.first_poll = self.polls + 1
         self.orders = []
 
-    def dispatch(self) -> Dispatch:
-        assert self.lease is not None
-        orders, self.orders = self.orders, []
-        self.sent += 1
-        return Dispatch("", self.lease, self.sent, orders)
+    def order(self, order: Order) -> int:
+        """Gives the number of the dispatch that will carry it."""
+        if not self.orders or isinstance(order, Submit):  # several pictures or grammars could outgrow a frame
+            self.orders.append([])
+        self.orders[-1].append(order)
+        return self.sent + len(self.orders)
+
+    def dispatches(self) -> list[Dispatch]:
+        made = [
+            Dispatch("", self.lease or "", number, orders) for number, orders in enumerate(self.orders, self.sent + 1)
+        ]
+        self.sent, self.orders = self.sent + len(made), []
+        return made
 
     def source(self, leg: str) -> Source:
         payload = self.payload

@@ -19,27 +19,38 @@ def stride_of(block_size: int) -> int:
 
 
 class PrefixIndex:
-    """A hint is counted once when its rank reports it, and once for each leg that will cache it there."""
-
     def __init__(self) -> None:
         self._holders: dict[int, dict[Link, None]] = {}
 
-    def add(self, link: Link, hints: Sequence[int]) -> None:
-        link.hints.update(hints)
+    def report(self, link: Link, added: Sequence[int], evicted: Sequence[int]) -> None:
+        link.hints.update(added)
+        link.hints.difference_update(evicted)
+        self._enter(link, added)
+        self._strike(link, evicted)
+
+    def expect(self, link: Link, hints: Sequence[int]) -> None:
+        link.expected.update(hints)
+        self._enter(link, hints)
+
+    def unexpect(self, link: Link, hints: Sequence[int]) -> None:
+        for name in hints:
+            if (count := link.expected.pop(name)) > 1:
+                link.expected[name] = count - 1
+        self._strike(link, hints)
+
+    def forget(self, link: Link) -> None:
+        self.report(link, (), list(link.hints))
+
+    def _enter(self, link: Link, hints: Iterable[int]) -> None:
         for name in hints:
             self._holders.setdefault(name, {})[link] = None
 
-    def remove(self, link: Link, hints: Iterable[int]) -> None:
+    def _strike(self, link: Link, hints: Iterable[int]) -> None:
         for name in hints:
-            if (count := link.hints.pop(name, 0)) > 1:
-                link.hints[name] = count - 1
-            elif count:
-                del self._holders[name][link]
-                if not self._holders[name]:
+            if name not in link.hints and name not in link.expected and (holders := self._holders.get(name)):
+                holders.pop(link, None)
+                if not holders:
                     del self._holders[name]
-
-    def forget(self, link: Link) -> None:
-        self.remove(link, list(link.hints.elements()))
 
     def holders(self, hints: Sequence[int]) -> list[Link]:
         """A few ranks that hold the most of this prompt."""
@@ -51,8 +62,11 @@ class PrefixIndex:
         return list(found)
 
 
-def cached_tokens(link: Link, hints: Sequence[int]) -> int:
-    if not hints or hints[0] not in link.hints:
+def cached_tokens(link: Link, hints: Sequence[int], *, soon: bool) -> int:
+    """With `soon`, what the rank is about to compute counts too."""
+    held, expected = link.hints, link.expected if soon else ()
+    if not hints or (hints[0] not in held and hints[0] not in expected):
         return 0
     # A rank evicts tails first, so whatever it holds of a prompt is a prefix.
-    return bisect_left(hints, True, key=lambda name: name not in link.hints) * stride_of(link.payload.block_size)
+    count = bisect_left(hints, True, key=lambda name: name not in held and name not in expected)
+    return count * stride_of(link.payload.block_size)

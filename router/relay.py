@@ -59,9 +59,9 @@ class Relay:
             self._timings[model] = Timing(self._metrics, model)
         return self._timings[model]
 
-    def order(self, link: Link, order: Order) -> None:
-        link.orders.append(order)
+    def order(self, link: Link, order: Order) -> int:
         self.ordered[link] = None
+        return link.order(order)
 
     def launch(self, flight: Flight, route: Route) -> None:
         """Books the whole route, and submits its first leg. Each further leg follows when the one before offers."""
@@ -73,7 +73,7 @@ class Relay:
             name = f"{self._name}.{self._attempts}.{number}"
             leg = stop.link.legs[name] = Leg(name, flight, stop.link, stop.stages, stop)
             stop.link.book(name, stop.booking)
-            self._index.add(stop.link, stop.hints)
+            self._index.expect(stop.link, stop.hints)
             if flight.legs:
                 flight.legs[-1].next = leg
             flight.legs.append(leg)
@@ -81,7 +81,6 @@ class Relay:
 
     def _submit(self, leg: Leg, before: Leg | None) -> None:
         flight = leg.flight
-        leg.dispatch, leg.source_done = leg.link.sent + 1, self.now
         order = Submit(
             leg=leg.id,
             request_id=flight.request.log_id,
@@ -94,7 +93,7 @@ class Relay:
             patience=leg.stop.patience if flight.attempts <= CHOOSY_ATTEMPTS else None,
             gap=leg.stop.gap,
         )
-        self.order(leg.link, order)
+        leg.dispatch, leg.source_done = self.order(leg.link, order), self.now
 
     def on_event(self, link: Link, event: LegEvent) -> None:
         leg = link.legs.get(event.leg)
@@ -217,7 +216,7 @@ class Relay:
         if leg.link.legs.pop(leg.id, None) is None:
             return False
         leg.link.unbook(leg.id)
-        self._index.remove(leg.link, leg.stop.hints)
+        self._index.unexpect(leg.link, leg.stop.hints)
         return True
 
     @staticmethod

@@ -35,7 +35,7 @@ class Waitlist:
         ticket = self._flights[flight] = next(self._tickets)
         if len(self._heap) > 2 * len(self._flights) + 64:
             self._heap = sorted(entry for entry in self._heap if self._flights.get(entry[3]) == entry[2])
-        heapq.heappush(self._heap, (not flight.attempts, flight.request.priority, ticket, flight))
+        heapq.heappush(self._heap, (not flight.under_way, flight.request.priority, ticket, flight))
 
     def discard(self, flight: Flight) -> None:
         self._flights.pop(flight, None)

@@ -35,7 +35,7 @@ class Watch:
         self.outbox: list[tuple[str, Command]] = []
         self.redial: list[str] = []
         self.room_grew = False
-        self.wants_lead = False
+        self.wants_lead = self.wants_room = False
         self._settings, self._on_event, self._on_loss = settings, on_event, on_loss
         self._by_rank: dict[str, Link] = {}
         self._ticked = 0.0
@@ -63,7 +63,7 @@ class Watch:
                 self.redial.append(link.address)  # TCP may take minutes to notice that a partition has healed
             elif now >= link.next_poll and allowance > 0:
                 allowance -= 1
-                self.outbox.append((link.address, link.poll(now, self.wants_lead)))
+                self.outbox.append((link.address, link.poll(now, self.wants_lead, self.wants_room)))
                 link.next_poll = now + max(self._interval, REPOLL_SECONDS if link.lease else KNOCK_SECONDS)
 
     @property
@@ -107,8 +107,7 @@ class Watch:
         link.heard, link.received, link.lead = now, report.sent, report.lead
         for event in report.events:
             if isinstance(event, CacheChanged):
-                self.index.add(link, event.added)
-                self.index.remove(link, event.evicted)
+                self.index.report(link, event.added, event.evicted)
             else:
                 self._on_event(link, event)
         if (payload := report.payload) is None or report.received < link.acknowledged:

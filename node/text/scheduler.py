@@ -21,6 +21,7 @@ from node.text.step import Row, RowResult, TextStep
 CHUNK_BYTES = 4 * 2**20  # so that reading, sending and writing overlap, and a slow link still shows progress
 LEAST_PREFILL = 8  # tokens in a step, however tight its gap
 TIMED_PREFILL = 24  # a step with fewer prompt tokens says little about the speed of prefill
+_UNBEGUN = (Phase.QUEUED, Phase.PULLING)
 
 
 class TextScheduler(Scheduler[TextLeg, TextStep, RowResult]):
@@ -38,6 +39,8 @@ class TextScheduler(Scheduler[TextLeg, TextStep, RowResult]):
             return "this rank serves a text model"
         if len(work.output) >= work.max_tokens or (order.stages == (Stage.DECODE,) and order.source is None):
             return "the leg has nothing to start from, or nothing to add"
+        if not order.stages:
+            return None  # a lender needs room only for what it has
         tokens = len(work.prompt) + (work.max_tokens - 1 if Stage.DECODE in order.stages else len(work.output))
         limit = min(self.identity.max_input_token_num, self.pool.total * self._block_size)
         return f"the request needs room for {tokens} tokens, and this rank has {limit}" if tokens > limit else None
@@ -260,7 +263,7 @@ class TextScheduler(Scheduler[TextLeg, TextStep, RowResult]):
         legs = (
             leg for leg in self.legs.values() if leg.prefills and leg.phase is not Phase.ENDED and leg is not without
         )
-        return sum(max(leg.given - max(leg.computed, leg.order.cached), 0) for leg in legs)
+        return sum(max(leg.given - (leg.order.cached if leg.phase in _UNBEGUN else leg.computed), 0) for leg in legs)
 
     def _load(self) -> Payload:
         legs = [leg for leg in self.legs.values() if leg.phase is not Phase.ENDED]

@@ -22,6 +22,12 @@ def place_image(chooser: Chooser, pool: Pool, work: ImageWork) -> Route | None:
         links = chooser.candidates(pool.by_stage[stage], lambda link: link.fits(blocks(link)))
         if anchor and anchor.payload.splitwise_role.runs(stage):
             return 0.0, anchor
+
+        def shunned(link: Link) -> bool:
+            return bool(anchor and chooser.penalty(link, anchor) + chooser.penalty(anchor, link))
+
+        if not all(map(shunned, pool.by_stage[stage])):
+            links = [link for link in links if not shunned(link)]
         if not links or chooser.settings.policy != "predicted":
             return (0.0, chooser.baseline(links, stage)) if links else None
         unmeasured = max(link.payload.speeds.get(stage, 0.0) for link in links) or 1.0
@@ -29,8 +35,7 @@ def place_image(chooser: Chooser, pool: Pool, work: ImageWork) -> Route | None:
         def cost(link: Link) -> float:
             seconds = (link.backlog(stage) + units[stage]) / link.payload.speeds.get(stage, unmeasured)
             joins = stage is Stage.DENOISE and (work.width, work.height) in link.payload.open_batches
-            shunned = chooser.penalty(link, anchor) + chooser.penalty(anchor, link) if anchor else 0.0
-            return seconds * (JOINING if joins else 1) + shunned
+            return seconds * (JOINING if joins else 1)
 
         return min(((cost(link), link) for link in links), key=lambda pair: pair[0])
 

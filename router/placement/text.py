@@ -4,7 +4,7 @@ from adapter.roles import TEXT_STAGES, Role, Stage
 from adapter.work import TextWork
 from router.fleet import Pool, capacity, pool_key
 from router.link import Booking, Link
-from router.placement.route import Chooser, Route, Stop
+from router.placement.route import SHUNNED, Chooser, Route, Stop
 from router.prefixes import PrefixIndex, cached_tokens
 
 PREFILL, DECODE = TEXT_STAGES
@@ -14,6 +14,7 @@ SHORT_PROMPT = 100  # uncached tokens
 LEAST_LOAN = 512  # tokens that are worth fetching from a peer's cache
 HANDOFF_SECONDS = 0.003  # the round trips
 PACE = 0.8  # of the gap target, which leaves room for a step that runs longer than predicted
+QUICKER = 0.9  # a decode rank takes a long prompt only if that cuts the wait to this share
 LEAST_SHARE = 0.05
 SURPRISE_SECONDS = 0.05  # of other routers' work, past which a choice is worth making again
 
@@ -29,14 +30,18 @@ class TextPlacement:
 
     def __init__(self, chooser: Chooser, index: PrefixIndex, pool: Pool, work: TextWork, hints: list[int]) -> None:
         self._chooser, self._settings = chooser, chooser.settings
-        self._pool, self._work, self._hints = pool, work, hints
+        self._pool, self._work = pool, work
+        self._hints = hints if work.prompt_logprobs is None else []  # scoring a prompt takes computing it
         self._choosy = chooser.settings.policy == "predicted" and len(pool) > 1
         self._given = len(work.prompt) + len(work.output)
         self._total = len(work.prompt) + work.max_tokens
         self._expected = min(self._total - self._given, EXPECTED_OUTPUT)
-        self._holders = [link for link in index.holders(hints) if link.ready and pool_key(link.payload) == pool.key]
+        self._holders = [
+            link for link in index.holders(self._hints) if link.ready and pool_key(link.payload) == pool.key
+        ]
         self._known: dict[Link, int] = {}
-        self._lender = max(self._holders, key=self._cached, default=None)
+        lenders = ((cached_tokens(link, self._hints, soon=False), link) for link in self._holders)
+        self._loan = max(lenders, key=lambda pair: pair[0], default=None)
 
     def best(self) -> Route | None:
         if self._settings.policy != "predicted":
@@ -81,8 +86,7 @@ class TextPlacement:
 
     def _cached(self, link: Link) -> int:
         if link not in self._known:
-            fresh = self._work.prompt_logprobs is not None
-            self._known[link] = 0 if fresh else min(cached_tokens(link, self._hints), self._given - 1)
+            self._known[link] = min(cached_tokens(link, self._hints, soon=True), self._given - 1)
         return self._known[link]
 
     def _speed(self, link: Link) -> float:
@@ -99,7 +103,8 @@ class TextPlacement:
     def _stop(self, link: Link, stages: tuple[Stage, ...], cached: int = 0) -> Stop:
         decodes = DECODE in stages
         work = {PREFILL: self._given - cached} if PREFILL in stages else {}
-        stop = Stop(link, stages, Booking(1, self._blocks(link, decodes), decodes, work), cached, hints=self._hints)
+        stop = Stop(link, stages, Booking(1, self._blocks(link, decodes), decodes, work), cached)
+        stop.hints = self._hints if PREFILL in stages else []  # a later prompt there would wait for no pull
         if link.payload.splitwise_role is not Role.MIXED and PREFILL in stages:
             stop.gap = PACE * self._settings.gap_target
         if PREFILL in stages and self._choosy:
@@ -110,8 +115,8 @@ class TextPlacement:
         speed, cached = self._speed(link), self._cached(link)
         wait = link.backlog(PREFILL) / speed
         alone = Route(wait + OWN_WEIGHT * (self._given - cached) / speed, [self._stop(link, stages, cached)])
-        lender = self._lender or link
-        lent = self._cached(lender)
+        lent, lender = self._loan or (0, link)
+        lent = min(lent, self._given - 1)
         if lent - cached < LEAST_LOAN or not lender.fits(blocks := lender.payload.blocks_for(lent)):
             return alone
         own = (self._given - lent) / speed + self._handoff(lent - cached, link)
@@ -143,7 +148,13 @@ class TextPlacement:
             cost = route.cost + costs[receiver] + self._chooser.penalty(sender, receiver)
             if best is None or cost < best.cost:
                 best = Route(cost, [*route.stops, self._stop(receiver, (DECODE,))])
+        if best and best.cost >= SHUNNED and self._sound(best.stops[-2].link, receivers):
+            return None  # it is better to wait for room there
         return best
+
+    def _sound(self, sender: Link, receivers: list[Link]) -> list[Link]:
+        """Those that could hold the request, and whose last handoff from this sender did not fail."""
+        return [link for link in receivers if self._total <= capacity(link) and not self._chooser.penalty(sender, link)]
 
     # Leaving the roles.
 
@@ -152,16 +163,20 @@ class TextPlacement:
         roles, settings = self._pool.by_role, self._settings
         if not (roles[Role.PREFILL] and roles[Role.DECODE]):
             return None
-        to_beat = self._first_token(best) if best else settings.first_token_target
+        to_beat, cached = settings.first_token_target, 0
+        if best:
+            stop = next(stop for stop in best.stops if PREFILL in stop.stages)
+            to_beat, cached = QUICKER * self._first_token(stop.link, stop.cached), stop.cached
         if best and len(best.stops) > 1 and self._chooser.penalty(best.stops[-2].link, best.stops[-1].link):
             to_beat = float("inf")
         allowed = []
         for link in self._among(roles[Role.DECODE], True):
             if link.decoding and gap_on(link) >= PACE * settings.gap_target:
                 continue
-            seconds = (link.backlog(PREFILL) + self._given - self._cached(link)) / self._speed(link)
+            seconds = self._first_token(link, self._cached(link))
+            repeated = (OWN_WEIGHT - 1) * max(cached - self._cached(link), 0) / self._speed(link)
             short = self._given - self._cached(link) <= SHORT_PROMPT and not link.backlog(PREFILL)
-            if seconds < to_beat or (short and seconds <= settings.first_token_target):
+            if seconds + repeated < to_beat or (short and seconds <= settings.first_token_target):
                 allowed.append((seconds + self._expected * gap_on(link), link))
         if allowed:
             cost, link = min(allowed, key=lambda pair: pair[0])
@@ -173,9 +188,8 @@ class TextPlacement:
             )
         return None
 
-    def _first_token(self, route: Route) -> float:
-        stop = next(stop for stop in route.stops if PREFILL in stop.stages)
-        return (stop.link.backlog(PREFILL) + self._given - stop.cached) / self._speed(stop.link)
+    def _first_token(self, link: Link, cached: int) -> float:
+        return (link.backlog(PREFILL) + self._given - cached) / self._speed(link)
 
     def _baseline(self) -> Route | None:
         stages = self._work.stages
@@ -183,9 +197,12 @@ class TextPlacement:
         if not all(fitting):
             return None
         first = self._chooser.baseline(fitting[0], PREFILL)
-        last = first if first in fitting[-1] else self._chooser.baseline(fitting[-1], DECODE)
-        if first is last:
+        if first in fitting[-1]:
             return Route(0.0, [self._stop(first, stages)])
+        receivers = self._sound(first, fitting[-1]) if self._sound(first, self._pool.by_stage[DECODE]) else fitting[-1]
+        if not receivers:
+            return None
+        last = self._chooser.baseline(receivers, DECODE)
         return Route(0.0, [self._stop(first, (PREFILL,)), self._stop(last, (DECODE,))])
 
 

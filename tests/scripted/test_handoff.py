@@ -242,3 +242,13 @@ def test_the_limit_on_a_request_is_what_an_empty_rank_can_hold(cluster):
     client = cluster.submit(LONG, 20)
     yield cluster.done()
     assert client.right
+
+
+@pytest.mark.parametrize("policy", ["predicted", "least-loaded", "round-robin"])
+@scripted
+def test_requests_wait_for_a_rank_that_can_be_reached(cluster, policy):
+    prefill, cut_off, _ = yield from cluster.start("prefill", "decode", "decode", policy=policy, slots=1)
+    cluster.partition(prefill, cut_off)
+    clients = [cluster.submit([first, *LONG], 300) for first in range(4)]
+    yield cluster.done()
+    assert all(client.right for client in clients)

@@ -83,7 +83,8 @@ def test_auto_splits_a_long_prompt_but_not_a_short_or_a_cached_one(cluster):
 
 @scripted
 def test_a_decode_rank_helps_with_a_backlog_but_keeps_its_gap(cluster):
-    _, decode = yield from cluster.start("prefill", "decode", split="auto", blocks=999, gap_target=0.025)
+    prefill, decode = yield from cluster.start("prefill", "decode", split="auto", blocks=999, gap_target=0.025)
+    prefill.scheduler.speeds[Stage.PREFILL] = 500.0
     stream = cluster.submit([1], 300)
     yield cluster.tokens(stream, 5)
     prompts = [cluster.submit([first, *LONG, *LONG], 2) for first in range(6)]
@@ -137,3 +138,25 @@ def test_roles_follow_a_steady_load_once_and_within_the_minimum_with_two_routers
     yield cluster.done()
     assert [count for count, _ in itertools.groupby(history)] == [1, 2, 3]
     assert all(client.right for client in cluster.clients)
+
+
+@pytest.mark.parametrize("roles", [("prefill", "decode"), ("mixed", "mixed")])
+@scripted
+def test_a_burst_with_one_prompt_computes_it_at_most_once_on_each_rank(cluster, roles):
+    ranks = yield from cluster.start(*roles, split="auto", blocks=1200)
+    clients = [cluster.submit(HEAD, seed=seed) for seed in range(4)]
+    yield cluster.done()
+    computed = [sum(row.count for step in rank.device.steps for row in step.rows if row.start < 700) for rank in ranks]
+    assert sorted(computed) == [0, 700 + 3 * 4]
+    assert all(client.right for client in clients)
+
+
+@scripted
+def test_a_small_rank_lends_a_prefix_of_a_prompt_that_it_could_not_hold(cluster):
+    yield from cluster.start("mixed", blocks=160)
+    yield cluster.done(cluster.submit(HEAD[:600], 1))
+    cluster.add_rank("mixed", blocks=999)
+    yield cluster.settled()
+    yield cluster.done(client := cluster.submit(HEAD + OTHER))
+    assert client.right
+    assert client.request.cached_tokens == 600

@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from adapter.messages import Dispatch, Submit
 from adapter.roles import Stage
 from router.request import Outcome, Refusal
 from tests.scripted.runtime import scripted
@@ -91,3 +92,45 @@ def test_routers_that_share_a_stale_view_do_not_pile_onto_one_rank(cluster):
     burst = [cluster.submit([first, *LONG], router=router) for first, router in enumerate(cluster.routers)]
     yield cluster.done()
     assert len({client.request.route[Stage.PREFILL] for client in burst}) == 4
+
+
+@scripted
+def test_two_routers_with_queues_share_a_full_rank(cluster):
+    cluster.add_router()
+    yield from cluster.start("mixed", slots=2)
+    queues = [[cluster.submit([1], 7 + turn % 5, router=router) for turn in range(40)] for router in cluster.routers]
+    yield cluster.until(lambda: sum(bool(client.end) for client in cluster.clients) >= 40, "half have ended")
+    assert min(sum(bool(client.end) for client in queue) for queue in queues) >= 12
+    yield cluster.done()
+
+
+@scripted
+def test_a_preview_does_not_wait_behind_queued_images(cluster):
+    yield from cluster.start("encode", "denoise", "vae", slots=1)
+    images = [cluster.draw(seed=seed) for seed in range(4)]
+    yield cluster.done(cluster.draw(latents=b"7"))
+    assert not any(image.end for image in images)
+    yield cluster.done()
+
+
+@scripted
+def test_each_submit_has_a_frame_to_itself(cluster):
+    yield from cluster.start("mixed", slots=4)
+    cluster.hold_next(Dispatch, lambda dispatch: sum(isinstance(order, Submit) for order in dispatch.orders) > 1)
+    for _ in range(12):  # four end in one step, so four are placed at once
+        cluster.submit([1], 3)
+    yield cluster.done()
+    assert cluster.retries("gap") == 0
+
+
+@scripted
+def test_a_long_request_waits_while_the_only_rank_that_could_hold_it_restarts(cluster):
+    (large,) = yield from cluster.start("mixed", blocks=256)
+    cluster.add_rank("mixed", blocks=16)
+    large.kill()
+    yield cluster.settled()
+    assert cluster.router.dispatcher.fleet.models["text"].max_tokens == 1024
+    client = cluster.submit(LONG)
+    cluster.restart(large)
+    yield cluster.done()
+    assert client.right

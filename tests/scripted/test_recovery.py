@@ -56,7 +56,7 @@ def test_a_restart_between_two_polls_is_noticed_by_its_boot_id(cluster):
     cluster.cut.clear()
     yield cluster.settled()
     assert cluster.retries("crash") == 1
-    assert len(cluster.link(rank).hints) == 1  # that of the new attempt
+    assert not cluster.link(rank).hints
     yield cluster.done()
     assert other.right
 
