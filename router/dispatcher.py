@@ -182,7 +182,7 @@ class Dispatcher:
             return Offer.NO_ROOM
         if flight.suspect:
             self._on_trial[name] = flight
-        self.relay.launch(flight, min(routes, key=lambda route: route.cost))
+        self.relay.launch(flight, min(routes, key=lambda route: (route.cost, len(route.stops[-1].link.legs))))
         return Offer.GONE
 
     @staticmethod
