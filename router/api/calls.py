@@ -1,6 +1,7 @@
 """Reads a tool call's JSON as it is written, so that its arguments can be streamed."""
 
 import secrets
+import string
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from router.api.conversation import Function
 from router.api.dialect import CallFormat
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
+_ID_LETTERS = string.ascii_letters + string.digits
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +39,7 @@ class CallReader:
         self._quoted = self._escaped = False
         self._probed = self._streaming = False
         self._read: list[str] = []  # until it is known to be a call
-        self.id = f"call_{secrets.token_hex(12)}"
+        self.id = "".join(secrets.choice(_ID_LETTERS) for _ in range(9))  # Mistral's templates take no other shape
         self.name: str | None = None
         self.done = False
 

@@ -39,7 +39,10 @@ class ChatWriter(Writer):
     def _fields(self, steps: Sequence[Step], *, streamed: bool) -> Json | None:
         finish = steps[-1].finish
         text = steps[0].text if streamed else "".join(step.text for step in steps)
-        parts = self._splitter.push(text, last=finish is not None) if self._splitter else Parts(content=text)
+        if self._splitter is None:
+            parts = Parts(content=text)
+        else:
+            parts = self._splitter.push(text, last=finish is not None) if streamed else self._splitter.split(text)
         if not (parts.content or parts.reasoning or parts.calls or finish or self._detailed):
             return None
 

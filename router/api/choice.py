@@ -7,6 +7,7 @@ from router.api.stops import StopScanner
 
 class Choice:
     __slots__ = (
+        "_asked_stops",
         "_detokenizer",
         "_keep_stop",
         "_max_tokens",
@@ -18,8 +19,16 @@ class Choice:
         "stop_reason",
     )
 
-    def __init__(self, work: TextWork, detokenizer: Detokenizer, scanner: StopScanner | None, keep_stop: bool) -> None:
+    def __init__(
+        self,
+        work: TextWork,
+        detokenizer: Detokenizer,
+        scanner: StopScanner | None,
+        keep_stop: bool,
+        asked_stops: list[int],
+    ) -> None:
         self._stop_tokens = frozenset(work.stop_tokens)
+        self._asked_stops = asked_stops
         self._min_tokens = work.sampling.min_tokens
         self._max_tokens = work.max_tokens
         self._detokenizer = detokenizer
@@ -27,13 +36,13 @@ class Choice:
         self._keep_stop = keep_stop
         self.count = 0
         self.finish: str | None = None
-        self.stop_reason: str | int | None = None  # the string or token that ended it
+        self.stop_reason: str | int | None = None  # the client's own string or token that ended it
 
     def advance(self, id: int) -> str:
         """Returns the text that is safe to send. It sees the end itself, so the last chunk can carry the reason."""
         self.count += 1
         if id in self._stop_tokens:
-            self.stop_reason = id
+            self.stop_reason = id if id in self._asked_stops else None
             return self.end("stop", self._detokenizer.push(id) if self._keep_stop else "")
         text = self._detokenizer.push(id)
         if self.count == self._max_tokens:

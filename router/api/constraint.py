@@ -13,6 +13,7 @@ from router.api.text_body import Schema, StructuredOutputs, TextBody
 # Room to indent, but not to write blanks until `max_tokens`, as small models otherwise do.
 _SPACED = {"whitespace_pattern": r"[ ]|\n[ \t]{0,32}"}
 _COMPACT = {"whitespace_flexible": False}
+_CLIENT_OPTIONS = ("coerce_one_of", "lenient")  # llguidance's errors advise these
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +43,9 @@ class Constraint:
                 raise invalid(self.param, f"must be a JSON schema: {error}.") from None
             if not isinstance(schema, dict):
                 raise invalid(self.param, "must be a JSON schema, which is an object.")
-        return "%json " + json.dumps(schema | {"x-guidance": _COMPACT if self.compact else _SPACED})
+        given = schema.get("x-guidance")
+        kept = {name: given[name] for name in _CLIENT_OPTIONS if isinstance(given, dict) and name in given}
+        return "%json " + json.dumps(schema | {"x-guidance": kept | (_COMPACT if self.compact else _SPACED)})
 
 
 def constraint_of(body: TextBody) -> Constraint | None:

@@ -1,11 +1,14 @@
 """Chat messages and tools, and the prompt that a model's template makes of them."""
 
+from collections import deque
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, ValidationError, convert
 
 from router.api import limits
 from router.api.body import load_json
+from router.api.dialect import CallFormat
 from router.api.errors import invalid
 from router.api.text_model import TextModel
 
@@ -75,6 +78,8 @@ def render(
     if clash := sorted(_RESERVED & variables.keys()):
         raise invalid("chat_template_kwargs", f"can't set {clash[0]!r}. Use the request's own field.")
     turns = [_turn(message, f"messages[{place}]") for place, message in enumerate(messages)]
+    if model.dialect.calls is CallFormat.LLAMA:
+        turns = _one_call_each(turns)
     if continued:
         turns[-1]["content"] += _CURSOR
     template = model.template
@@ -88,6 +93,29 @@ def render(
     if _CURSOR not in text:
         raise invalid("continue_final_message", "can't be honoured: the chat template drops the last message.")
     return text[: text.rindex(_CURSOR)]
+
+
+def _one_call_each(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Llama 3's templates take one call in a turn, so each call gets its own, followed by its result."""
+    rest, split = deque(turns), []
+    while rest:
+        turn = rest.popleft()
+        calls = turn.get("tool_calls", ())
+        if len(calls) < 2:
+            split.append(turn)
+            continue
+        places = {call["id"]: place for place, call in enumerate(calls) if call["id"]}
+        if len(places) < len(calls):  # the ids don't tell the calls apart, so results go by their order
+            places = {}
+        groups = [[turn | {"tool_calls": calls[:1]}]]
+        groups += [[{"role": turn["role"], "content": "", "tool_calls": [call]}] for call in calls[1:]]
+        order = 0
+        while rest and rest[0]["role"] == "tool":
+            result = rest.popleft()
+            groups[places.get(result.get("tool_call_id"), min(order, len(calls) - 1))].append(result)
+            order += 1
+        split += [each for group in groups for each in group]
+    return split
 
 
 def _turn(message: Message, path: str) -> dict[str, Any]:
@@ -104,7 +132,7 @@ def _turn(message: Message, path: str) -> dict[str, Any]:
         "tool_call_id": message.tool_call_id,
         "reasoning": reasoning,
         "reasoning_content": reasoning,
-        "tool_calls": [_call(call, f"{path}.tool_calls[{i}]") for i, call in enumerate(message.tool_calls or ())],
+        "tool_calls": [_call(call) for call in message.tool_calls or ()],
     }
     return turn | {key: value for key, value in optional.items() if value}
 
@@ -121,12 +149,10 @@ def _text(content: str | list[Part], path: str) -> str:
     return "\n".join(texts)
 
 
-def _call(call: PastCall, path: str) -> dict[str, Any]:
+def _call(call: PastCall) -> dict[str, Any]:
     """OpenAI sends arguments as a string of JSON, where templates expect the object."""
     arguments = call.function.arguments or {}
     if isinstance(arguments, str):
-        try:
+        with suppress(ValueError):  # a model may have streamed them broken, and the conversation must go on
             arguments = load_json(arguments)
-        except ValueError as error:
-            raise invalid(f"{path}.function.arguments", f"must be JSON: {error}.") from None
     return {"id": call.id or "", "type": "function", "function": {"name": call.function.name, "arguments": arguments}}

@@ -8,6 +8,7 @@ from router.api.body import check_length
 from router.api.errors import ApiError, invalid
 
 _FIELD_BYTES = 4 * limits.IMAGE_PROMPT_LENGTH
+_FILE_ALIASES = {"mask_image": "mask"}
 
 
 async def read_form(request: web.Request, files: tuple[str, ...]) -> tuple[dict[str, str], dict[str, bytes]]:
@@ -46,5 +47,6 @@ async def _parts(request: web.Request) -> list[tuple[str, bytes]]:
             chunks.append(await part.read_chunk(256 * 1024))
             check_length(request.content.total_bytes, limits.UPLOAD_BYTES)
         name = (part.name or "")[:64].encode(errors="replace").decode()
-        parts.append((name.removesuffix("[]"), b"".join(chunks)))
+        name = name.removesuffix("[]")
+        parts.append((name if part.filename is None else _FILE_ALIASES.get(name, name), b"".join(chunks)))
     return parts

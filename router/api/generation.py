@@ -52,7 +52,8 @@ def make_strands(
     strands = []
     for work, writer in zip(works, writers, strict=True):
         scanner = StopScanner(strings, keep=keep) if strings else None
-        strands.append(Strand(work, Choice(work, Detokenizer(vocabulary, hidden, fresh=fresh), scanner, keep), writer))
+        choice = Choice(work, Detokenizer(vocabulary, hidden, fresh=fresh), scanner, keep, body.stop_token_ids)
+        strands.append(Strand(work, choice, writer))
     return strands
 
 

@@ -4,7 +4,7 @@ import json
 
 from router.api.calls import Calling
 from router.api.constraint import Constraint
-from router.api.dialect import CALL, END_CALL, END_THINK, THINK, CallFormat, Thinking
+from router.api.dialect import CALL, END_CALL, END_THINK, PYTHON_TAG, THINK, CallFormat, Thinking
 from router.api.grammar_check import GrammarCheck
 
 _ANY_TEXT = "/(?s:.*)/"
@@ -25,6 +25,10 @@ class _Rules:
     def tag(self, tag: str) -> str:
         """llguidance never matches an added token by its text, only by its id."""
         return f"<[{self._added[tag]}]>" if tag in self._added else json.dumps(tag)
+
+    def maybe(self, tag: str) -> str:
+        """A tag that may be left out, and that only a tokenizer with a token for it can write."""
+        return f"{self.tag(tag)}?" if tag in self._added else ""
 
     def through(self, tag: str) -> str:
         """Any text, up to and including a tag."""
@@ -76,7 +80,7 @@ def _calls(rules: _Rules, calling: Calling, *, free: bool) -> list[str]:
     invocation = rules.add(" | ".join(invocations))
 
     if calling.format is CallFormat.LLAMA:
-        calls = invocation + (f' ("; " {invocation})*' if calling.parallel else "")
+        calls = f"{rules.maybe(PYTHON_TAG)} {invocation}" + (f' ("; " {invocation})*' if calling.parallel else "")
         return [calls, r"/[^{\s](?s:.*)/"] if free else [calls]
     rest = f"{_NEWLINE} {invocation} {_NEWLINE} {rules.tag(END_CALL)}"
     more = f" ({_NEWLINE} {rules.tag(CALL)} {rest})*" if calling.parallel else ""

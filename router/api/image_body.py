@@ -25,8 +25,10 @@ class ImageBody(Body, kw_only=True):
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
         "background": ("auto", "opaque"),
         "frame_count": (1, "1"),
+        "generator_device": ("cpu",),
         "input_fidelity": ("low",),
         "lora": (),
+        "mask_image": (),  # as a string; an uploaded file is the mask
         "style": (),
         "svg": (),
     }
@@ -34,6 +36,8 @@ class ImageBody(Body, kw_only=True):
     prompt: Prompt
     n: Annotated[int, Meta(ge=1, le=limits.IMAGES)] = 1
     size: str = "auto"
+    width: int | None = None
+    height: int | None = None
     quality: Literal["auto", "standard", "low", "medium", "high", "hd", "xhigh", "max"] = "auto"
     response_format: Literal["b64_json", "url"] = "b64_json"
     output_format: Literal["png", "jpeg", "webp"] = "png"
@@ -93,19 +97,30 @@ class ImageBody(Body, kw_only=True):
         return steps
 
     def _size(self, card: ImageCard) -> tuple[int, int] | None:
-        if self.size == "auto":
+        if self.size != "auto":
+            match = _SIZE.fullmatch(self.size)
+            if match is None:
+                raise invalid(
+                    "size", f'is {self.size[:40]!r}. Give "auto" or WIDTHxHEIGHT, as in "{card.width}x{card.height}".'
+                )
+            width, height = int(match[1]), int(match[2])
+            for name, given, side in (("width", self.width, width), ("height", self.height, height)):
+                if given not in (None, side):
+                    raise invalid(name, f"is {given}, but `size` is {self.size}. Give one of them.")
+            params = ("size", "size")
+        elif self.width is None and self.height is None:
             return None
-        match = _SIZE.fullmatch(self.size)
-        if match is None:
-            raise invalid(
-                "size", f'is {self.size[:40]!r}. Give "auto" or WIDTHxHEIGHT, as in "{card.width}x{card.height}".'
-            )
-        width, height = int(match[1]), int(match[2])
-        if max(width, height) > limits.IMAGE_SIDE or width * height > limits.IMAGE_PIXELS:
-            problem = f"is {self.size}, and the limits are {limits.IMAGE_SIDE} a side and {limits.IMAGE_PIXELS} pixels."
-            raise invalid("size", problem)
-        if any(side == 0 or side % card.size_multiple for side in (width, height)):
-            raise invalid("size", f"is {self.size}, but each side must be a positive multiple of {card.size_multiple}.")
+        else:
+            width = card.width if self.width is None else self.width
+            height = card.height if self.height is None else self.height
+            params = ("height" if self.width is None else "width", "width" if self.height is None else "height")
+        for param, side in zip(params, (width, height), strict=True):
+            asked = f"asks for {width}x{height}"
+            if side <= 0 or side % card.size_multiple:
+                raise invalid(param, f"{asked}, but each side must be a positive multiple of {card.size_multiple}.")
+            if side > limits.IMAGE_SIDE or width * height > limits.IMAGE_PIXELS:
+                bounds = f"{limits.IMAGE_SIDE} a side and {limits.IMAGE_PIXELS} pixels"
+                raise invalid(param, f"{asked}, and the limits are {bounds}.")
         return width, height
 
 

@@ -1,11 +1,14 @@
 """Splits an assistant's output into reasoning, content and tool calls, as it arrives.
 
-The result does not depend on where the text was cut, so a stream and a whole reply agree.
+The result does not depend on where the text was cut, so a stream and a whole reply agree. The exception is a call
+whose arguments are not JSON: a whole reply keeps it as content, but a stream has sent its start by then.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+
+import orjson
 
 from router.api.calls import Calling, CallReader
 from router.api.dialect import CALL, END_CALL, END_THINK, PYTHON_TAG, THINK, CallFormat, Thinking
@@ -28,6 +31,14 @@ def _cut(text: str, tag: str) -> tuple[str, str]:
     return text[:place], text[place:]
 
 
+def _is_json(text: str) -> bool:
+    try:
+        orjson.loads(text)
+    except orjson.JSONDecodeError:
+        return False
+    return True
+
+
 class Splitter:
     """Each state takes text, and returns what it leaves for the next state. It holds what it can't judge yet."""
 
@@ -42,6 +53,7 @@ class Splitter:
         self._reader: CallReader | None = None
         self._lead = ""  # the tag before the call being read
         self._parts = Parts()
+        self._whole = False
         self.reasoning = thinking is Thinking.OPEN
         self.calls = 0
 
@@ -62,6 +74,11 @@ class Splitter:
         if last:
             self._finish()
         return self._parts
+
+    def split(self, text: str) -> Parts:
+        """Takes all of the output at once, so each call can be checked before it counts."""
+        self._whole = True
+        return self.push(text, last=True)
 
     def _finish(self) -> None:
         if self.reasoning:
@@ -159,6 +176,10 @@ class Splitter:
         reader = self._reader = self._reader or CallReader(self._calling)
         known = reader.name is not None
         arguments, rest = reader.push(text)
+        if self._whole and reader.name is not None and not _is_json(arguments):
+            self._reader = None
+            self._no_call(text.removesuffix(rest))
+            return rest
         call: dict[str, Any] = {"function": {"arguments": arguments}}
         if reader.name is not None and not known:
             self.calls += 1

@@ -40,6 +40,8 @@ Call these between <tool_call> tags:
 LLAMA_TEMPLATE = """\
 {{ tools | tojson }}{% for message in messages %}
 <|start_header_id|>{{ 'ipython' if message.role == 'tool' else message.role }}: {{ message.content }}
+{% if message.tool_calls | length > 1 %}{{ raise_exception('one call in a turn') }}{% endif %}
+{% for call in message.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %}
 {% endfor %}"""
 
 PAINTER = ImageCard(
@@ -81,8 +83,11 @@ def hermes() -> TextCard:
     )
 
 
+@cache
 def llama() -> TextCard:
-    return replace(smol(), chat_template=LLAMA_TEMPLATE)
+    tokenizer = Tokenizer.from_str(smol().tokenizer)
+    tokenizer.add_special_tokens(["<|python_tag|>"])
+    return replace(smol(), tokenizer=tokenizer.to_str(), vocab_size=49200, chat_template=LLAMA_TEMPLATE)
 
 
 @cache

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import re
 
 import openai
 import pydantic
@@ -108,6 +109,7 @@ def test_tool_calls_come_whole_and_streamed(client, gateway, model, output, cont
         calls = [(call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls]
         assert calls == [("weather", {"city": "Oslo"}), ("weather", {"city": "Rome"})]
         assert len({call.id for call in choice.message.tool_calls}) == 2
+        assert all(re.fullmatch("[A-Za-z0-9]{9}", call.id) for call in choice.message.tool_calls)
     assert gateway.requests[0].work.sampling.grammar is None
 
 
@@ -176,6 +178,11 @@ def test_the_prompt_is_the_one_that_transformers_renders(server, reference, mode
         ({"tools": [{"type": "custom"}]}, "tools"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "other"}}}, "tool_choice"),
+        *(({name: True}, name) for name in ("no_stop_trim", "return_prompt_text", "return_token_offsets")),
+        ({"thinking_token_budget": 8}, "thinking_token_budget"),
+        ({"logprob_token_ids": [1]}, "logprob_token_ids"),
+        ({"repetition_detection": {"min_count": 2}}, "repetition_detection"),
+        ({"spaces_between_special_tokens": False}, "spaces_between_special_tokens"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"modalities": ["audio"]}, "modalities"),
         ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
@@ -196,3 +203,46 @@ def test_a_stream_adds_up_to_the_whole_reply(server, tools):
     ]
     for key, text in (("reasoning", 'Is 1 < 2?\n\nIt "is".'), ("content", "Yes, 1 <  2 🦜\n\nand so on. ")):
         assert "".join(delta.get(key, "") for delta in deltas) == message[key] == text
+
+
+def prompt_after(server, model, calls, results):
+    """Takes the id and arguments of each call, and the id and content of each result."""
+    made = [{"id": id, "function": {"name": "weather", "arguments": arguments}} for id, arguments in calls]
+    answers = [{"role": "tool", "tool_call_id": id, "content": content} for id, content in results]
+    body = {"model": model, "messages": [*HI, {"role": "assistant", "tool_calls": made}, *answers]}
+    tokens = send(server, "/tokenize", body).json["tokens"]
+    return send(server, "/detokenize", {"model": model, "tokens": tokens}).json["prompt"]
+
+
+@pytest.mark.parametrize(
+    ("ids", "results"), [("ab", [("b", "Hot"), ("a", "Cold")]), ([None] * 2, [(None, "Cold"), (None, "Hot")])]
+)
+def test_llama_gets_each_call_in_its_own_turn_before_its_result(server, ids, results):
+    prompt = prompt_after(server, "llama", zip(ids, ['{"city": "Oslo"}', '{"city": "Rome"}'], strict=True), results)
+    words = re.findall("assistant|Oslo|Rome|Cold|Hot", prompt)
+    assert words == ["assistant", "Oslo", "Cold", "assistant", "Rome", "Hot"]
+
+
+def test_past_arguments_that_are_not_json_reach_the_template_as_text(server):
+    assert '"arguments": "{oops"' in prompt_after(server, "hermes", [("a", "{oops")], [("a", "Cold")])
+
+
+@pytest.mark.parametrize(
+    ("model", "output"),
+    [
+        ("hermes", '<tool_call>\n{"name": "weather", "arguments": {"city": Oslo}}\n</tool_call>'),
+        ("hermes", '<tool_call>\n{"name": "weather", "arguments": {"city": "Os'),
+        ("hermes", '<tool_call>{"name": "weather", "arguments": "Oslo"}</tool_call>'),
+        ("llama", '{"name": "weather", "parameters": {"city": Oslo}}'),
+    ],
+)
+def test_a_call_whose_arguments_are_not_json_is_content_in_a_whole_reply(client, gateway, model, output):
+    gateway.script = saying(output)
+    choice = client.chat.completions.create(model=model, messages=HI, tools=TOOLS).choices[0]
+    assert (choice.finish_reason, choice.message.content, choice.message.tool_calls) == ("stop", output, None)
+
+
+@pytest.mark.parametrize(("asked", "reason"), [([], None), ([cards.EOS], cards.EOS)])
+def test_stop_reason_names_only_a_token_that_the_client_gave(server, asked, reason):
+    reply = send(server, "/v1/chat/completions", {"model": "org/smol", "messages": HI, "stop_token_ids": asked})
+    assert (reply.json["choices"][0]["finish_reason"], reply.json["choices"][0]["stop_reason"]) == ("stop", reason)

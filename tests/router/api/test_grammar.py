@@ -17,6 +17,8 @@ TAGGED = f"<tool_call>\n{call('Oslo')}\n</tool_call>"
 BARE = call("Oslo", "parameters")
 OBJECT = {"response_format": {"type": "json_object"}}
 STRICT = [{"type": "function", "function": {"name": "weather", "parameters": CITY, "strict": True}}]
+ONE_OF = {"oneOf": [CITY, {"type": "object"}]}
+UNIQUE = {"type": "array", "uniqueItems": True}
 NAMED = {"type": "function", "function": {"name": "weather"}}
 
 
@@ -37,6 +39,8 @@ def allows(card, grammar: str, text: str) -> bool:
         ("org/smol", OBJECT, ["{}", '{\n  "a": [1, 2]\n}'], ["[]", "{\n\n\n}", "{" + " " * 40 + "}"]),
         ("org/smol", {"response_format": {"type": "json_schema", "json_schema": {"schema": CITY}}}, [OSLO], ["{}"]),
         ("org/smol", {"guided_json": CITY | {"x-guidance": {"whitespace_pattern": " +"}}}, [OSLO], ['{   "city":""}']),
+        ("org/smol", {"guided_json": ONE_OF | {"x-guidance": {"coerce_one_of": True}}}, [OSLO], ["1"]),
+        ("org/smol", {"guided_json": UNIQUE | {"x-guidance": {"lenient": True}}}, ["[1, 1]"], ["1"]),
         ("org/smol", {"json_schema": json.dumps(CITY)}, [OSLO], ["{}"]),
         ("org/smol", {"structured_outputs": {"json": CITY, "disable_any_whitespace": True}}, ['{"city":""}'], [OSLO]),
         ("org/smol", {"regex": r'\d+/"é\n'}, ['12/"é\n'], ["12"]),
@@ -55,7 +59,12 @@ def allows(card, grammar: str, text: str) -> bool:
         ),
         ("hermes", {"tools": TOOLS, **OBJECT}, [TAGGED, OSLO], ["no"]),
         ("llama", {"tools": TOOLS, "tool_choice": "required"}, [BARE, f"{BARE}; {BARE}"], ["no", OSLO]),
-        ("llama", {"tools": STRICT}, ["no", BARE], [BARE.replace("city", "x")]),
+        (
+            "llama",
+            {"tools": STRICT},
+            ["no", BARE, f"<|python_tag|>{BARE}"],
+            [BARE.replace("city", "x"), "<|python_tag|>no"],
+        ),
         ("llama", {"tools": TOOLS, "guided_json": CITY}, [BARE, OSLO], ["no"]),
         ("llama", {"tools": TOOLS, **OBJECT}, [BARE, '{"name": "Ada"}', '{"number": 1}'], ["no"]),
     ],
@@ -95,6 +104,8 @@ CHAIN = {"$ref": "#/$defs/0", "$defs": {str(i): {"items": {"$ref": f"#/$defs/{i 
         ({"guided_json": {"$ref": "#/nowhere"}}, "guided_json"),
         ({"guided_json": CHAIN}, "guided_json"),  # it would overflow llguidance's stack
         ({"guided_json": {"properties": {str(i): {} for i in range(40_000)}}}, "guided_json"),  # and so would this
+        ({"guided_json": ONE_OF}, "guided_json"),
+        ({"guided_json": UNIQUE}, "guided_json"),
         ({"guided_choice": []}, "guided_choice"),
         ({"response_format": {"type": "json_schema"}}, "response_format"),
         ({"regex": "a", **OBJECT}, "regex"),

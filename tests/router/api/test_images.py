@@ -172,3 +172,36 @@ def test_a_model_that_cannot_preview_says_so():
         assert (
             send(server, PATH, {"prompt": "a", "stream": True, "partial_images": 1}).error["param"] == "partial_images"
         )
+
+
+@pytest.mark.parametrize(
+    ("fields", "size"),
+    [({"width": 32, "height": 16}, (32, 16)), ({"height": 16}, (64, 16)), ({"size": "8x16", "width": 8}, (8, 16))],
+)
+def test_width_and_height_set_the_size(server, fields, size):
+    assert opened(send(server, PATH, {"prompt": "a", **fields}).json["data"][0]["b64_json"]).size == size
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"size": "8x16", "height": 8}, "height"),
+        ({"width": 8, "height": 9}, "height"),
+        ({"width": -8}, "width"),
+        ({"generator_device": "cuda"}, "generator_device"),
+        ({"mask_image": "mask.png"}, "mask_image"),
+    ],
+)
+def test_another_servers_field_that_cannot_be_honoured_is_named(server, fields, param):
+    reply = send(server, PATH, {"prompt": "a", **fields})
+    assert (reply.status, reply.error["param"]) == (400, param)
+
+
+def test_mask_image_is_the_mask_as_a_file_and_refused_as_a_string(client, gateway):
+    white = saved(Image.new("L", (8, 8), 255))
+    files = [("image", ("a.png", white)), ("mask_image", ("b.png", white))]
+    options = {"headers": {"Content-Type": "multipart/form-data"}}
+    client.post("/images/edits", cast_to=object, body={"prompt": "a"}, files=files, options=options)
+    assert gateway.requests[-1].work.mask == bytes([255]) * 64
+    with pytest.raises(openai.BadRequestError, match="`mask_image` is not supported"):
+        client.images.edit(image=white, prompt="a", extra_body={"mask_image": "mask.png"})
