@@ -3,15 +3,19 @@
 import hashlib
 import json
 import struct
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from node.image.families import is_staged
+from node.image.folder import PipelineFolder, components_of, refuse_pickles
 from node.settings import StartupError
 
 PIPELINE_INDEX = "model_index.json"
 SAMPLE_BYTES = 4096  # from three places in each tensor
 _SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
+_TEXT_FOLDERS = ("1_Pooling", "additional_chat_templates")
 # Rewritten by every save, whatever the weights.
 _INCIDENTAL_KEYS = ("_name_or_path", "transformers_version", "_diffusers_version")
 
@@ -28,8 +32,14 @@ class Checkpoint:
     def pipeline_class(self) -> object:
         return _read_json(self.folder / PIPELINE_INDEX).get("_class_name")
 
+    @property
+    def staged(self) -> bool:
+        """Whether it is a pipeline that Baton splits into stages."""
+        return self.draws and is_staged(self.pipeline_class) and not PipelineFolder(self.folder).own_code()
+
     def _files(self, pattern: str) -> list[Path]:
-        return sorted(self.folder.glob(f"*/{pattern}" if self.draws else pattern))
+        parts = list(components_of(_read_json(self.folder / PIPELINE_INDEX))) if self.draws else ["."]
+        return sorted(path for part in parts for path in (self.folder / part).glob(pattern))
 
     @property
     def weight_bytes(self) -> int:
@@ -93,16 +103,33 @@ def _download(name: str, revision: str | None, with_code: bool) -> Path:
     import huggingface_hub as hub  # slow to import, and a folder doesn't need it
 
     try:
-        files = files_to_fetch([file.rfilename for file in hub.model_info(name, revision=revision).siblings or []])
-        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=files + ["*.py"] * with_code))
+        files = [file.rfilename for file in hub.model_info(name, revision=revision).siblings or []]
     except Exception as error:  # the hub's own, or those of whichever HTTP library it has
         if isinstance(config := _cached_config(name, revision), str):
             return Path(config).parent
-        cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
         raise StartupError(
-            f"{name} is not a folder, and can't be downloaded from Hugging Face: {cause}\n"
+            f"{name} is not a folder, and can't be downloaded from Hugging Face: {_cause(error)}\n"
             "Check the name. A gated or private model needs HF_TOKEN."
         ) from None
+    try:
+        parts: Collection[str] = ()
+        if PIPELINE_INDEX in files:
+            parts = components_of(_read_json(Path(hub.hf_hub_download(name, PIPELINE_INDEX, revision=revision))))
+        for part in parts:
+            refuse_pickles(name, part, [file for file in files if file.startswith(f"{part}/")])
+        patterns = files_to_fetch(files, parts) + ["*.py"] * with_code
+        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except StartupError:
+        raise
+    except Exception as error:  # the cache may now hold a part of the model, so it is no way out
+        raise StartupError(
+            f"The download of {name} failed: {_cause(error)}\n"
+            "Check the network and the free disk space, and start again. A gated model needs HF_TOKEN."
+        ) from None
+
+
+def _cause(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
 def _cached_config(name: str, revision: str | None) -> object:
@@ -112,14 +139,17 @@ def _cached_config(name: str, revision: str | None) -> object:
     return next((path for path in found if isinstance(path, str)), None)
 
 
-def files_to_fetch(files: list[str]) -> list[str]:
-    """Repositories hold the same weights in several formats. One copy, as safetensors, is enough."""
-    depth = int(PIPELINE_INDEX in files)
-    small = [name for name in files if name.endswith(_SMALL_FILES) and name.count("/") <= 1]
-    small = [name for name in small if depth or "/" not in name or name.startswith("1_Pooling/")]
-    return small + _weights_to_use(
-        [name for name in files if name.endswith(".safetensors") and name.count("/") == depth]
-    )
+def files_to_fetch(files: list[str], parts: Collection[str] = ()) -> list[str]:
+    """Repositories hold the same weights in several formats. One copy, as safetensors, is enough.
+
+    `parts` are the folders that a pipeline's index names.
+    """
+    folder_of = {name: name.rpartition("/")[0] for name in files}
+    small = [
+        name for name in files if name.endswith(_SMALL_FILES) and folder_of[name] in ("", *(parts or _TEXT_FOLDERS))
+    ]
+    weights = [name for name in files if name.endswith(".safetensors") and folder_of[name] in (parts or ("",))]
+    return small + _weights_to_use(weights)
 
 
 def _weights_to_use(names: list[str]) -> list[str]:

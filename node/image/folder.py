@@ -7,8 +7,9 @@ from typing import Any
 
 from node.settings import StartupError
 
-# diffusion_pytorch_model.fp16.safetensors, model.fp16-00001-of-00002.safetensors, model-00001-of-00002.bin
-_WEIGHTS = re.compile(r"[^.]+(?:\.(?P<variant>[^.-]+)(?:-\d+-of-\d+)?)?\.(?:safetensors|bin)")
+# diffusion_pytorch_model.fp16.safetensors, model.fp16-00001-of-00002.safetensors, model-00001-of-00002.safetensors
+_WEIGHTS = re.compile(r"[^.]+(?:\.(?P<variant>[^.-]+)(?:-\d+-of-\d+)?)?\.safetensors")
+_PICKLES = (".bin", ".ckpt", ".pt", ".pth")
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -21,6 +22,25 @@ def _read(path: Path) -> dict[str, Any]:
     return config
 
 
+def components_of(index: dict[str, Any]) -> dict[str, tuple[str, str]]:
+    """The library and class of each component that model_index.json names."""
+    return {
+        name: (entry[0], entry[1])
+        for name, entry in index.items()
+        if not name.startswith("_") and isinstance(entry, list) and len(entry) == 2 and isinstance(entry[0], str)
+    }
+
+
+def refuse_pickles(source: object, component: str, files: list[str]) -> None:
+    """Unpickling can run code, and the fingerprint covers only safetensors."""
+    pickles = sorted(name for name in files if name.endswith(_PICKLES))
+    if pickles and not any(name.endswith(".safetensors") for name in files):
+        raise StartupError(
+            f"The {component} of {source} has only pickled weights ({pickles[0]}), and Baton loads only safetensors. "
+            "If you trust them, convert them with DiffusionPipeline.from_pretrained(OLD).save_pretrained(NEW)."
+        )
+
+
 class PipelineFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -30,11 +50,7 @@ class PipelineFolder:
             raise StartupError(f"{path / 'model_index.json'} has no _class_name. Save the pipeline with diffusers.")
         self.has_own_class = isinstance(declared, list)  # [module, class]
         self.class_name: str = declared[-1] if self.has_own_class else declared
-        self.components: dict[str, tuple[str, str]] = {  # the library and class of each
-            name: (entry[0], entry[1])
-            for name, entry in index.items()
-            if not name.startswith("_") and isinstance(entry, list) and len(entry) == 2 and isinstance(entry[0], str)
-        }
+        self.components = components_of(index)
         self.absent = [name for name, entry in index.items() if entry == [None, None]]  # such as T5, left out of SD3
 
     def config(self, component: str) -> dict[str, Any]:
@@ -57,6 +73,7 @@ class PipelineFolder:
                 f"{self.path} brings its own code for {', '.join(classes)}. If you trust it, pass --trust-remote-code."
             )
         for name in self.components:
+            refuse_pickles(self.path, name, [file.name for file in (self.path / name).glob("*")])
             if quantization := self.config(name).get("quantization_config"):
                 method = quantization.get("quant_method", "an unnamed method")
                 raise StartupError(
@@ -64,11 +81,15 @@ class PipelineFolder:
                     "Use the checkpoint's 16-bit or 32-bit weights."
                 )
 
+    def variants(self, component: str) -> set[Any]:
+        """Their names, with None for the plain weights."""
+        matches = (_WEIGHTS.fullmatch(file.name) for file in (self.path / component).glob("*"))
+        return {match["variant"] for match in matches if match}
+
     def variant(self) -> str | None:
         """Which weights to load: the plain ones, unless some model lacks them."""
         for name in self.components:
-            matches = (_WEIGHTS.fullmatch(file.name) for file in (self.path / name).glob("*"))
-            variants = {match["variant"] for match in matches if match}
+            variants = self.variants(name)
             if variants and None not in variants:
                 return next((each for each in ("fp16", "bf16") if each in variants), min(variants))
         return None

@@ -18,7 +18,7 @@ from node.settings import StartupError
 
 def load_whole(folder: PipelineFolder, device: torch.device, dtype: torch.dtype, trust_remote_code: bool) -> Any:
     with _loading(folder):
-        pipeline = _load(folder, dtype=dtype, trust_remote_code=trust_remote_code)
+        pipeline = _load(folder, {"default": dtype}, trust_remote_code=trust_remote_code)
         _place(pipeline, folder.components, device)
     return pipeline
 
@@ -36,7 +36,7 @@ def load_stages(
         for name in others.keys() & {"vae", family.denoiser_name}:
             with torch.device("meta"):
                 others[name] = getattr(diffusers, folder.components[name][1]).from_config(folder.config(name))
-        pipeline = _load(folder, dtype=dtypes, **others)
+        pipeline = _load(folder, dtypes, **others)
         _place(pipeline, own, device)
     if device.type == "cpu" and dtype is torch.float32 and "unet" in own:
         use_deep_convs(pipeline.unet)
@@ -53,18 +53,47 @@ def _needs(role: Role, component: str, family: type[Family]) -> bool:
     return component == "scheduler"
 
 
-def _load(folder: PipelineFolder, **arguments: Any) -> Any:
+def _load(folder: PipelineFolder, dtypes: dict[str, torch.dtype], **arguments: Any) -> Any:
     arguments |= dict.fromkeys(folder.absent)
-    pipeline = diffusers.DiffusionPipeline.from_pretrained(folder.path, variant=folder.variant(), **arguments)
+    for name in sorted(folder.components.keys() - arguments.keys()):
+        if model_class := _transformers_class(folder, name):
+            arguments[name] = _load_checked(folder, name, model_class, dtypes["default"])
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(
+        folder.path, dtype=dtypes, variant=folder.variant(), use_safetensors=True, **arguments
+    )
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
+
+
+def _transformers_class(folder: PipelineFolder, name: str) -> Any:
+    """The class of a text encoder, a safety checker or the like, and None for other components."""
+    library, class_name = folder.components[name]
+    if not folder.config(name) or class_name in folder.own_code():
+        return None
+    module = transformers if library == "transformers" else getattr(diffusers.pipelines, library, None)
+    found = getattr(module, class_name, None)
+    return found if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel) else None
+
+
+def _load_checked(folder: PipelineFolder, name: str, model_class: Any, dtype: torch.dtype) -> Any:
+    """transformers fills missing weights at random, and diffusers does not pass its report on."""
+    variant = folder.variant() if folder.variant() in folder.variants(name) else None
+    model, report = model_class.from_pretrained(
+        folder.path / name, dtype=dtype, variant=variant, use_safetensors=True, output_loading_info=True
+    )
+    _refuse_missing(name, sorted(report["missing_keys"]))
+    return model
+
+
+def _refuse_missing(name: str, missing: list[str]) -> None:
+    if missing:
+        raise ValueError(f"its {name} lacks {len(missing)} weights, such as {missing[0]}. Download it again.")
 
 
 def _place(pipeline: Any, components: Iterable[str], device: torch.device) -> None:
     for name in components:
         if isinstance(model := getattr(pipeline, name, None), torch.nn.Module):
-            if missing := [key for key, weight in model.named_parameters() if weight.is_meta]:
-                raise ValueError(f"its {name} lacks {len(missing)} weights, such as {missing[0]}. Download it again.")
+            _refuse_missing(name, [key for key, weight in model.named_parameters() if weight.is_meta])
             model.requires_grad_(False).to(device)
 
 

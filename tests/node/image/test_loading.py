@@ -136,3 +136,24 @@ def test_the_engine_can_ask_about_a_folder_without_torch():
         "print(is_staged('FluxPipeline'), is_staged('SanaPipeline'), is_staged(['own', 'Own']), 'torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["True"] + 3 * ["False"]
+
+
+def test_pickled_weights_are_refused_with_how_to_convert(copy):
+    folder = copy("sd1")
+    torch.save(load_file(folder / UNET_WEIGHTS), (folder / UNET_WEIGHTS).with_suffix(".bin"))
+    (folder / UNET_WEIGHTS).unlink()
+    with pytest.raises(
+        StartupError, match=r"unet of .* pickled weights \(diffusion_pytorch_model.bin\).*save_pretrained"
+    ):
+        runner(folder, Role.DENOISE)
+
+
+@pytest.mark.parametrize(("part", "role"), [("text_encoder", Role.ENCODE), ("safety_checker", Role.VAE)])
+def test_a_transformers_model_that_lacks_a_weight_is_refused(copy, part, role):
+    folder = copy("sd-lenient")
+    file = folder / part / "model.safetensors"
+    weights = {key: weight.clone() for key, weight in load_file(file).items()}
+    del weights[next(key for key in weights if key.endswith("fc1.weight"))]
+    save_file(weights, file, {"format": "pt"})
+    with pytest.raises(StartupError, match=rf"its {part} lacks 1 weights, such as .*fc1.weight"):
+        runner(folder, role)
