@@ -59,6 +59,7 @@ class Router:
             await self._catch_up()
             await web.SockSite(runner, listener, backlog=4096).start()
             gc.freeze()
+            gc.set_threshold(50_000)  # at the default, a collection interrupts every few requests
             yield
         finally:
             for task in tasks:
