@@ -11,8 +11,8 @@ GIB = 2**30
 CORES = [(core, core + 4) for core in range(4)]
 TEXT = SimpleNamespace(draws=False, weight_bytes=GIB)
 LARGE = SimpleNamespace(draws=False, weight_bytes=6 * GIB)
-STAGED = SimpleNamespace(draws=True, pipeline_class="StableDiffusionPipeline")
-WHOLE = SimpleNamespace(draws=True, pipeline_class="PixArtSigmaPipeline")
+STAGED = SimpleNamespace(draws=True, staged=True)
+WHOLE = SimpleNamespace(draws=True, staged=False)
 
 
 def plan(checkpoint, ranks=None, *, devices=(), gpus=0, quota=4):
