@@ -171,7 +171,7 @@ def test_ranks_that_can_never_reach_each_other_fail_the_request_with_the_cause(c
 @scripted
 def test_ranks_that_differ_are_never_paired_and_the_log_says_why(cluster, caplog, difference, word):
     (prefill,) = yield from cluster.start("prefill")
-    with caplog.at_level(logging.WARNING):
+    with caplog.at_level(logging.WARNING, "baton"):
         cluster.add_rank("decode", **difference)
         yield cluster.settled()
     with pytest.raises(Refusal, match="no ready ranks fit together"):
