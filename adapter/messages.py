@@ -39,7 +39,7 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
     source: Source | None = None
     hands_off: bool = False
     cached: Count = 0  # prompt tokens that the router expects the leg to find or pull; it only shapes the backlog
-    # Routers that share a stale view choose the same rank. It refuses the leg if more prompt tokens than this are ahead.
+    # Routers with one stale view choose the same rank. It refuses the leg if more prompt tokens than this are ahead.
     patience: Count | None = None
     gap: Annotated[float, Meta(gt=0, le=3600)] | None = None  # prefill in pieces that keep steps within these seconds
 

@@ -6,6 +6,7 @@ off to each other inside it.
 
 import asyncio
 import json
+import os
 import random
 import resource
 import sys
@@ -79,18 +80,24 @@ async def stand_in(count):
 
 
 def timed_router():
-    """`baton router`, with a stopwatch around taking in, placing and dispatching each request."""
+    """`baton router`, with stopwatches around each request's admission and placement, and around its sending too."""
     from baton.cli import app
     from router.cluster import Cluster
+    from router.dispatcher import Dispatcher
 
-    submit, times = Cluster.submit, []
+    submit, flush, placed, times = Cluster.submit, Dispatcher.flush, [0.0], []
 
-    def timed(cluster, requests):
+    def timed_flush(dispatcher):
+        outbox = flush(dispatcher)
+        placed[0] = time.perf_counter()
+        return outbox
+
+    def timed_submit(cluster, requests):
         began = time.perf_counter()
         submit(cluster, requests)
-        times.append(time.perf_counter() - began)
+        times.append((placed[0] - began, time.perf_counter() - began))
 
-    Cluster.submit = timed
+    Cluster.submit, Dispatcher.flush = timed_submit, timed_flush
     app(["router", *sys.argv[2:]], standalone_mode=False)
     print("placements", json.dumps(times), "end", flush=True)
 
@@ -147,12 +154,18 @@ def main(ranks=1000, streams=5000):
         flags = ("--port", 0, "--rank", addresses, "--split", "always", "--log-level", "warning")
         with Baton("router", *flags, command=command) as router:
             router.started()
+            # The router's loop gets a core to itself. ZMQ's threads, the stand-ins and the clients share the others.
+            mine, *rest = psutil.Process().cpu_affinity()
+            for pid in (router.process.pid, fleet.process.pid, os.getpid()) if rest else ():
+                for thread in psutil.Process(pid).threads():
+                    os.sched_setaffinity(thread.id, [mine] if thread.id == router.process.pid else rest)
             until(lambda: time.sleep(0.5) or len(router.ranks(state="ready")) == ranks, "every rank is up")
             cpu = share_of_core(router.process.pid, 5)
             print(f"polling {ranks} ranks: {cpu:.0%} of a core, oldest payload {oldest_payload(router):.2f} s")
             uvloop.run(hold_streams(router, streams))
-        times = sorted(json.loads(router.expect(r"placements (.*) end")[1]))
-    print(f"placement: median {1e3 * times[len(times) // 2]:.2f} ms, p99 {1e3 * times[len(times) * 99 // 100]:.2f} ms")
+        pairs = json.loads(router.expect(r"placements (.*) end")[1])
+    for name, times in zip(("placed", "placed and sent"), map(sorted, zip(*pairs, strict=True)), strict=True):
+        print(f"{name}: median {1e3 * times[len(times) // 2]:.2f} ms, p99 {1e3 * times[len(times) * 99 // 100]:.2f} ms")
 
 
 if __name__ == "__main__":

@@ -11,12 +11,12 @@ from adapter.roles import Role
 from adapter.work import TextWork
 from metrics.router import RouterMetrics
 from router.fleet import Pool, PoolKey
-from router.rebalance import Balance
 from router.flight import Flight
 from router.placement.image import place_image
 from router.placement.route import Chooser, Route
 from router.placement.text import TextPlacement
 from router.prefixes import hints_of
+from router.rebalance import Balance
 from router.relay import Relay
 from router.request import End, Outcome, Refusal, Request
 from router.settings import DispatchSettings

@@ -12,7 +12,7 @@ from router.settings import DispatchSettings
 
 log = logging.getLogger("baton.router")
 
-POLLS_PER_SECOND = 1500  # for all ranks together
+POLLS_PER_SECOND = 1300  # for all ranks together
 BURST = 16
 REPOLL_SECONDS = 0.5  # after a poll that got no answer
 KNOCK_SECONDS = 0.1  # the same, for a rank that is down

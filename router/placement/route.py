@@ -9,7 +9,7 @@ from router.link import Booking, Link
 from router.settings import DispatchSettings
 
 # Up to FEW ranks are all compared. Of more, the best of a small random sample is nearly as good as the best of all.
-FEW, SAMPLE = 16, 6
+FEW, SAMPLE = 16, 4
 SHUN_SECONDS = (2.0, 60.0)  # after a pair's first failed handoff, and at most
 SHUNNED = 1e6  # seconds added to the cost of such a pair, so that it is used only if there is no other
 HANDOFF_SPEED = 5e9  # bytes per second, until a loan shows better; hopeful, so that one is tried

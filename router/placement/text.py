@@ -1,5 +1,7 @@
 """Places a text request by predicted time, and splits it only when that pays."""
 
+from operator import itemgetter
+
 from adapter.roles import TEXT_STAGES, Role, Stage
 from adapter.work import TextWork
 from router.fleet import Pool, capacity, pool_key
@@ -40,20 +42,19 @@ class TextPlacement:
             link for link in index.holders(self._hints) if link.ready and pool_key(link.payload) == pool.key
         ]
         self._known: dict[Link, int] = {}
-        lenders = ((cached_tokens(link, self._hints, soon=False), link) for link in self._holders)
-        self._loan = max(lenders, key=lambda pair: pair[0], default=None)
+        self._lent, self._lender = 0, None
+        for link in self._holders if self._given > LEAST_LOAN else ():
+            lent = min(cached_tokens(link, self._hints, soon=False), self._given - 1)
+            if lent > self._lent and link.fits(link.payload.blocks_for(lent)):
+                self._lent, self._lender = lent, link
 
     def best(self) -> Route | None:
         if self._settings.policy != "predicted":
             return self._baseline()
         if DECODE not in self._work.stages:
-            routes = [self._prefill(link, (PREFILL,)) for link in self._candidates(PREFILL, False)]
-            return min(routes, key=_cost, default=None)
-        split = self._split()
-        routes = [self._whole(link) for link in self._whole_candidates()]
-        if split:
-            routes.append(split)
-        best = min(routes, key=_cost, default=None)
+            return self._on_one(self._candidates(PREFILL, False), (PREFILL,))
+        routes = self._on_one(self._whole_candidates(), TEXT_STAGES), self._split()
+        best = min(filter(None, routes), key=lambda route: route.cost, default=None)
         if self._settings.split == "auto" and (detour := self._detour(best)):
             return detour
         return best
@@ -68,7 +69,9 @@ class TextPlacement:
         return link.fits(self._blocks(link, decodes)) and (not decodes or self._total <= capacity(link))
 
     def _among(self, links: list[Link], decodes: bool) -> list[Link]:
-        roles = {link.payload.splitwise_role for link in links[:1] + links[-1:]}  # they are sorted by role
+        if not links:
+            return []
+        roles = links[0].payload.splitwise_role, links[-1].payload.splitwise_role  # they are sorted by role
         holders = [link for link in self._holders if link.payload.splitwise_role in roles]
         return self._chooser.candidates(links, lambda link: self._fits(link, decodes), holders)
 
@@ -111,46 +114,55 @@ class TextPlacement:
             stop.patience = link.backlog(PREFILL) + int(SURPRISE_SECONDS * link.payload.speeds[PREFILL])
         return stop
 
-    def _prefill(self, link: Link, stages: tuple[Stage, ...]) -> Route:
+    def _quote(self, link: Link) -> tuple[float, bool]:
+        """What prefill costs there, and whether that is with a loan."""
         speed, cached = self._speed(link), self._cached(link)
         wait = link.backlog(PREFILL) / speed
-        alone = Route(wait + OWN_WEIGHT * (self._given - cached) / speed, [self._stop(link, stages, cached)])
-        lent, lender = self._loan or (0, link)
-        lent = min(lent, self._given - 1)
-        if lent - cached < LEAST_LOAN or not lender.fits(blocks := lender.payload.blocks_for(lent)):
-            return alone
-        own = (self._given - lent) / speed + self._handoff(lent - cached, link)
-        cost = wait + OWN_WEIGHT * own + self._chooser.penalty(lender, link)
-        loan = Route(cost, [Stop(lender, (), Booking(1, blocks)), self._stop(link, stages, lent)])
-        return min(alone, loan, key=_cost)
+        alone = wait + OWN_WEIGHT * (self._given - cached) / speed
+        if self._lender is None or self._lent - cached < LEAST_LOAN:
+            return alone, False
+        own = (self._given - self._lent) / speed + self._handoff(self._lent - cached, link)
+        return min((alone, False), (wait + OWN_WEIGHT * own + self._chooser.penalty(self._lender, link), True))
 
-    def _whole(self, link: Link) -> Route:
-        route = self._prefill(link, TEXT_STAGES)
-        route.cost += self._expected * gap_on(link)
-        return route
+    def _prefill(self, link: Link, stages: tuple[Stage, ...], borrows: bool) -> list[Stop]:
+        if not borrows or self._lender is None:
+            return [self._stop(link, stages, self._cached(link))]
+        loan = Stop(self._lender, (), Booking(1, self._lender.payload.blocks_for(self._lent)))
+        return [loan, self._stop(link, stages, self._lent)]
+
+    def _on_one(self, links: list[Link], stages: tuple[Stage, ...]) -> Route | None:
+        quotes = []
+        for link in links:
+            cost, borrows = self._quote(link)
+            quotes.append((cost + (self._expected * gap_on(link) if DECODE in stages else 0), borrows, link))
+        if not quotes:
+            return None
+        cost, borrows, link = min(quotes, key=itemgetter(0))
+        return Route(cost, self._prefill(link, stages, borrows))
 
     def _split(self) -> Route | None:
         roles = self._pool.by_role
         senders, receivers = (roles[stage.role] or roles[Role.MIXED] for stage in TEXT_STAGES)
         if senders is receivers or not (fitting := self._among(receivers, True)):
             return None
-        routes = sorted((self._prefill(link, (PREFILL,)) for link in self._among(senders, False)), key=_cost)
+        quotes = sorted(((*self._quote(link), link) for link in self._among(senders, False)), key=itemgetter(0))
         costs = {
             link: self._expected * gap_on(link) + self._handoff(self._given - self._cached(link), link)
             for link in fitting
         }
-        best = None
-        for route in routes:
-            if best and route.cost + min(costs.values()) >= best.cost:
-                break
-            sender = route.stops[-1].link
-            receiver = min(fitting, key=lambda link: costs[link] + self._chooser.penalty(sender, link))
-            cost = route.cost + costs[receiver] + self._chooser.penalty(sender, receiver)
-            if best is None or cost < best.cost:
-                best = Route(cost, [*route.stops, self._stop(receiver, (DECODE,))])
-        if best and best.cost >= SHUNNED and self._sound(best.stops[-2].link, receivers):
+        pairs = []
+        for cost, borrows, sender in quotes:
+            totals = {link: cost + costs[link] + self._chooser.penalty(sender, link) for link in fitting}
+            receiver = min(fitting, key=totals.__getitem__)
+            pairs.append((totals[receiver], borrows, sender, receiver))
+            if totals[receiver] < SHUNNED:
+                break  # other senders matter only if this one has no sound pair
+        if not pairs:
+            return None
+        cost, borrows, sender, receiver = min(pairs, key=itemgetter(0))
+        if cost >= SHUNNED and self._sound(sender, receivers):
             return None  # it is better to wait for room there
-        return best
+        return Route(cost, [*self._prefill(sender, (PREFILL,), borrows), self._stop(receiver, (DECODE,))])
 
     def _sound(self, sender: Link, receivers: list[Link]) -> list[Link]:
         """Those that could hold the request, and whose last handoff from this sender did not fail."""
@@ -179,13 +191,11 @@ class TextPlacement:
             if seconds + repeated < to_beat or (short and seconds <= settings.first_token_target):
                 allowed.append((seconds + self._expected * gap_on(link), link))
         if allowed:
-            cost, link = min(allowed, key=lambda pair: pair[0])
+            cost, link = min(allowed, key=itemgetter(0))
             return Route(cost, [self._stop(link, TEXT_STAGES, self._cached(link))])
         if best is None or gap_on(best.stops[-1].link) > settings.gap_target:
             idle = [link for link in self._among(roles[Role.PREFILL], True) if not link.backlog(PREFILL)]
-            return min(
-                (self._whole(link) for link in idle if gap_on(link) <= settings.gap_target), key=_cost, default=None
-            )
+            return self._on_one([link for link in idle if gap_on(link) <= settings.gap_target], TEXT_STAGES)
         return None
 
     def _first_token(self, link: Link, cached: int) -> float:
@@ -204,7 +214,3 @@ class TextPlacement:
             return None
         last = self._chooser.baseline(receivers, DECODE)
         return Route(0.0, [self._stop(first, (PREFILL,)), self._stop(last, (DECODE,))])
-
-
-def _cost(route: Route) -> float:
-    return route.cost

@@ -93,7 +93,6 @@ def test_an_unknown_command_gets_an_error_with_its_task_id(server, context):
 
 @pytest.mark.parametrize("which", ["control", "handoff"])
 def test_junk_gets_an_error_and_a_huge_frame_a_dropped_connection(server, context, which):
-    """Row 27."""
     address = server.prefill if which == "control" else handoff_address(server.ranks(role="prefill")[0])
     poller = Poller(context, address)
     for junk in JUNK:

@@ -1,4 +1,4 @@
-"""Row 27, at random: bytes for the decoders, and well-typed nonsense for a real rank. The seeds are fixed."""
+"""Random bytes for the decoders, and well-typed nonsense for a real rank. The seeds are fixed."""
 
 import contextlib
 import itertools

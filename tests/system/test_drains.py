@@ -50,7 +50,6 @@ def terminated_under_load(leaving, steady, faults, at):
 
 
 def test_a_node_with_sigterm_takes_nothing_new_and_finishes_a_handoff_under_way(tiny, steady, faults, expected):
-    """Row 20."""
     with (
         node(tiny, "prefill=1,decode=1", "--served-model-name", "tiny", env=faults.env) as leaving,
         terminated_under_load(leaving, steady, faults, at=0) as (server, results, release),
@@ -64,7 +63,6 @@ def test_a_node_with_sigterm_takes_nothing_new_and_finishes_a_handoff_under_way(
 
 
 def test_a_node_whose_grace_period_is_over_moves_its_requests(tiny, steady, faults, expected):
-    """Row 20."""
     with (
         node(tiny, "mixed=1", "--served-model-name", "tiny", "--grace-period", 0, env=faults.env) as leaving,
         terminated_under_load(leaving, steady, faults, at=10) as (server, results, _),
@@ -88,7 +86,6 @@ def test_a_router_with_sigterm_fails_ready_and_finishes_its_streams(steady, faul
 
 
 def test_ranks_drop_the_work_of_a_dead_router_and_a_new_one_needs_no_state(steady, faults, expected):
-    """Row 24."""
     with router([steady]) as first, router([steady]) as second:
         first.started().until_ranks(1)
         second.started().until_ranks(1)
@@ -124,7 +121,6 @@ def test_a_node_registers_with_routers_that_start_before_it_after_it_and_again(t
 
 
 def test_ranks_with_other_weights_are_never_paired_and_the_router_says_why(tmp_path, tiny):
-    """Row 12."""
     other = make_checkpoint(tmp_path, seed=1, max_position_embeddings=8192)
     flags = ("--served-model-name", "tiny", "--kv-blocks", 16)
     with node(tiny, "prefill=1", *flags) as one, node(other, "decode=1", *flags) as two, router([one, two]) as server:

@@ -81,7 +81,7 @@ def test_a_signal_while_ranks_load_leaves_nothing_behind(tiny, number):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_a_signal_in_the_middle_of_a_step_leaves_no_process_port_or_shared_memory(tiny, faults, number):
-    """Row 28. Only SIGTERM lets the request finish."""
+    """Only SIGTERM lets the request finish."""
     ports = free_ports(4)
     flags = zip(("--port", "--control-ports", "--handoff-ports", "--metrics-port"), ports, strict=True)
     with serve(tiny, *ONE, *(word for flag in flags for word in flag), env=faults.env) as server:

@@ -100,7 +100,6 @@ def test_the_wrong_model_is_refused_by_name(server):
 
 @pytest.mark.parametrize(("model", "role"), [("painter", "denoise"), ("whole", "mixed")])
 def test_each_image_of_a_mixed_batch_is_what_diffusers_draws_alone(server, faults, painter, model, role):
-    """Row 23."""
     with faults.planted("hold", at=2):
         images = [later(draw, server, BATCH[0], model)]
         faults.victim()
@@ -156,7 +155,6 @@ def test_an_images_url_works_through_another_router(server, nodes, painter):
 
 
 def test_an_image_goes_on_from_its_checkpoint_when_the_denoise_rank_is_killed(server, nodes, faults, painter):
-    """Row 22."""
     work = ImageWork("a red fox", 64, 64, 30, 1)
     with faults.planted("hold", at=22):
         image = later(draw, server, work)

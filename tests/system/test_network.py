@@ -57,7 +57,7 @@ def test_a_request_crosses_three_hosts(server, network):
 
 @pytest.mark.parametrize("at", [10, 0], ids=["decode", "prefill"])
 def test_a_stream_survives_a_partition_and_the_rank_comes_back(server, network, faults, at):
-    """Rows 10 and 19. The rank goes on working while it is cut off. Only decode has another rank to move to."""
+    """The rank goes on working while it is cut off. Only decode has another rank to move to."""
     expected = stream(server)
     with faults.planted("hold", at=at):
         result = later(stream, server)

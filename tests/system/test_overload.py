@@ -35,7 +35,6 @@ def until_router_has(server, running, waiting):
 
 
 def test_a_full_queue_refuses_with_429_and_its_streams_get_keep_alives(server, faults):
-    """Row 30."""
     expected = stream(server)
     with faults.planted("hold", at=10):
         results = [later(stream, server) for _ in range(SLOTS + QUEUE - 1)]
@@ -53,7 +52,7 @@ def test_a_full_queue_refuses_with_429_and_its_streams_get_keep_alives(server, f
 
 
 def test_a_client_that_never_reads_holds_up_nobody_and_loses_nothing(server):
-    """Row 25. The stream is larger than the 4 MiB that Linux buffers for a socket."""
+    """The stream is larger than the 4 MiB that Linux buffers for a socket."""
     expected = stream(server)
     request = {"prompt": "x", "max_tokens": 1500, "n": 6, "logprobs": 20, "ignore_eos": True, "stream": True}
     body, before = json.dumps(request).encode(), server.metric("baton_generation_tokens_total")
@@ -72,7 +71,7 @@ def test_a_client_that_never_reads_holds_up_nobody_and_loses_nothing(server):
 
 
 def test_a_request_is_preempted_when_blocks_run_out_and_resumes_unchanged(server):
-    """Row 11. The two are admitted together, and outgrow the cache."""
+    """The two are admitted together, and outgrow the cache."""
     prompts = ["a" * 3990, "b" * 3990]
     expected = [stream(server, prompt, max_tokens=400) for prompt in prompts]
     extras = {"ignore_eos": True, "return_token_ids": True}
@@ -82,6 +81,5 @@ def test_a_request_is_preempted_when_blocks_run_out_and_resumes_unchanged(server
 
 
 def test_a_request_that_no_rank_could_hold_is_a_400_with_both_numbers(server):
-    """Row 29."""
     with pytest.raises(openai.BadRequestError, match=r"(?=.*6,?000)(?=.*7,?000)"):
         stream(server, "a" * 7000)

@@ -92,7 +92,6 @@ class TestOverEachTransport:
 @pytest.mark.parametrize("transport", ["shm"])
 class TestAcrossTheHandoff:
     def test_every_token_of_the_prompt_and_the_output_has_the_logprob_of_transformers(self, server):
-        """Row 14."""
         model, tokenizer = reference(SMOLLM)
         create = server.client().completions.create
         (choice,) = create(model="model", prompt=PROMPTS[0], max_tokens=6, temperature=0, echo=True, logprobs=2).choices
@@ -104,7 +103,6 @@ class TestAcrossTheHandoff:
         assert choice.logprobs.token_logprobs[1:] == pytest.approx(expected.tolist(), abs=1e-3)
 
     def test_each_of_n_choices_is_what_its_own_seed_gives(self, server):
-        """Row 14."""
         options = {"model": "model", "max_tokens": 6, "temperature": 1.0}
         extras = {"ignore_eos": True, "return_token_ids": True}
         reply = server.client().completions.create(prompt="A", n=3, seed=5, logprobs=1, extra_body=extras, **options)
@@ -113,7 +111,6 @@ class TestAcrossTheHandoff:
         assert [len(choice.logprobs.token_logprobs) for choice in reply.choices] == [6, 6, 6]
 
     def test_an_output_that_ends_with_its_first_token_leaves_no_handoff_waiting(self, server):
-        """Row 13."""
         first, options = generate(PROMPTS[0])[:1], {"model": "model", "temperature": 0}
         assert stream(server, PROMPTS[0], max_tokens=1, **options)[0] == first
         assert stream(server, PROMPTS[0], stop_token_ids=first, **options)[0] == first

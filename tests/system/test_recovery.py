@@ -54,7 +54,7 @@ def killed_at(tokens, server, faults, call):
 
 
 def test_a_stream_goes_on_unchanged_when_its_decode_rank_is_killed(server, faults):
-    """Rows 9, 15 and 16: random bytes make half characters, and a text that would tokenize differently."""
+    """Random bytes make half characters, and a text that would tokenize differently."""
     boots = {rank["address"]: rank["payload"]["boot_id"] for rank in server.ranks()}
 
     def call():
@@ -72,7 +72,7 @@ def test_a_stream_goes_on_unchanged_when_its_decode_rank_is_killed(server, fault
 
 
 def test_a_request_waits_for_the_only_prefill_rank_to_restart(server, faults, folder):
-    """Row 8. The first restart fails, as it would while a volume is away."""
+    """The first restart fails, as it would while a volume is away."""
     decoders = [rank["pid"] for rank in server.ranks(role="decode")]
     expected = stream(server)
     away = folder.rename(folder.with_name("away"))
@@ -84,8 +84,6 @@ def test_a_request_waits_for_the_only_prefill_rank_to_restart(server, faults, fo
 
 
 def test_a_stream_killed_inside_a_json_schema_ends_valid_and_unchanged(server, faults):
-    """Row 15."""
-
     def call():
         return stream(server, max_tokens=300, ignore_eos=False, guided_json=SCHEMA)
 
@@ -95,7 +93,6 @@ def test_a_stream_killed_inside_a_json_schema_ends_valid_and_unchanged(server, f
 
 
 def test_a_stream_killed_inside_a_tool_call_ends_valid_and_unchanged(server, faults):
-    """Row 15."""
     tools = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA, "strict": True}}]
     options = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False, "seed": 2, "max_tokens": 400}
 
@@ -120,7 +117,6 @@ def test_a_stream_killed_inside_a_tool_call_ends_valid_and_unchanged(server, fau
 
 
 def test_a_rank_that_wakes_after_its_work_has_moved_repeats_no_token(server, faults):
-    """Row 19."""
     expected = stream(server, max_tokens=300)
     before = server.metric("baton_retries_total", cause="silence")
     with faults.planted("hold", at=10):
@@ -135,7 +131,6 @@ def test_a_rank_that_wakes_after_its_work_has_moved_repeats_no_token(server, fau
 
 
 def test_a_frozen_rank_is_replaced_while_the_others_stay_in_use(server):
-    """Rows 18 and 19."""
     expected = stream(server)
     rank = server.ranks(role="decode")[0]
     frozen = psutil.Process(rank["pid"])
@@ -146,7 +141,6 @@ def test_a_frozen_rank_is_replaced_while_the_others_stay_in_use(server):
 
 
 def test_a_stuck_step_moves_its_work_and_restarts_its_rank(server, faults):
-    """Row 19."""
     expected = stream(server)
     with faults.planted("stick", at=10):
         result = later(stream, server)
@@ -170,7 +164,6 @@ def test_a_long_step_is_not_taken_for_a_freeze(server, faults):
 
 @pytest.mark.parametrize("kind", ["raise", "exit"])
 def test_a_request_that_breaks_every_rank_fails_alone(server, faults, kind):
-    """Row 26."""
     seeds = range(4)
     expected = together(lambda seed: stream(server, seed=seed, max_tokens=200), seeds)
     with faults.planted(kind, at=5, seed=666):
@@ -181,7 +174,6 @@ def test_a_request_that_breaks_every_rank_fails_alone(server, faults, kind):
 
 
 def test_a_client_that_leaves_frees_its_blocks(server, faults):
-    """Row 1."""
     before = server.metric("baton_rank_decode_tokens_total")
     cancelled = server.metric("baton_requests_total", outcome="cancelled")
     with faults.planted("hold", at=10):

@@ -78,7 +78,6 @@ class TestPrefillOfTwoWorkersIntoDecodeOfOne:
         [(signal.SIGKILL, r"died \(worker 1, exit code -9"), (signal.SIGSTOP, "4 s of silence from worker 1")],
     )
     def test_an_idle_rank_that_loses_a_worker_leaves_whole_and_comes_back(self, server, tiny, blow, report):
-        """Row 21."""
         crew, boot_id = workers(server, "prefill"), server.ranks(role="prefill")[0]["payload"]["boot_id"]
         os.kill(crew[1].pid, blow)
         server.prefill.expect(report)
