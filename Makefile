@@ -22,7 +22,7 @@ lint: .venv/test-tools
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(PIP) 'pip>=25.1'
 	$(PIP) $$(grep '^torch==' constraints.txt)
-	$(PIP) --editable .
+	PYTHONWARNINGS=ignore $(PIP) --editable .
 	touch $@
 
 .venv/test-tools: .venv/installed

@@ -27,7 +27,7 @@ from baton.simulate.run import MODEL, costed_rank
 from baton.virtual.world import World
 from tests.processes import Baton, until
 
-TOKEN_SECONDS = 4.0
+TOKEN_SECONDS = 6.0  # any quicker, and the stand-ins and clients outrun the one core that they share
 PROMPT_TOKENS = 512
 ARRIVALS_PER_SECOND = 200
 
