@@ -3,12 +3,14 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 SOURCES := pyproject.toml constraints.txt setup.py $(shell find node -name '*.c' -o -name '*.h')
 
-.PHONY: serve test lint
+.PHONY: serve test lint pytest
 
 serve: .venv/installed
 	$(BIN)/baton serve $(ARGS)
 
-test: lint
+test: lint pytest
+
+pytest: .venv/test-tools
 	$(BIN)/pytest $(ARGS)
 
 lint: .venv/test-tools
