@@ -132,6 +132,7 @@ class Claim(Struct, frozen=True):
     abandon: bool = False  # drop that lease's legs and grant another
     wants_lead: bool = False
     wants_room: bool = False  # it has a queue, so tell it whenever room is freed
+    every: Annotated[float, Meta(ge=0.001, le=3600)] | None = None  # send a changed payload unasked, at most this often
 
 
 class _Command(Struct, frozen=True, tag_field="cmd"):
@@ -179,6 +180,7 @@ class Report(Struct, frozen=True, omit_defaults=True):
     events: list[Event] = []
     payload: Payload | None = None
     lead: bool = False  # of the routers that want to change roles, this one has held its lease longest
+    volunteers: bool = False  # in the answer to a poll: the rank honours `Claim.every`
 
 
 class Reply(Struct, frozen=True, omit_defaults=True):

@@ -71,5 +71,9 @@ class Payload(Struct, frozen=True, kw_only=True):
     open_batches: list[tuple[int, int]] = []  # image sizes whose next denoising step has room for one more
     transports: dict[str, str] = {}  # by the id of the rank that it last pulled from
 
+    @property
+    def busy(self) -> bool:
+        return bool(self.running_request_num or self.unhandled_request_num)
+
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)

@@ -1,5 +1,6 @@
 """A rank's adapter thread: it serves the control socket, keeps time, and answers to the engine."""
 
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -62,14 +63,17 @@ class Control:
             poller.register(watched, zmq.POLLIN)
         running = True
         while running:
-            ready = dict(poller.poll(int(1000 * TICK_SECONDS)))
+            ready = dict(poller.poll(math.ceil(1000 * min(self._hub.pace or TICK_SECONDS, TICK_SECONDS))))
             if self._server.socket in ready:
                 for peer, command in self._server.receive():
                     self._answer(peer, command)
             if self._engine.fileno() in ready:
                 running = self._obey(self._engine.receive())
-            if time.monotonic() >= self._next_tick or not ready:
+            if time.monotonic() >= self._next_tick:
                 self._tick()
+            elif not ready:
+                with self._hub.turn(wake=False):
+                    pass  # a turn ends by telling routers what has changed
             for peer, reply in self._hub.replies.take():
                 self._server.send(peer, reply)
         self._server.close()

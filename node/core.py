@@ -42,6 +42,7 @@ class RankCore:
             self.leases[lease.id] = lease
         lease.renew(peer, now)
         lease.wants_lead, lease.wants_room = claim.wants_lead, claim.wants_room
+        lease.every, lease.looked = claim.every, now
         self._report(lease, task_id, self.payload())
 
     def on_dispatch(self, peer: Peer, dispatch: Dispatch, now: float) -> None:
@@ -102,7 +103,13 @@ class RankCore:
     def _live_legs(self) -> list[Leg]:
         return [leg for leg in self.scheduler.legs.values() if leg.phase is not Phase.ENDED]
 
-    def flush(self) -> list[tuple[Peer, Reply]]:
+    @property
+    def pace(self) -> float | None:
+        """How often `flush` is due even without a change, since one may have come too soon to be told."""
+        busy = (lease for lease in self.leases.values() if self.scheduler.legs or (lease.told and lease.told.busy))
+        return min((lease.every for lease in busy if lease.every), default=None)
+
+    def flush(self, now: float) -> list[tuple[Peer, Reply]]:
         """What to send on the control socket, in order. The handoff's share is left in `exchange.effects`."""
         self.exchange.announce()
         self._share_hints()
@@ -113,7 +120,11 @@ class RankCore:
                 if lease.wants_room and not lease.room_changed:
                     self._report(lease, None, payload := payload or self.payload())
         for lease in self.leases.values():
+            if lease.every and now >= lease.looked + lease.every:
+                lease.looked = now
+                lease.room_changed |= lease.is_news(payload := payload or self.payload())
             if lease.room_changed:
+                lease.looked = now
                 self._report(lease, None, payload := payload or self.payload())
             elif lease.events:
                 self._report(lease, None, None)
@@ -127,7 +138,8 @@ class RankCore:
 
     def _report(self, lease: Lease, task_id: str | None, payload: Payload | None) -> None:
         lead = lease.wants_lead and lease is next(other for other in self.leases.values() if other.wants_lead)
-        self._replies.append((lease.peer, Reply(task_id, report=lease.report(payload, lead))))
+        report = lease.report(payload, lead, polled=task_id is not None)
+        self._replies.append((lease.peer, Reply(task_id, report=report)))
 
 
 def _log_part(order: Submit, identity: Payload) -> None:

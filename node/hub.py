@@ -43,6 +43,7 @@ class Hub:
         self.changed = threading.Event()  # the step loop may have something to do
         self.step_began: float | None = None
         self.now = 0.0  # as of the latest turn
+        self.pace: float | None = None  # the core's, as of the latest turn
         self._core = core
         self._clock = AwakeClock()
         self._lock = threading.Lock()
@@ -56,8 +57,9 @@ class Hub:
         with self._lock:
             self.now = self._clock()
             yield core, self.now
-            if replies := core.flush():
+            if replies := core.flush(self.now):
                 self.replies.put(replies)
+            self.pace = core.pace
             if core.exchange.effects:
                 self.effects.put(core.exchange.effects)
                 core.exchange.effects = []

@@ -2,11 +2,15 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from math import isclose
+
+from msgspec import structs
 
 from adapter.messages import CacheChanged, Event, Peer, Report
 from adapter.payload import Payload
 
 LEASE_SECONDS = 10.0
+DRIFT = 0.1  # speeds move a little with every step, and only a larger change than this share is news
 
 
 @dataclass(eq=False, slots=True)
@@ -18,6 +22,10 @@ class Lease:
     sent: int = 0
     wants_lead: bool = False
     wants_room: bool = False
+    every: float | None = None  # seconds between looks for a change that its router has not heard of
+    looked: float = 0.0
+    told: Payload | None = None
+    acknowledged: int = 0  # the dispatches that `told` includes
     events: list[Event] = field(default_factory=list)
     room_changed: bool = False  # so a payload should ride on the next report
     hints: dict[int, bool] = field(default_factory=dict)  # not yet reported: cached, or evicted
@@ -30,12 +38,23 @@ class Lease:
             if self.hints.pop(hint, None) is None:  # otherwise the two changes cancel out
                 self.hints[hint] = cached
 
-    def report(self, payload: Payload | None, lead: bool) -> Report:
+    def is_news(self, payload: Payload) -> bool:
+        told = self.told
+        if told is None or self.hints or self.received != self.acknowledged:
+            return True
+        steady = all(
+            isclose(speed, told.speeds.get(stage, 0), rel_tol=DRIFT) for stage, speed in payload.speeds.items()
+        )
+        return not steady or structs.replace(payload, speeds=told.speeds) != told
+
+    def report(self, payload: Payload | None, lead: bool, *, polled: bool) -> Report:
         events, self.events = self.events, []
+        if payload:
+            self.told, self.acknowledged = payload, self.received
         if payload and self.hints:
             hints, self.hints = self.hints, {}
             added = [hint for hint, cached in hints.items() if cached]
             events.append(CacheChanged(added, [hint for hint, cached in hints.items() if not cached]))
         self.sent += bool(events)
         self.room_changed = False
-        return Report(self.id, self.sent, self.received, events, payload, lead)
+        return Report(self.id, self.sent, self.received, events, payload, lead, polled and self.every is not None)

@@ -31,7 +31,7 @@ class Cluster:
         self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
         self._clients: dict[str, RankClient] = {}
         self._loop = asyncio.get_running_loop()
-        self._flushing = False
+        self._flushing = self._dozing = False
         self._timer = self._loop.call_later(0, self._tick)
 
     @property
@@ -42,6 +42,7 @@ class Cluster:
         if address not in self._clients:
             self.dispatcher.watch.add(address, self.clock())
             self._dial(address)
+            self.flush_soon()
 
     def remove(self, address: str) -> None:
         self._clients.pop(address).close()
@@ -67,13 +68,19 @@ class Cluster:
         self._clients[address] = RankClient(self._context, address, self._keys, on_reply, on_hangup)
 
     def _tick(self) -> None:
-        self._timer = self._loop.call_later(min(self.dispatcher.settings.poll_interval, LONGEST_TICK), self._tick)
+        self._wind(dozing=False)
         self.dispatcher.tick(self.clock())
         redial, self.dispatcher.watch.redial = self.dispatcher.watch.redial, []
         for address in redial:
             self._clients[address].close()
             self._dial(address)
         self._flush()
+
+    def _wind(self, *, dozing: bool) -> None:
+        seconds = min(self.dispatcher.settings.poll_interval, LONGEST_TICK)
+        self._timer.cancel()
+        self._timer = self._loop.call_later(self.dispatcher.watch.heartbeat if dozing else seconds, self._tick)
+        self._dozing = dozing
 
     def flush_soon(self) -> None:
         """Once for all that happens in this turn of the loop, so that a burst goes out as one dispatch."""
@@ -86,6 +93,8 @@ class Cluster:
         for address, command in self.dispatcher.flush():
             if client := self._clients.get(address):
                 client.send(command)
+        if self._dozing != self.dispatcher.calm:
+            self._wind(dozing=not self._dozing)
         self.on_change()
 
     async def _call(self, link: Link | None, make: Callable[[str], Command]) -> object:

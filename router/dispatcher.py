@@ -123,6 +123,11 @@ class Dispatcher:
         if self.settings.rebalance:
             self._rebalance()
 
+    @property
+    def calm(self) -> bool:
+        """Whether the next tick can wait for a whole heartbeat."""
+        return self.watch.calm and not self.settings.rebalance and not any(self.waitlists.values())
+
     def _rebalance(self) -> None:
         now, before, self._balances = self._now, self._balances, {}
         for name, pools in self.fleet.pools.items():

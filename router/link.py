@@ -48,9 +48,9 @@ class Link:
         self.known = False
         self.problem: str | None = None  # why it is not used although it answers
         self.heard = self.updated = now  # any message, and a payload
-        self.worked = now  # when it last had work, from any router
         self.lease: str | None = None
         self.lead = False
+        self.volunteers = False  # it sends its payload whenever that changes
         self.legs: dict[str, Leg] = {}  # planned or sent
         self.booked = Booking()  # legs that the payload doesn't include yet
         self._bookings: dict[str, Booking] = {}
@@ -61,6 +61,7 @@ class Link:
         self.acknowledged = 0
         self._abandoned = ""
         self.polls = 0
+        self.told_of_queue = False  # by the latest poll
         self.first_poll = 1  # answers to earlier ones speak of an earlier lease
         self.next_poll = self.polled = now
 
@@ -76,15 +77,15 @@ class Link:
 
     # The lease.
 
-    def poll(self, now: float, wants_lead: bool, wants_room: bool) -> GetPayload:
+    def poll(self, now: float, wants_lead: bool, wants_room: bool, every: float) -> GetPayload:
         self.polls += 1
-        self.polled = now
-        claim = Claim(self.lease or self._abandoned, self.sent, self.lease is None, wants_lead, wants_room)
+        self.polled, self.told_of_queue = now, wants_room
+        claim = Claim(self.lease or self._abandoned, self.sent, self.lease is None, wants_lead, wants_room, every)
         return GetPayload(str(self.polls), claim)
 
     def adopt(self, lease: str | None) -> None:
         self._abandoned = self.lease or self._abandoned
-        self.lease, self.lead = lease, False
+        self.lease, self.lead, self.volunteers = lease, False, False
         self.sent = self.received = self.acknowledged = 0
         self.first_poll = self.polls + 1
         self.orders = []

@@ -16,8 +16,7 @@ POLLS_PER_SECOND = 1300  # for all ranks together
 BURST = 16
 REPOLL_SECONDS = 0.5  # after a poll that got no answer
 KNOCK_SECONDS = 0.1  # the same, for a rank that is down
-# A rank that has had no work for a while is polled less often, or polls would be most of what an idle cluster does.
-REST_AFTER_SECONDS, RESTING_SECONDS = 2.0, 0.25
+HEARTBEAT_SECONDS = 0.5  # a rank that volunteers its changes is polled only to renew the lease, and for a sign of life
 CARD_SECONDS = 5.0  # before a card is asked for again
 
 
@@ -36,6 +35,8 @@ class Watch:
         self.redial: list[str] = []
         self.room_grew = False
         self.wants_lead = self.wants_room = False
+        self.calm = False  # nothing is due before the next heartbeat
+        self.heartbeat = min(HEARTBEAT_SECONDS, settings.rank_timeout / 4)
         self._settings, self._on_event, self._on_loss = settings, on_event, on_loss
         self._by_rank: dict[str, Link] = {}
         self._ticked = 0.0
@@ -43,6 +44,7 @@ class Watch:
 
     def add(self, address: str, now: float) -> None:
         self.fleet.links.setdefault(address, Link(address, now))
+        self.calm = False
 
     def remove(self, address: str) -> None:
         link = self.fleet.links.pop(address)
@@ -52,19 +54,24 @@ class Watch:
         return self._by_rank.get(rank_id)
 
     def tick(self, now: float) -> None:
-        patience = self._settings.rank_timeout + self._interval
+        interval = self._interval
+        patience = self._settings.rank_timeout + interval
         # Ranks that joined together would otherwise be polled together, and hold up every stream while they answer.
         allowance = BURST + 2 * POLLS_PER_SECOND * (now - self._ticked)
         self._ticked = now
+        self.calm = not self.wants_room and len(self.fleet.links) <= BURST
         for link in self.fleet.links.values():
+            self.calm &= link.volunteers
+            if self.wants_room and not link.told_of_queue:
+                link.next_poll = min(link.next_poll, link.polled + interval)
             if now - link.heard > patience:
                 link.heard = now
                 self._lose(link, Loss.SILENCE)
                 self.redial.append(link.address)  # TCP may take minutes to notice that a partition has healed
             elif now >= link.next_poll and allowance > 0:
                 allowance -= 1
-                self.outbox.append((link.address, link.poll(now, self.wants_lead, self.wants_room)))
-                link.next_poll = now + max(self._interval, REPOLL_SECONDS if link.lease else KNOCK_SECONDS)
+                self.outbox.append((link.address, link.poll(now, self.wants_lead, self.wants_room, interval)))
+                link.next_poll = now + max(interval, REPOLL_SECONDS if link.lease else KNOCK_SECONDS)
 
     @property
     def _interval(self) -> float:
@@ -86,9 +93,8 @@ class Watch:
     def _under_lease(self, link: Link, task_id: object, report: Report) -> bool:
         poll = int(task_id) if isinstance(task_id, str) and task_id.isdecimal() else 0
         if poll == link.polls:
-            resting = link.polled - link.worked > REST_AFTER_SECONDS
             # A little early, or the tick that is due would just miss it.
-            link.next_poll = link.polled + 0.9 * max(self._interval, RESTING_SECONDS * resting)
+            link.next_poll = link.polled + 0.9 * max(self._interval, self.heartbeat * report.volunteers)
         if report.lease != link.lease:
             if poll < link.first_poll or report.payload is None:
                 return False  # late
@@ -105,6 +111,7 @@ class Watch:
 
     def _on_report(self, link: Link, report: Report, now: float) -> None:
         link.heard, link.received, link.lead = now, report.sent, report.lead
+        link.volunteers |= report.volunteers
         for event in report.events:
             if isinstance(event, CacheChanged):
                 self.index.report(link, event.added, event.evicted)
@@ -115,9 +122,6 @@ class Watch:
         before, room = link.payload, link.room
         link.update(payload, report.received)
         link.updated = now
-        if link.legs or payload.running_request_num or payload.unhandled_request_num:
-            link.worked = now
-            link.next_poll = min(link.next_poll, now + self._interval)
         self.room_grew |= any(new > old for new, old in zip(link.room, room, strict=True))
         if payload.state is State.STUCK:
             self._lose(link, Loss.SILENCE)
@@ -155,6 +159,7 @@ class Watch:
             log.warning("lost rank %s (%s), with %d requests on it", link.payload.rank_id, loss, len(link.legs))
         self._on_loss(link, loss)
         link.adopt(None)
+        link.next_poll, self.calm = min(link.next_poll, link.polled + self._interval), False
         self.index.forget(link)
         if self._by_rank.get(link.payload.rank_id) is link:
             del self._by_rank[link.payload.rank_id]

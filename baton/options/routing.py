@@ -22,7 +22,7 @@ class RouterOptions:
     policy: Policy = flag(_DISPATCH.policy, "How to choose among ranks.", case_sensitive=False)
     first_token_target: float = flag(_DISPATCH.first_token_target, "Seconds; --split auto keeps to it.", min=0.001)
     gap_target: float = flag(_DISPATCH.gap_target, "Seconds between tokens; likewise.", min=0.001, max=3600)
-    poll_interval: float = flag(_DISPATCH.poll_interval, "Seconds between polls of a rank.", min=0.001, max=5)
+    poll_interval: float = flag(_DISPATCH.poll_interval, "Seconds between payloads of a busy rank.", min=0.001, max=5)
     rank_timeout: float = flag(_DISPATCH.rank_timeout, "Move a rank's work after this many silent seconds.", min=0.5)
     max_queue: int = flag(_DISPATCH.max_queue, "Requests that may wait for each model, before a 429.", min=1)
     queue_timeout: float = flag(_DISPATCH.queue_timeout, "Seconds that one may wait, before a 429.", min=0)

@@ -46,6 +46,7 @@ class VirtualRank(Process):
         self.copies: deque[Copy] = deque()
         self._card, self._depth = card, depth
         self._routers: set[str] = set()
+        self._pacing = False
 
     def kill(self) -> None:
         for router in sorted(self._routers) if self.alive else ():
@@ -76,7 +77,7 @@ class VirtualRank(Process):
             self.steps.append(step)
             if len(self.steps) == 1:
                 self._begin_step()
-        for (router,), reply in self.core.flush():
+        for (router,), reply in self.core.flush(self.now):
             self.world.send(self.address, router.decode(), reply)
         effects, exchange.effects = exchange.effects, []
         for effect in effects:
@@ -93,6 +94,12 @@ class VirtualRank(Process):
         while scheduler.to_prepare:
             self.after(PREPARE_SECONDS, partial(scheduler.prepared, scheduler.to_prepare.pop(), None))
         scheduler.to_release.clear()
+        if not self._pacing and (pace := self.core.pace):
+            self._pacing = True
+            self.after(pace, self._end_pause)
+
+    def _end_pause(self) -> None:
+        self._pacing = False
 
     def _begin_step(self) -> None:
         seconds = self.device.seconds(self.steps[0])

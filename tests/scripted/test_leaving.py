@@ -5,6 +5,7 @@ import pytest
 from adapter.messages import Cancel, Output, Submit
 from node.leases import LEASE_SECONDS
 from node.leg import Phase
+from router.watch import HEARTBEAT_SECONDS
 from tests.scripted.runtime import scripted
 from tests.scripted.toys import LONG, OTHER
 
@@ -74,7 +75,7 @@ def test_a_lost_cancel_is_made_up_for_by_the_next_poll(cluster):
     yield cluster.tokens(client, 2)
     cluster.hold_next(Cancel)
     client.cancel()
-    yield cluster.until(lambda: not rank.scheduler.legs, "the rank has dropped it", 0.2)
+    yield cluster.until(lambda: not rank.scheduler.legs, "the rank has dropped it", HEARTBEAT_SECONDS + 0.1)
 
 
 @scripted

@@ -86,7 +86,7 @@ def test_a_decode_rank_helps_with_a_backlog_but_keeps_its_gap(cluster):
     prefill, decode = yield from cluster.start("prefill", "decode", split="auto", blocks=999, gap_target=0.025)
     prefill.scheduler.speeds[Stage.PREFILL] = 500.0
     stream = cluster.submit([1], 300)
-    yield cluster.tokens(stream, 5)
+    yield cluster.until(lambda: cluster.link(prefill).payload.speeds[Stage.PREFILL] == 500, "the router has heard")
     prompts = [cluster.submit([first, *LONG, *LONG], 2) for first in range(6)]
     yield cluster.done()
     assert any(route(client)[0] == decode.id for client in prompts)

@@ -8,6 +8,7 @@ from adapter.roles import Stage
 from node.leg import Phase
 from router.flight import LAST_STRIKE
 from router.request import Outcome, Refusal
+from router.watch import HEARTBEAT_SECONDS
 from tests.scripted.runtime import scripted
 from tests.scripted.toys import LONG, OTHER
 
@@ -70,22 +71,8 @@ def test_a_silent_rank_does_not_make_the_others_payloads_stale(cluster):
     slow.freeze()
     while not client.end:
         yield
-        assert cluster.router.now - cluster.link(sound).updated < 0.06
+        assert cluster.router.now - cluster.link(sound).updated < HEARTBEAT_SECONDS + 0.01
     assert cluster.link(slow).state == "down"
-
-
-@scripted
-def test_an_idle_rank_is_polled_less_often_until_it_has_work(cluster):
-    (rank,) = yield from cluster.start("mixed")
-    link, counts = cluster.link(rank), []
-    yield cluster.sleep(3)
-    for _ in range(2):
-        before = link.polls
-        yield cluster.sleep(2)
-        counts.append(link.polls - before)
-        cluster.submit([1], 300)
-    assert counts == [pytest.approx(8, abs=1), pytest.approx(40, abs=1)]
-    yield cluster.done()
 
 
 @pytest.mark.parametrize("fault", ["freeze", "partition", "stuck"])

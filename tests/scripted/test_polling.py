@@ -1,0 +1,83 @@
+"""How routers keep their view of a rank fresh."""
+
+import pytest
+from msgspec import structs
+
+from router.watch import HEARTBEAT_SECONDS
+from tests.scripted.runtime import scripted
+
+
+def polls_in(cluster, link, seconds):
+    before = link.polls
+    yield cluster.sleep(seconds)
+    return link.polls - before
+
+
+@scripted
+def test_a_rank_that_volunteers_its_changes_is_polled_only_for_a_heartbeat(cluster):
+    (rank,) = yield from cluster.start("mixed")
+    cluster.submit([1], 400)
+    assert (yield from polls_in(cluster, cluster.link(rank), 2)) == pytest.approx(2 / HEARTBEAT_SECONDS, abs=1)
+    yield cluster.done()
+    assert cluster.router.dispatcher.calm
+
+
+@scripted
+def test_a_rank_that_volunteers_nothing_is_polled_at_every_interval(cluster):
+    cluster.add_router()
+    rank = cluster.add_rank("mixed")
+    answer = rank.core.on_claim
+    rank.core.on_claim = lambda peer, task, claim, now: answer(peer, task, structs.replace(claim, every=None), now)
+    yield cluster.settled()
+    assert (yield from polls_in(cluster, cluster.link(rank), 2)) == pytest.approx(40, abs=1)
+    assert not cluster.router.dispatcher.calm
+
+
+@scripted
+def test_a_router_hears_of_another_routers_work_within_an_interval(cluster):
+    (rank,) = yield from cluster.start("mixed")
+    other = cluster.router
+    cluster.add_router()
+    yield cluster.settled()
+    link = cluster.link(rank)
+    for count in (1, 2, 3):
+        cluster.submit([count], 200, router=other)
+        yield cluster.until(lambda count=count: link.payload.running_request_num == count, "it has heard", 0.07)
+    yield cluster.done()
+    yield cluster.until(lambda: not link.payload.busy, "it has heard of their end", 0.07)
+
+
+@scripted
+def test_an_idle_rank_sends_nothing_unasked(cluster):
+    (rank,) = yield from cluster.start("mixed")
+    link, heard = cluster.link(rank), set()
+    before, until = link.polls, cluster.world.now + 3
+    while cluster.world.now < until:
+        yield
+        heard.add(link.heard)
+    assert len(heard) <= link.polls - before + 1
+
+
+@scripted
+def test_a_short_rank_timeout_quickens_the_heartbeat(cluster):
+    (rank,) = yield from cluster.start("mixed", rank_timeout=0.5)
+    lease = cluster.link(rank).lease
+    yield cluster.sleep(5)
+    assert cluster.link(rank).lease == lease
+
+
+@scripted
+def test_a_queue_or_a_lost_rank_ends_the_calm(cluster):
+    (rank,) = yield from cluster.start("mixed", slots=1)
+    dispatcher = cluster.router.dispatcher
+    yield cluster.until(lambda: dispatcher.calm, "it is calm")
+    cluster.submit([1], 50)
+    assert dispatcher.calm
+    cluster.submit([2], 50)
+    assert not dispatcher.calm
+    yield cluster.until(lambda: all(lease.wants_room for lease in rank.core.leases.values()), "the rank knows", 0.11)
+    yield cluster.until(lambda: dispatcher.calm, "it is calm again")
+    yield cluster.done()
+    rank.kill()
+    yield cluster.until(lambda: cluster.link(rank).state == "down", "the rank is down")
+    assert not dispatcher.calm
