@@ -16,9 +16,8 @@ class Detokenizer:
         self._partial = b""  # the start of a character
 
     def push(self, id: int) -> str:
-        if id in self._hidden:
+        if id in self._hidden or not (piece := self._vocabulary.piece(id)):  # ids that pad a vocabulary are empty
             return ""
-        piece = self._vocabulary.piece(id)
         if isinstance(piece, str):
             if self._fresh:
                 self._fresh = False

@@ -3,7 +3,7 @@
 from functools import cache
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from jinja2.exceptions import SecurityError
 
@@ -38,6 +38,7 @@ def test_sentencepiece_text_comes_back_as_it_was(text):
 
 @seeded
 @given(st.lists(st.integers(0, 300) | st.integers(0, 49200)))
+@example([141, 49152, 111])  # an id past those of the tokenizer, within a character
 def test_any_byte_level_tokens_read_as_the_tokenizer_decodes_them(ids):
     assert "".join(detokenize(cards.smol, ids)) == vocabulary(cards.smol).decode(ids)
 
