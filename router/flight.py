@@ -1,6 +1,7 @@
 """What a router keeps of a request, which is all that it takes to carry on elsewhere."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from msgspec import structs
 
@@ -10,6 +11,9 @@ from router.link import Link
 from router.placement.route import Stop
 from router.request import Request
 from router.timeline import Timeline
+
+if TYPE_CHECKING:
+    from router.timing import Timing
 
 # A request that was on a rank when it broke gets a strike. Most such requests are bystanders, so after a few
 # strikes each is tried while no other suspect runs, and only one that goes on breaking ranks then is given up.
@@ -33,8 +37,8 @@ class Leg:
 
 
 class Flight:
-    def __init__(self, request: Request, now: float) -> None:
-        self.request = request
+    def __init__(self, request: Request, now: float, timing: "Timing") -> None:
+        self.request, self.timing = request, timing
         self.arrived = self.queued = now
 
         self.output: list[int] = []

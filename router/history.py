@@ -5,10 +5,6 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from prometheus_client.registry import Collector
-from prometheus_client.samples import Sample
-
-from metrics.buckets import SECONDS
 from router.dispatcher import Dispatcher
 from router.request import Outcome
 from router.workers import Slots
@@ -50,24 +46,19 @@ class History:
     def _read(self) -> Iterator[tuple[str, str, float]]:
         metrics = self._dispatcher.metrics
         counters = {"tokens": metrics.output_tokens, "prompt": metrics.prompt_tokens, "cached": metrics.cached_tokens}
-        for name, counter in {**counters, "requests": metrics.requests}.items():
-            for sample in _samples(counter, "_total"):
-                yield sample.labels["model"], name, sample.value
-                if "outcome" in sample.labels and Outcome(sample.labels["outcome"]).is_error:
-                    yield sample.labels["model"], "errors", sample.value
+        for name, counter in counters.items():
+            for (model,), count in counter.series.items():
+                yield model, name, count.total
+        for (model, outcome), count in metrics.requests.series.items():
+            yield model, "requests", count.total
+            if count.total and Outcome(outcome).is_error:
+                yield model, "errors", count.total
         for name, histogram in (("first", metrics.first_token), ("gap", metrics.gap), ("total", metrics.end_to_end)):
-            buckets = _samples(histogram, "_bucket")
-            for place, sample in enumerate(buckets):  # model after model, and each bucket includes those before it
-                index = place % (len(SECONDS) + 1)
-                below = buckets[place - 1].value if index else 0
-                yield sample.labels["model"], f"{name}:{index}", sample.value - below
+            for (model,), spread in histogram.series.items():
+                yield from ((model, f"{name}:{index}", count) for index, count in enumerate(spread.counts) if count)
         for model in self._dispatcher.fleet.models:
             for (stage, transport), size in self._dispatcher.relay.timing(model).handed.items():
                 yield model, f"handoff:{stage.role}:{transport}", size
-
-
-def _samples(metric: Collector, suffix: str) -> list[Sample]:
-    return [sample for family in metric.collect() for sample in family.samples if sample.name.endswith(suffix)]
 
 
 def add_up(histories: Iterable[Slots]) -> Slots:

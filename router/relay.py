@@ -32,6 +32,8 @@ from router.timing import Timing
 
 log = logging.getLogger("baton.router")
 
+_PREFILL = Stage.PREFILL  # looking up an enum's member is slow enough to show on the path of every token
+
 
 class Relay:
     """An attempt stops in one of two ways: its request ends, or `requeue` gets it for another."""
@@ -100,7 +102,11 @@ class Relay:
         if leg is None:
             return  # of an attempt that is over
         flight = leg.flight
-        timing = self.timing(flight.request.model.name)
+        timing = flight.timing
+        if type(event) is Output and type(token := event.result) is Token:  # far quicker than a `match`
+            if event.position == len(flight.output):
+                self._on_token(leg, token, timing)
+            return
         match event:
             case Output():
                 self._on_output(leg, event, timing)
@@ -130,10 +136,7 @@ class Relay:
     def _on_output(self, leg: Leg, output: Output, timing: Timing) -> None:
         flight, result = leg.flight, output.result
         flight.fingerprint = leg.link.payload.fingerprint
-        if isinstance(result, Token):
-            if output.position == len(flight.output):
-                self._on_token(leg, result, timing)
-        elif isinstance(result, PromptScores):
+        if isinstance(result, PromptScores):
             flight.scored = True
             flight.request.deliver(result)
         elif isinstance(result, Preview):
@@ -148,6 +151,7 @@ class Relay:
     def _on_token(self, leg: Leg, token: Token, timing: Timing) -> None:
         flight, work = leg.flight, leg.flight.work
         assert isinstance(work, TextWork)
+        flight.fingerprint = leg.link.payload.fingerprint
         flight.output.append(token.id)
         timing.token(flight, self.now)
         flight.request.deliver(token)
@@ -155,7 +159,7 @@ class Relay:
             return self.end(flight, End(Outcome.STOP))
         if len(flight.output) == work.max_tokens:
             return self.end(flight, End(Outcome.LENGTH))
-        if flight.stage is Stage.PREFILL:
+        if flight.stage is _PREFILL:
             timing.enter(flight, Stage.DECODE, self.now)
         if leg.next:
             leg.next.source_done = self.now
@@ -193,7 +197,7 @@ class Relay:
         if flight.hopeless:
             message = f"The request was given up after {flight.setbacks} attempts failed in a row. The last: {detail}"
             return self.end(flight, End(Outcome.FAILED, message))
-        self.timing(flight.request.model.name).retry(leg, cause, self.now)
+        flight.timing.retry(leg, cause, self.now)
         self._cancel(flight)
         flight.rewind(self.now)
         self._requeue(flight)
@@ -201,7 +205,7 @@ class Relay:
     def end(self, flight: Flight, end: End, *, quietly: bool = False) -> None:
         self._cancel(flight)
         self._forget(flight)
-        self.timing(flight.request.model.name).end(flight, end.outcome, self.now)
+        flight.timing.end(flight, end.outcome, self.now)
         self.on_end(flight, end.outcome, self.now)
         if not quietly:
             flight.request.deliver(end)

@@ -38,13 +38,15 @@ class Timing:
         flight.stage, flight.stage_began = stage, now
 
     def token(self, flight: Flight, now: float) -> None:
-        self._tokens.inc()
+        self._tokens.total += 1
         if len(flight.output) == 1:
             flight.timeline.first_token = flight.timeline.age(now)
             self._metrics.first_token.labels(self._model).observe(now - flight.arrived)
         else:
             self._gap.observe(now - flight.last_result)
-        self.progress(flight, now)
+        if flight.recovering:
+            self.progress(flight, now)
+        flight.last_result = now
 
     def progress(self, flight: Flight, now: float) -> None:
         if flight.recovering:

@@ -1,6 +1,8 @@
 """What the handlers share: the gateway, the threads, and each model's tokenizer and template."""
 
 import asyncio
+from collections.abc import Sequence
+from typing import Any
 
 from aiohttp import web
 
@@ -8,9 +10,10 @@ from adapter.card import ImageCard, TextCard
 from router.api.errors import ApiError, invalid
 from router.api.grammar_check import GrammarCheck
 from router.api.lanes import Lane
+from router.api.sse import EventStream, Outbox
 from router.api.text_model import TextModel
 from router.gateway import Gateway
-from router.request import Model
+from router.request import Model, Request
 
 _SMALL_BODY = 64 * 1024  # tokenizes in some tens of milliseconds
 
@@ -18,7 +21,7 @@ _SMALL_BODY = 64 * 1024  # tokenizes in some tens of milliseconds
 class Backend:
     def __init__(self, gateway: Gateway, keep_alive: float) -> None:
         self.gateway = gateway
-        self.keep_alive = keep_alive
+        self._keep_alive, self._outbox = keep_alive, Outbox()
         self.small = Lane("text", threads=2, room=4096)
         self.large = Lane("long-text", threads=2, room=256)
         self.grammars = Lane("grammar", threads=2, room=1024)
@@ -29,6 +32,9 @@ class Backend:
     def lane(self, request: web.Request) -> Lane:
         """The lane for text work on a body that has been read."""
         return self.small if request.content.total_bytes <= _SMALL_BODY else self.large
+
+    def stream(self, http: web.Request, requests: Sequence[Request]) -> EventStream[Any]:
+        return EventStream(http, requests, self._keep_alive, self._outbox)
 
     def named(self, name: str) -> Model:
         models = self.gateway.models()
@@ -59,7 +65,7 @@ class Backend:
             served = {other.card_id for other in self.gateway.models().values()}
             self._text_models = {key: task for key, task in self._text_models.items() if key in served}
             loading = self._text_models[model.card_id] = asyncio.create_task(self.large.run(TextModel, model.card))
-        return await asyncio.shield(loading)
+        return loading.result() if loading.done() else await asyncio.shield(loading)
 
     def close(self) -> None:
         for lane in (self.small, self.large, self.grammars, self.pictures):

@@ -75,7 +75,7 @@ class Drawing:
         return json_reply(reply, route_header(self._requests))
 
     async def stream(self, prefix: str) -> web.StreamResponse:
-        stream = EventStream[News](self._http, self._requests, self._backend.keep_alive)
+        stream: EventStream[News] = self._backend.stream(self._http, self._requests)
         self._requests += [self._request(work, image, None, stream.put) for image, work in enumerate(self._works)]
         return await stream.serve(partial(self._send_events, stream, prefix))
 

@@ -76,7 +76,7 @@ class Generation:
                 f"{envelope.id}-{place}", model, strand.work, deliver, body.priority, origin_of(http)
             )
         self._requests = [strand.request for strand in strands]
-        self._stream = EventStream[Item](http, self._requests, self._backend.keep_alive) if body.stream else None
+        self._stream: EventStream[Item] | None = self._backend.stream(http, self._requests) if body.stream else None
         self._over: asyncio.Queue[Exception | None] = asyncio.Queue()  # tells a whole reply how it went
 
     async def respond(self) -> web.StreamResponse:
@@ -166,7 +166,7 @@ class Generation:
                 else:
                     await stream.send(strand.writer.chunk(*news))
         last = self._envelope.event([], self._usage()) if self._envelope.final_usage else b""
-        await stream.send(last + b"data: [DONE]\n\n")
+        await stream.finish(last + b"data: [DONE]\n\n")
 
     def _usage(self) -> Json:
         firsts = self._strands[:: self._body.n]  # a prompt counts once, however many choices it has

@@ -18,6 +18,26 @@ _BUFFER_BYTES = 32 * 1024
 _TURN = 64  # items of a backlog that one stream takes before the others get a turn
 
 
+class Outbox:
+    """Sends a step's tokens together, once all are rendered.
+
+    A write runs much kernel code and may hand the core to a reader, after which Python starts with cold caches.
+    """
+
+    def __init__(self) -> None:
+        self._flushes: list[Callable[[], None]] = []
+
+    def add(self, flush: Callable[[], None]) -> None:
+        if not self._flushes:
+            asyncio.get_running_loop().call_soon(self._send)
+        self._flushes.append(flush)
+
+    def _send(self) -> None:
+        flushes, self._flushes = self._flushes, []
+        for flush in flushes:
+            flush()
+
+
 class EventStream(Generic[T]):
     """The handler takes items with `next`, and sends their events. While it has caught up, `write` goes around it.
 
@@ -25,10 +45,12 @@ class EventStream(Generic[T]):
     comment, and until then a failure can still be an HTTP status.
     """
 
-    def __init__(self, http: web.Request, requests: Sequence[Request], keep_alive: float) -> None:
+    def __init__(self, http: web.Request, requests: Sequence[Request], keep_alive: float, outbox: Outbox) -> None:
         self._http = http
         self._requests = requests
         self._keep_alive = keep_alive
+        self._outbox = outbox
+        self._held: list[bytes] = []  # events that go before any other
         self._response = web.StreamResponse(headers=_HEADERS)
         self._items: asyncio.Queue[T] = asyncio.Queue()
         self._taken = 0
@@ -40,16 +62,27 @@ class EventStream(Generic[T]):
         self._items.put_nowait(item)
 
     def writable(self) -> bool:
-        transport = self._direct
-        return (
-            transport is not None and transport.get_write_buffer_size() < _BUFFER_BYTES and not transport.is_closing()
-        )
+        return self._direct is not None
 
     def write(self, event: bytes) -> None:
         """Sends without waking the handler, which would cost more than all else that a token takes."""
-        assert self._direct is not None
-        self._direct.write(b"%x\r\n%b\r\n" % (len(event), event))
-        self._last_write = monotonic()
+        if not self._held:
+            self._outbox.add(self._flush)
+        self._held.append(event)
+
+    def _flush(self) -> None:
+        """A handler that has been woken meanwhile sends the held events with its own."""
+        if (transport := self._direct) is not None and self._held and not transport.is_closing():
+            events = self._after_held(b"")
+            transport.write(b"%x\r\n%b\r\n" % (len(events), events))
+            self._last_write = monotonic()
+            if transport.get_write_buffer_size() >= _BUFFER_BYTES:
+                self._direct = None
+
+    def _after_held(self, event: bytes) -> bytes:
+        events = b"".join(self._held) + event
+        self._held.clear()
+        return events
 
     async def next(self) -> T:
         self._taken += 1
@@ -74,12 +107,19 @@ class EventStream(Generic[T]):
 
     async def send(self, event: bytes) -> None:
         """An empty event sends only the headers."""
+        await self._prepare()
+        if events := self._after_held(event):
+            await self._response.write(events)
+            self._last_write = monotonic()
+
+    async def finish(self, event: bytes) -> None:
+        await self._prepare()
+        await self._response.write_eof(self._after_held(event))
+
+    async def _prepare(self) -> None:
         if not self._response.prepared:
             self._response.headers.update(route_header(self._requests))
             await self._response.prepare(self._http)
-        if event:
-            await self._response.write(event)
-            self._last_write = monotonic()
 
     async def serve(self, produce: Callable[[], Awaitable[None]]) -> web.StreamResponse:
         """Runs the function that sends the events. Once the headers are out, its failure is the last event."""
@@ -92,5 +132,5 @@ class EventStream(Generic[T]):
                 raise
             reported = error if isinstance(error, ApiError) else unexpected(error, self._http)
             if (transport := self._http.transport) and not transport.is_closing():
-                await self._response.write(b"data: %b\n\n" % reported.body())
+                await self.send(b"data: %b\n\n" % reported.body())
         return self._response
