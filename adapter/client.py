@@ -80,19 +80,27 @@ class RankClient:
         return not socket.closed and bool(int(socket.get(_EVENTS)) & _POLLIN)
 
     def _read(self) -> None:
-        while self._readable(self._socket):
-            if not (frame := self._socket.recv(_NOBLOCK)):
-                continue  # the delimiter
+        socket = self._socket
+        while not socket.closed:
             try:
-                reply = _decode(frame)
-            except BadMessage as error:
-                log.warning("%s sent a message that is not Baton's: %r", self.address, str(error))
-                continue
-            answer = self._calls.get(reply.task_id) if isinstance(reply.task_id, str) else None
-            if answer is None:
-                self._on_reply(reply)
-            elif not answer.done():
-                answer.set_result(reply)
+                frame = socket.recv(_NOBLOCK) or socket.recv(_NOBLOCK)  # past the delimiter
+            except zmq.Again:
+                frame = b""
+            if frame:
+                self._take(frame)
+            if not self._readable(socket):
+                return
+
+    def _take(self, frame: bytes) -> None:
+        try:
+            reply = _decode(frame)
+        except BadMessage as error:
+            return log.warning("%s sent a message that is not Baton's: %r", self.address, str(error))
+        answer = self._calls.get(reply.task_id) if isinstance(reply.task_id, str) else None
+        if answer is None:
+            self._on_reply(reply)
+        elif not answer.done():
+            answer.set_result(reply)
 
     def _watch(self) -> None:
         while self._readable(self._monitor):

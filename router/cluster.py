@@ -59,7 +59,8 @@ class Cluster:
     def _dial(self, address: str) -> None:
         def on_reply(reply: Reply) -> None:
             self.dispatcher.on_reply(address, reply, self.clock())
-            self.flush_soon()
+            if self.dispatcher.stirred:  # most replies hold only tokens
+                self.flush_soon()
 
         def on_hangup() -> None:
             self.dispatcher.on_hangup(address, self.clock())

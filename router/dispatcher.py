@@ -141,6 +141,11 @@ class Dispatcher:
                     log.info("the load asks for another %s rank: changing %s", role, link.payload.rank_id)
                     self.relay.order(link, SetRole(role))
 
+    @property
+    def stirred(self) -> bool:
+        """Whether `flush` may have anything to do."""
+        return bool(self._due or self.fleet.stale or self.watch.room_grew or self.watch.outbox or self.relay.ordered)
+
     def flush(self) -> list[tuple[str, Command]]:
         """Places what now fits, and gives what is to be sent, by address and in order."""
         self._refresh()

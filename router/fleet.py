@@ -58,16 +58,16 @@ class Fleet:
         # also while a role's only node is being replaced.
         self.orchestrated = False
         self._roles_seen: dict[str, set[Role]] = {}
-        self._stale = False
+        self.stale = False
 
     def changed(self) -> None:
-        self._stale = True
+        self.stale = True
 
     def refresh(self, now: float) -> bool:
         """Sorts the ranks again, if one has come, gone or changed. Says whether it did."""
-        if not self._stale:
+        if not self.stale:
             return False
-        self._stale = False
+        self.stale = False
         self.route_lost |= {name: now for name in self.models if self.routable(name)}
         pools: dict[str, dict[PoolKey, Pool]] = {name: {} for name in self.models}
         for link in self.links.values():

@@ -9,12 +9,13 @@ from aiohttp import web
 from adapter.card import ImageCard, TextCard
 from router.api.errors import ApiError, invalid
 from router.api.grammar_check import GrammarCheck
-from router.api.lanes import Lane
+from router.api.lanes import Inline, Lane
 from router.api.sse import EventStream, Outbox
 from router.api.text_model import TextModel
 from router.gateway import Gateway
 from router.request import Model, Request
 
+_TINY_BODY = 2 * 1024  # tokenizes in well under a millisecond
 _SMALL_BODY = 64 * 1024  # tokenizes in some tens of milliseconds
 
 
@@ -32,6 +33,10 @@ class Backend:
     def lane(self, request: web.Request) -> Lane:
         """The lane for text work on a body that has been read."""
         return self.small if request.content.total_bytes <= _SMALL_BODY else self.large
+
+    def quick_lane(self, request: web.Request) -> Lane | Inline:
+        """The same, for work that runs no template, so that the body's size bounds its time."""
+        return Inline() if request.content.total_bytes <= _TINY_BODY else self.lane(request)
 
     def stream(self, http: web.Request, requests: Sequence[Request]) -> EventStream[Any]:
         return EventStream(http, requests, self._keep_alive, self._outbox)

@@ -71,8 +71,8 @@ async def complete(http: web.Request) -> web.StreamResponse:
     model = backend.find(body.model, TextCard)
     backend.gateway.check_room()
     text_model = await backend.text_model(model)
-    answer, lane = constraint_of(body), backend.lane(http)
-    prompt = await lane.admit(_prompt, body, text_model, model.max_tokens)
+    answer = constraint_of(body)
+    prompt = await backend.lane(http).admit(_prompt, body, text_model, model.max_tokens)
     grammar, calling = None, prompt.calling
     if answer or (calling and (calling.required or any(function.strict for function in calling.functions))):
         added = text_model.vocabulary.added
@@ -80,7 +80,7 @@ async def complete(http: web.Request) -> web.StreamResponse:
             checked_grammar, backend.check_grammar, answer, calling, prompt.thinking, added
         )
     envelope = Envelope("chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion", model.name, body)
-    strands = await lane.run(_plan, body, text_model, model.max_tokens, prompt, grammar, envelope)
+    strands = await backend.quick_lane(http).run(_plan, body, text_model, model.max_tokens, prompt, grammar, envelope)
     return await Generation(http, model, body, envelope, strands).respond()
 
 
