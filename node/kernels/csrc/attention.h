@@ -57,7 +57,7 @@ INLINE float weigh(int format, float *scores, char *weights, int line, int lines
     float peak = lane_max(most);
     for (size_t at = begin; at < end; at += stride)
         UNROLL for (int i = 0; i < TILE; i += LANES) {
-            vec weight = exponential((load(scores + at + i) - peak) * scale);
+            vec weight = exponential((load(scores + at + i) - peak) * scale, left_bytes(format) == 2);
             store_left(format, weights, at + i, weight);
             sum += weight;
         }
@@ -162,7 +162,11 @@ FUNCTION static void attend_band(const void *context, int task, char *scratch) {
     score(paging, &space, lines, tiles);
     for (int line = 0; line < lines; line++) {
         int from = first_visible(op, positions[line]) - origin, to = positions[line] + 1 - origin;
-        shares[line] = 1 / weigh(paging->format, space.scores, space.weights, line, lines, tiles, from, to, op->scale);
+        /* With the format a constant, the loops inside don't ask for it. */
+        float sum = left_bytes(paging->format) == 2
+                        ? weigh(BFLOAT16, space.scores, space.weights, line, lines, tiles, from, to, op->scale)
+                        : weigh(FLOAT32, space.scores, space.weights, line, lines, tiles, from, to, op->scale);
+        shares[line] = 1 / sum;
     }
     mix(paging, &space, lines, tiles, span->start + span->length - origin - (tiles - 1) * TILE, shares, outs);
 }

@@ -6,8 +6,10 @@
 enum {
     SLAB_BYTES = 256 << 10, /* of packed tokens: they stay in L2 while all the weights stream past */
     MIN_SLAB_TOKENS = 96,   /* with fewer, reading the weights once per slab would be the limit */
-    STREAM_TOKENS = 2,      /* so few only wait for memory, */
-    STREAM_LEAD = 512,      /* and do best with prefetches just this many bytes ahead */
+    /* So few tokens only wait for memory, and do best with prefetches just this many bytes ahead. The values for
+     * AVX2 are tuned on Zen 3, and those for AVX-512 on Zen 5. */
+    STREAM_TOKENS = LANES == 8 ? 2 : MAX_ROWS,
+    STREAM_LEAD = LANES == 8 ? 512 : 2048,
 };
 
 typedef struct {
@@ -56,7 +58,7 @@ INLINE void finish(const Op *op, const float *sums, int group, int first, int ro
             if (matrix.gated) {
                 vec up = load(sums + (rows + row) * TILE + i);
                 if (bias) up += load(bias + TILE + i);
-                y = y / (1.0f + exponential(-y)) * up;
+                y = y / (1.0f + exponential(-y, 0)) * up;
             }
             float *out = row_of(op->out, first + row) + column;
             if (room < LANES)

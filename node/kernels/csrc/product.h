@@ -96,7 +96,7 @@ INLINE void multiply_panels(const Product *p, int format, int rows, int first, i
         _Pragma("GCC unroll 1") for (int pair = 0; pair < TILE / 2; pair++) {
             UNROLL for (int panel = 0; panel < panels; panel++)
                 UNROLL for (int line = 0; line < pair_bytes(format); line += 64)
-                    __builtin_prefetch(ahead + panel * ahead_apart + line, 0, 2);
+                    __builtin_prefetch(ahead + panel * ahead_apart + line); /* into L1: only to L2 is far slower on Zen 5 */
             add_pair(sums, format, rows, width, left, right, apart);
             left += 2 * left_bytes(format);
             right += hop, hop = step - hop;

@@ -35,7 +35,10 @@ INLINE vec multiply_add(vec a, vec b, vec sum) { return _mm512_fmadd_ps(a, b, su
 INLINE vec greater(vec a, vec b) { return _mm512_max_ps(a, b); }
 INLINE vec from_float16(halves a) { return _mm512_cvtph_ps((__m256i)a); }
 #if DOT
-INLINE vec dot_add(words a, words b, vec sum) { return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b); }
+INLINE vec dot_add(words a, words b, vec sum) {
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b)); /* GCC copies sums around its intrinsic */
+    return sum;
+}
 #endif
 #endif
 
@@ -59,8 +62,12 @@ INLINE vec second_of_pair(words a) { return (vec)(a & 0xffff0000u); }
 
 /* Rounds to the nearest, ties to even. The NaNs that arithmetic makes stay NaNs. */
 INLINE halves to_bfloat16(vec a) {
+#if DOT && !defined(EMULATION)
+    return (halves)_mm512_cvtneps_pbh(a); /* it flushes denormals to zero, as the dot product would */
+#else
     words bits = (words)a;
     return __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, halves);
+#endif
 }
 
 INLINE float lane_sum(vec a) {
@@ -76,16 +83,16 @@ INLINE float lane_max(vec a) {
 }
 
 /* e^x = 2^n e^r with |r| <= ln(2) / 2, by Taylor's series. Exactly zero below -64, which keeps denormals, and the slow
- * paths that they take, out of later products. */
-INLINE vec exponential(vec x) {
+ * paths that they take, out of later products. A `coarse` one is good to 6e-5, which is ample for a bfloat16. */
+INLINE vec exponential(vec x, int coarse) {
     const float shifter = 12582912.0f; /* 1.5 * 2^23: adding it leaves the nearest integer in the low bits */
     ints vanishes = x < -64.0f;
     x = -greater(splat(-88.0f), -x);
     vec shifted = multiply_add(x, splat(1.44269504f), splat(shifter)), n = shifted - shifter;
     vec r = multiply_add(n, splat(-1.42860682e-6f), multiply_add(n, splat(-0.693145751953125f), x));
     const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
-    vec sum = splat(1.0f / 5040);
-    UNROLL for (int i = 0; i < 7; i++) sum = multiply_add(sum, r, splat(terms[i]));
+    vec sum = splat(coarse ? terms[2] : 1.0f / 5040);
+    UNROLL for (int i = coarse ? 3 : 0; i < 7; i++) sum = multiply_add(sum, r, splat(terms[i]));
     return (vec)((ints)(sum * (vec)(((words)shifted + 127) << 23)) & ~vanishes);
 }
 
