@@ -13,9 +13,8 @@
 
 enum {
     MAX_THREADS = 256,
-    WORKER_SPIN_NS = 500000, /* spans the Python between two calls, yet an idle rank is soon asleep */
-    CALLER_SPIN_NS = 150000, /* a task that takes longer has probably lost its core, and can have this one */
-    SPINS = 256,             /* between looks at the clock */
+    SPIN_NS = 3000000, /* spans the pause between two steps, since a virtual core that halts is slow to wake */
+    SPINS = 256,       /* between looks at the clock */
 };
 
 typedef struct {
@@ -68,9 +67,9 @@ static void await(int self, unsigned seen) {
             if (has_news(self, seen)) return;
             __builtin_ia32_pause();
         }
-        if (!deadline) deadline = now_ns() + (self ? WORKER_SPIN_NS : CALLER_SPIN_NS);
+        if (!deadline) deadline = now_ns() + SPIN_NS;
         else if (now_ns() > deadline) break;
-        if (self) sched_yield(); /* it holds no task, so this is the harmless moment to lend out the core */
+        sched_yield(); /* it holds no task, so this is the harmless moment to lend out the core */
     }
     Lane *lane = &lanes[self];
     pthread_mutex_lock(&lane->mutex);
