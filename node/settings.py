@@ -23,6 +23,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     dtype: Dtype = "auto"
     kernels: Kernels = "auto"
     kv_blocks: int | None = None  # None sizes the cache from the rank's memory
+    commit_cache: bool = False  # otherwise a cache in main memory takes each page when it is first written
     block_size: int = 16
     max_batch: int = 64  # requests that a rank runs at once
     max_batch_tokens: int = 512  # tokens in one text step

@@ -21,6 +21,7 @@ from baton.bench.command import BenchOptions
 from baton.bench.plan import Plan
 from baton.bench.prompts import prompt, scaled
 from baton.bench.results import Results
+from baton.bench.steal import Steal
 from baton.bench.workloads import WORKLOADS, image_calls
 from baton.lifetime import Lifetime, run
 from node.settings import StartupError
@@ -118,7 +119,9 @@ async def _measure(clients: Clients, plan: Plan, rounds: int, results: Results) 
                     title = f"Round {index + 1}/{rounds}, {workload}, {server}"
                     bar.reset(task, description=title)
                     client = replace(servers[server], on_end=lambda: bar.advance(task))
+                    steal = Steal()
                     measured = await WORKLOADS[workload](client, round_plan, Random(words))
+                    measured.notes += steal.notes()
                     results.add(workload, server, measured)
                     results.bench_cpu_share = (process_time() - cpu_began) / (perf_counter() - began)
                     console.out(f"{title}: {report.headline(measured)}", highlight=False)

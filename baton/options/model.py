@@ -21,6 +21,7 @@ class ModelOptions:
     chat_template: str | None = flag(None, "A Jinja chat template, or the file that holds one.")
     trust_remote_code: bool = flag(False, "Run Python code that comes with the checkpoint.")
     kv_blocks: int | None = flag(None, "Blocks in each rank's cache. The default fits the memory.", min=1)
+    commit_cache: bool = flag(False, "Take all the cache's memory at start-up, so that no request waits for it.")
     block_size: int = flag(_MODEL.block_size, "Tokens in a block: 16, 32, 64 and so on.", min=16, max=1024)
     max_batch: int = flag(_MODEL.max_batch, "Requests that a rank runs at once.", min=1)
     max_batch_tokens: int = flag(_MODEL.max_batch_tokens, "Tokens in one text step.", min=1)
@@ -38,6 +39,7 @@ class ModelOptions:
             dtype=self.dtype,
             kernels=self.kernels,
             kv_blocks=self.kv_blocks,
+            commit_cache=self.commit_cache,
             block_size=self.block_size,
             max_batch=self.max_batch,
             max_batch_tokens=self.max_batch_tokens,

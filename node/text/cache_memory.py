@@ -1,5 +1,7 @@
 """Allocates a worker's cache where other workers can read it."""
 
+import mmap
+
 import torch
 
 from adapter.payload import Segment
@@ -23,7 +25,10 @@ class CacheMemory:
             return torch.empty(size, dtype=torch.uint8, device=boot.seat.device)
         buffer, segment = memory.create(size, boot.boot_id)
         self._segment = None if boot.settings.transport == "tcp" else segment
-        return torch.frombuffer(buffer, dtype=torch.uint8)
+        pages = torch.frombuffer(buffer, dtype=torch.uint8)
+        if boot.settings.model.commit_cache:
+            pages[:: mmap.PAGESIZE] = 0
+        return pages
 
     def store(self, cache: KvCache, cells: Cells) -> Store:
         boot, agent = self._boot, None

@@ -33,6 +33,11 @@ class TextLeg(Leg):
         return len(self.tokens) - len(self.work.prompt)
 
     @property
+    def late(self) -> bool:
+        """Its first token came from another rank, so its wait for the second began before this step."""
+        return not self.prefills and len(self.tokens) == self.given + 1
+
+    @property
     def longest(self) -> int:
         """The most tokens that it can ever hold KV for. The last token of an output is never fed back."""
         return len(self.work.prompt) + self.work.max_tokens - 1 if self.decodes else self.given

@@ -112,19 +112,23 @@ class TextScheduler(Scheduler[TextLeg, TextStep, RowResult]):
             if leg.phase is Phase.RUNNING and leg.planned >= leg.given and leg.unplanned and self._grow(leg):
                 rows.append(self._row(leg, 1))
         decoding = len(rows)
+        late = any(leg.late for leg in self.admitted.values())
         spent = 0
         for leg in self._prompts():
-            count = min(leg.unplanned, self._budget(leg, decoding) - spent)
+            budget = self._budget(leg, decoding, late)
+            count = min(leg.unplanned, budget - spent)
             if count > 0:
                 rows.append(self._row(leg, count))
                 spent += count
-            if spent >= self._budget(leg, decoding):
+            if spent >= budget:
                 break
         return TextStep(rows) if rows else None
 
-    def _budget(self, leg: TextLeg, decoding: int) -> int:
+    def _budget(self, leg: TextLeg, decoding: int, late: bool) -> int:
         tokens = self._step_tokens
-        if leg.order.gap and decoding:
+        if leg.order.gap and late:
+            tokens = 0
+        elif leg.order.gap and decoding:
             tokens = min(tokens, int((leg.order.gap - 1 / self.speeds[Stage.DECODE]) * self.speeds[Stage.PREFILL]))
         return max(tokens - decoding, min(LEAST_PREFILL, self._step_tokens))
 

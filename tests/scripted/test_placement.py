@@ -6,6 +6,7 @@ import pytest
 
 from adapter.messages import SetRole
 from adapter.roles import Role, Stage
+from node.text.scheduler import LEAST_PREFILL
 from tests.scripted.runtime import scripted
 from tests.scripted.toys import LONG, OTHER
 
@@ -91,6 +92,21 @@ def test_a_decode_rank_helps_with_a_backlog_but_keeps_its_gap(cluster):
     yield cluster.done()
     assert any(route(client)[0] == decode.id for client in prompts)
     assert max(later - earlier for earlier, later in itertools.pairwise(stream.times)) <= 0.025
+
+
+@scripted
+def test_a_paced_prompt_gives_way_to_a_request_that_waits_for_its_second_token(cluster):
+    _, decode = yield from cluster.start("prefill", "decode", split="auto", blocks=999, gap_target=0.05)
+    for first in range(8):
+        cluster.submit([first, *LONG, *LONG], 30)
+    shares = {True: [], False: []}
+    while not all(client.end for client in cluster.clients):
+        yield
+        for step in decode.steps:
+            legs = [decode.scheduler.legs[row.leg] for row in step.rows]
+            joins = any(not leg.prefills and row.start == leg.given for leg, row in zip(legs, step.rows, strict=True))
+            shares[joins].append(max(row.count for row in step.rows))
+    assert max(shares[True]) == LEAST_PREFILL < max(shares[False])
 
 
 @scripted

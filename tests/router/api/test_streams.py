@@ -1,5 +1,5 @@
 import socket
-from contextlib import closing
+from contextlib import closing, suppress
 
 import openai
 import orjson
@@ -70,6 +70,18 @@ def test_a_failure_midway_raises_in_the_client(client, gateway):
     assert next(stream).choices[0].text == " tree"
     with pytest.raises(openai.APIError, match="it broke"):
         next(stream)
+
+
+@pytest.mark.parametrize("outcome", [Outcome.STOP, Outcome.FAILED])
+def test_tokens_that_arrive_with_the_end_come_before_it_and_in_order(client, server, outcome):
+    server.gateway.script = lambda request: [WORD]
+    texts = []
+    with client.completions.create(**STREAM) as stream, suppress(openai.APIError):
+        request = server.arrival()
+        next(stream)
+        server.deliver(request, *map(Token, cards.ids(" one two three")), End(outcome, "it broke"))
+        texts.extend(chunk.choices[0].text for chunk in stream)
+    assert texts[:3] == [" one", " two", " three"]
 
 
 def test_a_silent_stream_gets_comments_before_and_between_tokens():
