@@ -1,4 +1,4 @@
-"""What a rank says of itself when it is polled."""
+"""What a rank says of itself when it is polled, and when that changes."""
 
 from enum import StrEnum
 

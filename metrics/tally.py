@@ -1,12 +1,13 @@
-"""Counters and histograms for a single thread.
+"""Counters and histograms that one thread at a time writes.
 
-A router counts every token, and prometheus_client's own classes, with their locks, cost more than relaying it does.
+They are on the path of every step and token, where prometheus_client's own classes, with their locks, cost too much.
 """
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import accumulate
-from typing import ClassVar, Generic, TypeVar
+from typing import Generic, TypeVar
 
 from prometheus_client import CollectorRegistry, Metric
 from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
@@ -14,8 +15,6 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from metrics.buckets import SECONDS
-
-_BOUNDS = tuple(map(float, SECONDS))
 
 
 class Count:
@@ -29,24 +28,25 @@ class Count:
 
 
 class Spread:
-    """Seconds. Unlike Prometheus's buckets, each of `counts` leaves out those before it."""
+    """Unlike Prometheus's buckets, each of `counts` leaves out those before it."""
 
-    __slots__ = ("counts", "total")
+    __slots__ = ("_bounds", "counts", "total")
 
-    def __init__(self) -> None:
-        self.counts = [0] * (len(_BOUNDS) + 1)
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self._bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
         self.total = 0.0
 
-    def observe(self, seconds: float) -> None:
-        self.counts[bisect_left(_BOUNDS, seconds)] += 1
-        self.total += seconds
+    def observe(self, value: float) -> None:
+        self.counts[bisect_left(self._bounds, value)] += 1
+        self.total += value
 
 
 S = TypeVar("S", Count, Spread)
 
 
 class _Family(Collector, Generic[S]):
-    _kind: type[S]
+    _kind: Callable[[], S]
 
     def __init__(self, name: str, text: str, labels: Sequence[str], registry: CollectorRegistry) -> None:
         self.series: dict[tuple[str, ...], S] = {}
@@ -62,17 +62,26 @@ class Counts(_Family[Count]):
 
     def collect(self) -> Iterator[Metric]:
         family = CounterMetricFamily(self._name, self._text, labels=self._labels)
-        for values, count in self.series.items():
+        for values, count in list(self.series.items()):
             family.add_metric(values, count.total)
         yield family
 
 
 class Spreads(_Family[Spread]):
-    _kind = Spread
-    _NAMES: ClassVar[list[str]] = [*map(floatToGoString, _BOUNDS), "+Inf"]
+    def __init__(
+        self,
+        name: str,
+        text: str,
+        labels: Sequence[str],
+        registry: CollectorRegistry,
+        bounds: Sequence[float] = SECONDS,
+    ) -> None:
+        self._kind = partial(Spread, bounds)
+        self._names = [*map(floatToGoString, bounds), "+Inf"]
+        super().__init__(name, text, labels, registry)
 
     def collect(self) -> Iterator[Metric]:
         family = HistogramMetricFamily(self._name, self._text, labels=self._labels)
-        for values, spread in self.series.items():
-            family.add_metric(values, list(zip(self._NAMES, accumulate(spread.counts), strict=True)), spread.total)
+        for values, spread in list(self.series.items()):
+            family.add_metric(values, list(zip(self._names, accumulate(spread.counts), strict=True)), spread.total)
         yield family

@@ -32,6 +32,7 @@ class Cluster:
         self._clients: dict[str, RankClient] = {}
         self._loop = asyncio.get_running_loop()
         self._flushing = self._dozing = False
+        self._ticked = self._loop.time()
         self._timer = self._loop.call_later(0, self._tick)
 
     @property
@@ -69,6 +70,7 @@ class Cluster:
         self._clients[address] = RankClient(self._context, address, self._keys, on_reply, on_hangup)
 
     def _tick(self) -> None:
+        self._ticked = self._loop.time()
         self._wind(dozing=False)
         self.dispatcher.tick(self.clock())
         redial, self.dispatcher.watch.redial = self.dispatcher.watch.redial, []
@@ -78,9 +80,11 @@ class Cluster:
         self._flush()
 
     def _wind(self, *, dozing: bool) -> None:
-        seconds = min(self.dispatcher.settings.poll_interval, LONGEST_TICK)
+        """From the last tick, so that no run of changes can put off the next."""
+        dispatcher = self.dispatcher
+        seconds = dispatcher.watch.heartbeat if dozing else min(dispatcher.settings.poll_interval, LONGEST_TICK)
         self._timer.cancel()
-        self._timer = self._loop.call_later(self.dispatcher.watch.heartbeat if dozing else seconds, self._tick)
+        self._timer = self._loop.call_at(self._ticked + seconds, self._tick)
         self._dozing = dozing
 
     def flush_soon(self) -> None:

@@ -61,7 +61,7 @@ class Watch:
         self._ticked = now
         self.calm = not self.wants_room and len(self.fleet.links) <= BURST
         for link in self.fleet.links.values():
-            self.calm &= link.volunteers
+            self.calm &= link.volunteers and now - link.heard < 2 * self.heartbeat
             if self.wants_room and not link.told_of_queue:
                 link.next_poll = min(link.next_poll, link.polled + interval)
             if now - link.heard > patience:

@@ -83,21 +83,14 @@ class Decoder:
         self._inner_width = len(part.share(config.intermediate_size))
         self._reserved = self._activations(settings.max_batch_tokens)
         self._current = self._reserved  # the part of it that the last step used
+        self._logits = torch.empty(0)
 
     @torch.inference_mode()
     def forward(self, batch: Batch, cache: KvCache, wanted: Sequence[int] | Tensor) -> Tensor:
         """Put the batch into the cache, and give the final float32 [wanted, hidden_size] of those of its tokens."""
         tokens = len(batch)
         wanted = wanted.tolist() if isinstance(wanted, Tensor) else list(wanted)
-        if tokens > self._reserved.hidden.shape[0]:
-            self._reserved = self._activations(tokens)
-            self.kernels.forget()
-        if self._rope.extend(max(batch.positions)):
-            self.kernels.forget()
-        if self._current.hidden.shape[0] != tokens:
-            self._current = self._reserved.first(tokens)
-        state, weights = self._current, self._weights
-        self._enter(batch.tokens, state.hidden)
+        state, weights = self._begin(batch), self._weights
         all_wanted = weights.norm is None or wanted == list(range(tokens))
         last = weights.layers[-1]
 
@@ -130,6 +123,38 @@ class Decoder:
         logits = torch.empty(hidden.shape[0], self._weights.head.outputs, dtype=torch.float32, device=self.device)
         self.kernels.linear(hidden.float().contiguous(), self._weights.head, logits)
         return logits
+
+    def decode(self, batch: Batch, cache: KvCache) -> Tensor:
+        """`logits` of `forward` for every token, with less Python. Needs inference mode. Each call reuses memory."""
+        tokens, weights = len(batch), self._weights
+        if not self._replayable or tokens > _REPLAYED_TOKENS or weights.head is None:
+            return self.logits(self.forward(batch, cache, range(tokens)))
+        if tokens > self._logits.shape[0]:
+            rows = 1 << (tokens - 1).bit_length()  # so that recordings are seldom lost
+            self._logits = torch.empty(rows, weights.head.outputs, dtype=torch.float32, device=self.device)
+            self.kernels.forget()
+        state, head, logits = self._begin(batch), weights.head, self._logits[:tokens]
+
+        def run_all() -> None:
+            for layer in weights.layers:
+                self._attend(layer, state, batch, cache)
+                self._mix(layer, state)
+            self.kernels.linear(state.hidden, head, logits, norm=weights.norm)
+
+        self.kernels.replay("decode", batch, cache, run_all)
+        return logits
+
+    def _begin(self, batch: Batch) -> Activations:
+        tokens = len(batch)
+        if tokens > self._reserved.hidden.shape[0]:
+            self._reserved = self._activations(tokens)
+            self.kernels.forget()
+        if self._rope.extend(max(batch.positions)):
+            self.kernels.forget()
+        if self._current.hidden.shape[0] != tokens:
+            self._current = self._reserved.first(tokens)
+        self._enter(batch.tokens, self._current.hidden)
+        return self._current
 
     def _enter(self, tokens: Sequence[int], hidden: Tensor) -> None:
         assert self._weights.embedding is not None

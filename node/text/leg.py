@@ -6,7 +6,7 @@ from adapter.results import Score
 from adapter.roles import Stage
 from adapter.work import TextWork
 from node.leases import Lease
-from node.leg import Leg
+from node.leg import Leg, Phase
 
 RESERVE_TOKENS = 64  # of output, for which a leg takes blocks when it is admitted
 
@@ -35,7 +35,7 @@ class TextLeg(Leg):
     @property
     def late(self) -> bool:
         """Its first token came from another rank, so its wait for the second began before this step."""
-        return not self.prefills and len(self.tokens) == self.given + 1
+        return self.phase is Phase.RUNNING and not self.prefills and len(self.tokens) == self.given + 1
 
     @property
     def longest(self) -> int:

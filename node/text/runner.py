@@ -186,7 +186,10 @@ class TextRunner:
                 scored.append((item, len(wanted), targets, work.prompt_logprobs))
                 wanted += range(span.first, span.first + len(targets))
 
-        if self._graphs and len(batch) == len(sampled) == len(wanted) <= self._graphs.largest:
+        only_decodes = len(batch) == len(sampled) == len(wanted)
+        if only_decodes and type(self._model) is Decoder and not self._on_device:
+            return self._sample(fed, self._model.decode(batch, self.cache))
+        if only_decodes and self._graphs and len(batch) <= self._graphs.largest:
             hidden = self._graphs.forward(batch, self._picks.tokens if self._picks else None)
         else:
             hidden = self._model.forward(batch, self.cache, wanted)

@@ -34,9 +34,9 @@ class Backend:
         """The lane for text work on a body that has been read."""
         return self.small if request.content.total_bytes <= _SMALL_BODY else self.large
 
-    def quick_lane(self, request: web.Request) -> Lane | Inline:
-        """The same, for work that runs no template, so that the body's size bounds its time."""
-        return Inline() if request.content.total_bytes <= _TINY_BODY else self.lane(request)
+    def quick_lane(self, request: web.Request, *, single: bool) -> Lane | Inline:
+        """The same, for work that runs no template. For a `single` sequence, the body's size bounds its time."""
+        return Inline() if single and request.content.total_bytes <= _TINY_BODY else self.lane(request)
 
     def stream(self, http: web.Request, requests: Sequence[Request]) -> EventStream[Any]:
         return EventStream(http, requests, self._keep_alive, self._outbox)

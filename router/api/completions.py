@@ -44,7 +44,8 @@ async def complete(http: web.Request) -> web.StreamResponse:
     if answer := constraint_of(body):
         grammar = await backend.grammars.admit(checked_grammar, backend.check_grammar, answer, None, Thinking.NO, {})
     envelope = Envelope("cmpl", "text_completion", model.name, body)
-    strands = await backend.quick_lane(http).admit(_plan, body, text_model, model.max_tokens, grammar, envelope)
+    lane = backend.quick_lane(http, single=body.n == 1 and isinstance(body.prompt, str))
+    strands = await lane.admit(_plan, body, text_model, model.max_tokens, grammar, envelope)
     return await Generation(http, model, body, envelope, strands).respond()
 
 

@@ -67,6 +67,16 @@ def test_a_short_rank_timeout_quickens_the_heartbeat(cluster):
 
 
 @scripted
+def test_a_silent_rank_ends_the_calm_well_before_it_is_given_up(cluster):
+    (rank,) = yield from cluster.start("mixed")
+    dispatcher = cluster.router.dispatcher
+    yield cluster.until(lambda: dispatcher.calm, "it is calm")
+    rank.freeze()
+    yield cluster.until(lambda: not dispatcher.calm, "it watches closely", 3 * HEARTBEAT_SECONDS)
+    assert cluster.link(rank).ready
+
+
+@scripted
 def test_a_queue_or_a_lost_rank_ends_the_calm(cluster):
     (rank,) = yield from cluster.start("mixed", slots=1)
     dispatcher = cluster.router.dispatcher

@@ -60,6 +60,18 @@ def test_native_logits_have_the_same_bits_however_tokens_are_batched(folder):
     assert torch.equal(logits_in_steps(decoder, [90, 41, 5]), logits_in_steps(decoder, [1, 17, 2]))
 
 
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+@torch.inference_mode()
+def test_decode_gives_the_bits_of_forward_and_logits_as_the_batch_grows_and_shrinks(folder, kernels):
+    decoder = Decoder(folder, ModelSettings(kernels=kernels))
+    caches, starts = [stale_cache(decoder) for _ in range(2)], [0, 0, 0]
+    for rows in (1, 1, 2, 3, 1, 2, 3):
+        batch = Batch(([PROMPTS[i][starts[i]]], starts[i], TABLES[i]) for i in range(rows))
+        expected = decoder.logits(decoder.forward(batch, caches[0], range(rows)))
+        assert torch.equal(decoder.decode(batch, caches[1]), expected)
+        starts = [start + (i < rows) for i, start in enumerate(starts)]
+
+
 @pytest.mark.parametrize("wanted", [[], [130], [89, 3, 135, 3], [0] * 140])
 def test_any_choice_of_tokens_may_be_wanted_and_the_cache_is_the_same(folder, wanted):
     decoder = Decoder(folder, ModelSettings())
