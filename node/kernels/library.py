@@ -8,6 +8,7 @@ from enum import IntEnum
 
 import torch
 
+_REVISION = 1  # as in csrc/ops.h
 FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 
@@ -84,7 +85,7 @@ class Library:
         except OSError as error:
             raise Unavailable(f"{error}; install Baton again") from None
         self._library.baton_struct_bytes.restype = c_size_t
-        if self._library.baton_struct_bytes() != ctypes.sizeof(Op) + ctypes.sizeof(Paging):
+        if self._library.baton_struct_bytes() != ctypes.sizeof(Op) + ctypes.sizeof(Paging) + _REVISION:
             raise Unavailable(f"{path} was built from other sources; install Baton again")
         self._library.baton_run.argtypes = c_int, c_int, c_void_p, c_int, ctypes.POINTER(Paging)
         self.level = Level(self._library.baton_level())

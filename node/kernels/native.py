@@ -54,7 +54,7 @@ class NativeKernels(Kernels):
         # Widening in registers is exact, so a float32 model keeps a 16-bit checkpoint's weights as they are.
         if self.dtype != torch.float32 or weight.dtype not in FORMATS:
             weight = weight.to(self.dtype)
-        return pack_matrix(weight, bias, gated, self._arena)
+        return pack_matrix(weight, bias, gated, self._arena, one_stream=self._level is not Level.AVX2)
 
     def embed(self, matrix: Matrix, tokens: Sequence[int], out: Tensor) -> None:
         if tokens and not 0 <= min(tokens) <= max(tokens) < matrix.outputs:

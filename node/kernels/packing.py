@@ -35,15 +35,17 @@ class Arena:
         return taken
 
 
-def pack_matrix(weight: Tensor, bias: Tensor | None, gated: bool, arena: Arena) -> Matrix:
+def pack_matrix(weight: Tensor, bias: Tensor | None, gated: bool, arena: Arena, *, one_stream: bool = False) -> Matrix:
     """See `Matrix` in csrc/ops.h for the layout."""
     rows, inputs = weight.shape
     panels = _panels(_padded(weight, 1, TILE), gated)
     # A pair of bfloat16 moves as one word.
     words = panels.view(torch.int32) if weight.dtype == torch.bfloat16 else panels
-    planes = words.unflatten(3, (panels.shape[3] // 4, 2, -1)).permute(1, 4, 0, 3, 5, 2)
-    data = arena.take(panels.nbytes + 4 * _PLANE_GAP)
-    data.view(2, 2, -1)[..., :-_PLANE_GAP].view(words.dtype).view(planes.shape).copy_(planes)
+    steps = words.unflatten(3, (panels.shape[3] // 4, 2, -1))  # [group, panel, output, step, even or odd, pair]
+    data = arena.take(panels.nbytes + (0 if one_stream else 4 * _PLANE_GAP))
+    ordered = steps.permute(0, 3, 1, 4, 5, 2) if one_stream else steps.permute(1, 4, 0, 3, 5, 2)
+    room = data if one_stream else data.view(2, 2, -1)[..., :-_PLANE_GAP]
+    room.view(words.dtype).view(ordered.shape).copy_(ordered)
     bias = None if bias is None else _panels(bias.float()[:, None], gated).contiguous()
     return Matrix(data.view(weight.dtype), bias, inputs, rows // 2 if gated else rows, gated)
 

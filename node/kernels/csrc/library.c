@@ -22,7 +22,7 @@ EXPORT int baton_level(void) {
 }
 
 /* Lets Python notice a library that was built from other sources than its own. */
-EXPORT size_t baton_struct_bytes(void) { return sizeof(Op) + sizeof(Paging); }
+EXPORT size_t baton_struct_bytes(void) { return sizeof(Op) + sizeof(Paging) + REVISION; }
 
 /* Run the ops in order, until one fails. Returns a status. */
 EXPORT int baton_run(int level, int threads, const Op *ops, int count, const Paging *paging) {

@@ -4,12 +4,11 @@
 #include "product.h"
 
 enum {
-    SLAB_BYTES = 256 << 10, /* of packed tokens: they stay in L2 while all the weights stream past */
-    MIN_SLAB_TOKENS = 96,   /* with fewer, reading the weights once per slab would be the limit */
-    /* So few tokens only wait for memory, and do best with prefetches just this many bytes ahead. The values for
-     * AVX2 are tuned on Zen 3, and those for AVX-512 on Zen 5. */
-    STREAM_TOKENS = LANES == 8 ? 2 : MAX_ROWS,
-    STREAM_LEAD = LANES == 8 ? 512 : 2048,
+    SLAB_BYTES = 256 << 10,   /* of packed tokens: they stay in L2 while all the weights stream past */
+    MIN_SLAB_TOKENS = 96,     /* with fewer, reading the weights once per slab would be the limit */
+    ONE_STREAM = LANES == 16, /* see `Matrix` */
+    STREAM_TOKENS = ONE_STREAM ? MAX_ROWS : 2, /* so few only wait for memory, */
+    STREAM_LEAD = ONE_STREAM ? 6144 : 512,     /* and do best with prefetches just this many bytes ahead */
 };
 
 typedef struct {
@@ -20,7 +19,11 @@ typedef struct {
 
 INLINE int group_count(const Matrix *matrix) { return CEIL_DIV(matrix->outputs, matrix->gated ? TILE : 2 * TILE); }
 
+INLINE size_t step_bytes(const Matrix *matrix) { return (ONE_STREAM ? 4 : 1) * pair_bytes(matrix->format); }
+
+/* From one plane to the next. */
 INLINE size_t plane_bytes(const Matrix *matrix) {
+    if (ONE_STREAM) return pair_bytes(matrix->format);
     return (size_t)group_count(matrix) * CEIL_DIV(matrix->inputs, TILE) * chunk_bytes(matrix->format) / 2 + PLANE_GAP;
 }
 
@@ -75,7 +78,7 @@ FUNCTION static void multiply_group(const void *context, int task, char *scratch
     const Op *op = job->op;
     int format = op->matrix.format, slab = task / job->groups, group = task % job->groups;
     int from = slab * job->bands / job->slabs, to = (slab + 1) * job->bands / job->slabs;
-    ptrdiff_t step = pair_bytes(format), steps = job->chunks * TILE / 4, plane = plane_bytes(&op->matrix);
+    ptrdiff_t step = step_bytes(&op->matrix), steps = job->chunks * TILE / 4, plane = plane_bytes(&op->matrix);
     _Alignas(64) float sums[2 * MAX_ROWS * TILE];
     Product product = {
         .chunks = job->chunks,
@@ -131,11 +134,12 @@ FUNCTION static int linear(const Op *op) {
 FUNCTION static void embed_token(const void *job, int token, char *scratch) {
     const Op *op = job;
     int format = op->matrix.format, inputs = op->matrix.inputs, id = op->ids[token], column = id % TILE;
-    size_t plane = plane_bytes(&op->matrix), group_bytes = CEIL_DIV(inputs, TILE) * chunk_bytes(format) / 2;
+    size_t plane = plane_bytes(&op->matrix), step = step_bytes(&op->matrix);
+    size_t group_bytes = CEIL_DIV(inputs, TILE) * TILE / 4 * step;
     const char *panel = op->matrix.data + id / TILE % 2 * 2 * plane + id / (2 * TILE) * group_bytes;
     float *out = row_of(op->out, token);
     for (int i = 0; i < inputs; i++) {
-        const char *pair = panel + i / 2 % 2 * plane + i / 4 * pair_bytes(format);
+        const char *pair = panel + i / 2 % 2 * plane + i / 4 * step;
         out[i] = load_right(format, pair, i % 2, column / LANES)[column % LANES];
     }
 }

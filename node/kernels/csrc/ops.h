@@ -3,6 +3,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+enum { REVISION = 1 }; /* goes up with a change that no struct's size shows, such as a layout's */
 enum { TILE = 16 }; /* columns of a panel, values in a chunk, and tokens in a tile of the cache */
 enum { PLANE_GAP = 1088 }; /* bytes after each plane of a matrix, so that the planes fall on different cache sets */
 enum format { FLOAT32, FLOAT16, BFLOAT16 };
@@ -20,9 +21,11 @@ typedef struct {
     double eps;
 } Norm;
 
-/* A group of 32 outputs is two panels. The data is [panel][even or odd pair][group][pair of inputs x 16 outputs],
- * padded with zeros. So a product reads four planes at once, and a core draws more from memory through four streams
- * than through one. A gated matrix has gates in a group's first panel, and their up projections in the second. */
+/* A group of 32 outputs is two panels, padded with zeros. A step along the inputs is an even and an odd pair of them,
+ * so it reads four pieces, one from each plane: [panel][even or odd pair]. For AVX2, the data is
+ * [plane][group][step][pair x 16 outputs], since Zen 3 draws more from memory through four streams than through one.
+ * For AVX-512, it is [group][step][plane][pair x 16 outputs], since for Zen 5 it is the other way round.
+ * A gated matrix has gates in a group's first panel, and their up projections in the second. */
 typedef struct {
     const char *data;
     const float *bias; /* [group][panel][16], or NULL */
