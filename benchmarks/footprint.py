@@ -37,6 +37,7 @@ from baton.plot import number
 from node.settings import StartupError
 
 MIB = 2**20
+QUIET_SECONDS = 2  # threads spin for a while after their last work
 START, MEMORY, CACHE = "start to first token (s)", "memory beyond the KV cache (MiB)", "resident KV cache (MiB)"
 TOKEN_CPU, IDLE_CPU = "HTTP process's CPU per token (µs)", "idle CPU (% of a core)"
 
@@ -164,9 +165,10 @@ async def measure(servers: list[Server], caches: dict[str, float], arguments: ar
         for index in range(arguments.rounds):
             words = Random().getrandbits(64)
             for server in in_turn(servers, index):
+                await asyncio.sleep(QUIET_SECONDS)
                 record(TOKEN_CPU, server, await token_cpu(server, arguments.requests, words))
 
-    await asyncio.sleep(1)  # threads spin for a moment after their last work
+    await asyncio.sleep(QUIET_SECONDS)
     families = [family(server.pid) for server in servers]
     began, before = time.perf_counter(), list(map(cpu_seconds, families))
     await asyncio.sleep(arguments.idle)

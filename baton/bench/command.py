@@ -25,7 +25,7 @@ class BenchOptions:
     temperature: float = flag(0.0, "0 is greedy.", min=0)
     top_p: float = flag(1.0, "Sample from the likeliest tokens that add up to this.", min=0, max=1)
     timeout: float = flag(600.0, "Seconds after which a request has failed.", min=0.001)
-    pause: float = flag(1.0, "Seconds that a server gets to drop abandoned requests.", min=0)
+    pause: float = flag(2.0, "Seconds for a server to fall quiet, after its turn or abandoned requests.", min=0)
     requests: int | None = flag(
         None, "For poisson, images and each rate of goodput (40), or from the trace's start (all).", min=1
     )

@@ -12,7 +12,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     rate: float = 1.0
     rates: tuple[float, ...] = ()  # that the search for goodput may try, rising
     limits: Limits | None = None
-    pause: float = 1.0  # seconds, after calls were abandoned
+    pause: float = 2.0  # seconds, after calls were abandoned, and between servers
     trace: tuple[Record, ...] = ()
     time_scale: float = 1.0
     length_scale: float = 1.0

@@ -1,5 +1,6 @@
 """Runs the workloads on the servers in turn, so that a machine whose speed drifts treats them all alike."""
 
+import asyncio
 import secrets
 import sys
 from collections.abc import Iterator, Sequence
@@ -119,6 +120,8 @@ async def _measure(clients: Clients, plan: Plan, rounds: int, results: Results) 
                     title = f"Round {index + 1}/{rounds}, {workload}, {server}"
                     bar.reset(task, description=title)
                     client = replace(servers[server], on_end=lambda: bar.advance(task))
+                    if len(servers) > 1:
+                        await asyncio.sleep(plan.pause)  # vLLM keeps a core spinning for a second after its last step
                     steal = Steal()
                     measured = await WORKLOADS[workload](client, round_plan, Random(words))
                     measured.notes += steal.notes()

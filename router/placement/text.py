@@ -175,12 +175,13 @@ class TextPlacement:
         roles, settings = self._pool.by_role, self._settings
         if not (roles[Role.PREFILL] and roles[Role.DECODE]):
             return None
-        to_beat, cached = settings.first_token_target, 0
+        to_beat, cached, vacant = settings.first_token_target, 0, False
         if best:
             stop = next(stop for stop in best.stops if PREFILL in stop.stages)
             to_beat, cached = QUICKER * self._first_token(stop.link, stop.cached), stop.cached
+            vacant = not stop.link.backlog(PREFILL)
         if best and len(best.stops) > 1 and self._chooser.penalty(best.stops[-2].link, best.stops[-1].link):
-            to_beat = float("inf")
+            to_beat, vacant = float("inf"), False
         allowed = []
         for link in self._among(roles[Role.DECODE], True):
             if link.decoding and gap_on(link) >= PACE * settings.gap_target:
@@ -188,7 +189,9 @@ class TextPlacement:
             seconds = self._first_token(link, self._cached(link))
             repeated = (OWN_WEIGHT - 1) * max(cached - self._cached(link), 0) / self._speed(link)
             short = self._given - self._cached(link) <= SHORT_PROMPT and not link.backlog(PREFILL)
-            if seconds + repeated < to_beat or (short and seconds <= settings.first_token_target):
+            # A rank that was once measured as slow must not stand idle while streams pay for it.
+            needless = vacant and link.decoding and self._cached(link) <= cached
+            if (seconds + repeated < to_beat and not needless) or (short and seconds <= settings.first_token_target):
                 allowed.append((seconds + self._expected * gap_on(link), link))
         if allowed:
             cost, link = min(allowed, key=itemgetter(0))

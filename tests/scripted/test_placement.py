@@ -95,6 +95,17 @@ def test_a_decode_rank_helps_with_a_backlog_but_keeps_its_gap(cluster):
 
 
 @scripted
+def test_an_idle_prefill_rank_gets_a_long_prompt_although_it_seems_slower(cluster):
+    prefill, decode = yield from cluster.start("prefill", "decode", split="auto", blocks=999)
+    prefill.scheduler.speeds[Stage.PREFILL] = 300.0
+    cluster.submit([1], 300)
+    yield cluster.until(lambda: cluster.link(prefill).payload.speeds[Stage.PREFILL] == 300, "the router has heard")
+    client = cluster.submit([*LONG, *LONG], 2)
+    yield cluster.done()
+    assert route(client) == (prefill.id, decode.id)
+
+
+@scripted
 def test_a_paced_prompt_gives_way_to_a_request_that_waits_for_its_second_token(cluster):
     _, decode = yield from cluster.start("prefill", "decode", split="auto", blocks=999, gap_target=0.05)
     for first in range(8):
