@@ -33,9 +33,10 @@ class TextLeg(Leg):
         return len(self.tokens) - len(self.work.prompt)
 
     @property
-    def late(self) -> bool:
-        """Its first token came from another rank, so its wait for the second began before this step."""
-        return self.phase is Phase.RUNNING and not self.prefills and len(self.tokens) == self.given + 1
+    def joining(self) -> bool:
+        """Its first token comes from another rank, and it has made none here."""
+        handed = self.decodes and not self.prefills
+        return handed and len(self.tokens) <= self.given + 1 and self.phase is not Phase.ENDED
 
     @property
     def longest(self) -> int:

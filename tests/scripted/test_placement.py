@@ -6,6 +6,7 @@ import pytest
 
 from adapter.messages import SetRole
 from adapter.roles import Role, Stage
+from node.leg import Phase
 from node.text.scheduler import LEAST_PREFILL
 from tests.scripted.runtime import scripted
 from tests.scripted.toys import LONG, OTHER
@@ -118,6 +119,18 @@ def test_a_paced_prompt_gives_way_to_a_request_that_waits_for_its_second_token(c
             joins = any(not leg.prefills and row.start == leg.given for leg, row in zip(legs, step.rows, strict=True))
             shares[joins].append(max(row.count for row in step.rows))
     assert max(shares[True]) == LEAST_PREFILL < max(shares[False])
+
+
+@scripted
+def test_a_decode_rank_paces_its_prompts_while_a_request_is_on_its_way(cluster):
+    _, decode = yield from cluster.start("prefill", "decode", split="auto", blocks=999, gap_target=0.025)
+    handed = cluster.submit([*LONG, *LONG, *LONG], 2)
+    yield cluster.phase(decode, handed, Phase.PULLING)
+    short = cluster.submit(OTHER[:60], 1)
+    yield cluster.until(lambda: decode.steps, "the decode rank prefills")
+    assert route(short)[0] == decode.id
+    assert LEAST_PREFILL <= decode.steps[0].rows[0].count <= 10
+    yield cluster.done()
 
 
 @scripted
