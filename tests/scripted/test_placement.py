@@ -126,7 +126,7 @@ def test_a_decode_rank_paces_its_prompts_while_a_request_is_on_its_way(cluster):
     _, decode = yield from cluster.start("prefill", "decode", split="auto", blocks=999, gap_target=0.025)
     handed = cluster.submit([*LONG, *LONG, *LONG], 2)
     yield cluster.phase(decode, handed, Phase.PULLING)
-    short = cluster.submit(OTHER[:60], 1)
+    short = cluster.submit(OTHER[:60], 2)
     yield cluster.until(lambda: decode.steps, "the decode rank prefills")
     assert route(short)[0] == decode.id
     assert LEAST_PREFILL <= decode.steps[0].rows[0].count <= 10
