@@ -179,7 +179,7 @@ class TextPlacement:
         if best:
             stop = next(stop for stop in best.stops if PREFILL in stop.stages)
             to_beat, cached = QUICKER * self._first_token(stop.link, stop.cached), stop.cached
-            vacant = not stop.link.backlog(PREFILL)
+            vacant = not (stop.link.backlog(PREFILL) or stop.link.decoding)
         if best and len(best.stops) > 1 and self._chooser.penalty(best.stops[-2].link, best.stops[-1].link):
             to_beat, vacant = float("inf"), False
         allowed = []

@@ -107,6 +107,18 @@ def test_an_idle_prefill_rank_gets_a_long_prompt_although_it_seems_slower(cluste
 
 
 @scripted
+def test_a_prefill_rank_that_is_slowed_by_a_stream_of_its_own_is_not_idle(cluster):
+    prefill, decode = yield from cluster.start("prefill", "decode", split="auto", blocks=999, slots=2)
+    streams = [cluster.submit([first], length) for first, length in enumerate((5, 400, 400))]
+    prefill.scheduler.speeds[Stage.PREFILL] = 300.0
+    yield cluster.done(streams[0])
+    yield cluster.sleep(0.1)
+    client = cluster.submit([*LONG, *LONG], 2)
+    yield cluster.done()
+    assert (route(streams[2])[1], route(client)[0]) == (prefill.id, decode.id)
+
+
+@scripted
 def test_a_paced_prompt_gives_way_to_a_request_that_waits_for_its_second_token(cluster):
     _, decode = yield from cluster.start("prefill", "decode", split="auto", blocks=999, gap_target=0.05)
     for first in range(8):
