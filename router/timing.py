@@ -38,15 +38,13 @@ class Timing:
         flight.stage, flight.stage_began = stage, now
 
     def token(self, flight: Flight, now: float) -> None:
-        self._tokens.total += 1
+        self._tokens.inc()
         if len(flight.output) == 1:
             flight.timeline.first_token = flight.timeline.age(now)
             self._metrics.first_token.labels(self._model).observe(now - flight.arrived)
         else:
             self._gap.observe(now - flight.last_result)
-        if flight.recovering:
-            self.progress(flight, now)
-        flight.last_result = now
+        self.progress(flight, now)
 
     def progress(self, flight: Flight, now: float) -> None:
         if flight.recovering:

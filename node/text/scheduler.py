@@ -112,10 +112,9 @@ class TextScheduler(Scheduler[TextLeg, TextStep, RowResult]):
             if leg.phase is Phase.RUNNING and leg.planned >= leg.given and leg.unplanned and self._grow(leg):
                 rows.append(self._row(leg, 1))
         decoding = len(rows)
-        joining = [leg for leg in self.admitted.values() if leg.joining]
         spent = 0
         for leg in self._prompts():
-            budget = self._budget(leg, decoding, joining)
+            budget = self._budget(leg, decoding)
             count = min(leg.unplanned, budget - spent)
             if count > 0:
                 rows.append(self._row(leg, count))
@@ -124,9 +123,10 @@ class TextScheduler(Scheduler[TextLeg, TextStep, RowResult]):
                 break
         return TextStep(rows) if rows else None
 
-    def _budget(self, leg: TextLeg, decoding: int, joining: list[TextLeg]) -> int:
+    def _budget(self, leg: TextLeg, decoding: int) -> int:
         tokens = self._step_tokens
-        if leg.order.gap and any(other.phase is Phase.RUNNING and len(other.tokens) > other.given for other in joining):
+        joining = [other for other in self.admitted.values() if other.joining] if leg.order.gap else []
+        if any(other.phase is Phase.RUNNING and len(other.tokens) > other.given for other in joining):
             tokens = 0  # its wait for a second token began before this step
         elif leg.order.gap and (decoding or joining):
             tokens = min(tokens, int((leg.order.gap - 1 / self.speeds[Stage.DECODE]) * self.speeds[Stage.PREFILL]))
