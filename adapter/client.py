@@ -6,18 +6,16 @@ import logging
 from collections.abc import Callable
 
 import zmq
-from zmq.utils.monitor import parse_monitor_message
 
 from adapter.auth import Keys
+from adapter.curve_dealer import CurveDealer
 from adapter.messages import Command, Reply
-from adapter.sockets import dealer
+from adapter.plain_dealer import PlainDealer
 from adapter.wire import BadMessage, Decoder, encode
 
 log = logging.getLogger("baton.adapter")
 _decode = Decoder[Reply](Reply)
 _serial = itertools.count()
-# As plain ints: arithmetic on pyzmq's enums costs more than the calls that take them.
-_EVENTS, _POLLIN, _NOBLOCK, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK), int(zmq.SNDMORE)
 
 
 class RankClient:
@@ -34,30 +32,17 @@ class RankClient:
         queue: bool = False,
     ) -> None:
         self.address = address
-        self._on_reply, self._on_hangup = on_reply, on_hangup
+        self._on_reply = on_reply
         self._calls: dict[str, asyncio.Future[Reply]] = {}
-        self._loop = asyncio.get_running_loop()
-        # Not ZMQ's IMMEDIATE: on a hangup that discards unread messages, and aborts the process if one is half read.
-        self._queue, self._connected = queue, False
-        self._socket = dealer(context, address, keys)
-        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
-        self._monitor = self._socket.get_monitor_socket(events, f"inproc://monitor-{next(_serial)}")
-        self._socket.connect(address)
-        for watched, read in ((self._socket, self._read), (self._monitor, self._watch)):
-            self._loop.add_reader(watched.fileno(), read)
-            self._loop.call_soon(read)  # the descriptor signals only changes since the last look
+        self._dealer = (
+            CurveDealer(context, address, keys, self._take, on_hangup, queue=queue)
+            if keys
+            else PlainDealer(address, self._take, on_hangup, queue=queue)
+        )
 
     def send(self, command: Command) -> None:
-        """Drops the command if there is no connection. Leases make up for that."""
-        if not (self._connected or self._queue):
-            return
-        try:
-            self._socket.send(b"", _NOBLOCK | _MORE)
-            self._socket.send(encode(command), _NOBLOCK)
-        except zmq.Again:
-            pass
-        if self._readable(self._socket):  # sending may have swallowed the descriptor's signal
-            self._loop.call_soon(self._read)
+        """Without `queue`, drops the command if there is no connection. Leases make up for that."""
+        self._dealer.send(encode(command))
 
     async def call(self, make: Callable[[str], Command], timeout: float) -> Reply:
         """Sends the command that `make` builds around a task id. Raises TimeoutError."""
@@ -70,26 +55,7 @@ class RankClient:
             del self._calls[task_id]
 
     def close(self) -> None:
-        self._socket.disable_monitor()
-        for watched in (self._socket, self._monitor):
-            self._loop.remove_reader(watched.fileno())
-            watched.close(linger=0)
-
-    @staticmethod
-    def _readable(socket: zmq.Socket[bytes]) -> bool:
-        return not socket.closed and bool(int(socket.get(_EVENTS)) & _POLLIN)
-
-    def _read(self) -> None:
-        socket = self._socket
-        while not socket.closed:
-            try:
-                frame = socket.recv(_NOBLOCK) or socket.recv(_NOBLOCK)  # past the delimiter
-            except zmq.Again:
-                frame = b""
-            if frame:
-                self._take(frame)
-            if not self._readable(socket):
-                return
+        self._dealer.close()
 
     def _take(self, frame: bytes) -> None:
         try:
@@ -101,11 +67,3 @@ class RankClient:
             self._on_reply(reply)
         elif not answer.done():
             answer.set_result(reply)
-
-    def _watch(self) -> None:
-        while self._readable(self._monitor):
-            event = parse_monitor_message(self._monitor.recv_multipart())["event"]
-            self._connected = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
-            if not self._connected:
-                self._read()  # what it said before it hung up still counts
-                self._on_hangup()

@@ -8,6 +8,7 @@ import zmq
 from adapter.auth import Keys
 from adapter.wire import MAX_FRAME
 
+CONNECT_SECONDS = 2  # or the kernel's back-off would outlast a partition by minutes
 _ADDRESS = re.compile(r"(?:tcp://)?(?:\[([0-9a-f:.]+)\]|([a-z0-9][a-z0-9._-]{0,252})):([0-9]{1,5})/?", re.IGNORECASE)
 
 
@@ -47,7 +48,7 @@ def dealer(context: zmq.Context[zmq.Socket[bytes]], address: str, keys: Keys | N
     """A DEALER that is ready to connect to `address`."""
     made = limited(context, zmq.DEALER)
     made.ipv6 = "[" in address
-    made.connect_timeout = 2000  # or the kernel's back-off would outlast a partition by minutes
+    made.connect_timeout = 1000 * CONNECT_SECONDS
     if keys:
         keys.admit(made)
     return made
