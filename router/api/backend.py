@@ -10,7 +10,7 @@ from adapter.card import ImageCard, TextCard
 from router.api.errors import ApiError, invalid
 from router.api.grammar_check import GrammarCheck
 from router.api.lanes import Inline, Lane
-from router.api.sse import EventStream, Outbox
+from router.api.sse import EventStream
 from router.api.text_model import TextModel
 from router.gateway import Gateway
 from router.request import Model, Request
@@ -22,7 +22,7 @@ _SMALL_BODY = 64 * 1024  # tokenizes in some tens of milliseconds
 class Backend:
     def __init__(self, gateway: Gateway, keep_alive: float) -> None:
         self.gateway = gateway
-        self._keep_alive, self._outbox = keep_alive, Outbox()
+        self._keep_alive = keep_alive
         self.small = Lane("text", threads=2, room=4096)
         self.large = Lane("long-text", threads=2, room=256)
         self.grammars = Lane("grammar", threads=2, room=1024)
@@ -39,7 +39,7 @@ class Backend:
         return Inline() if single and request.content.total_bytes <= _TINY_BODY else self.lane(request)
 
     def stream(self, http: web.Request, requests: Sequence[Request]) -> EventStream[Any]:
-        return EventStream(http, requests, self._keep_alive, self._outbox)
+        return EventStream(http, requests, self._keep_alive)
 
     def named(self, name: str) -> Model:
         models = self.gateway.models()

@@ -25,6 +25,7 @@ class ChatWriter(Writer):
         self._vocabulary = vocabulary
         self._splitter = splitter
         self._scored = scored
+        self._text_field = None if splitter else (b'"delta":{"content":', b"}")
 
     def _plain(self, text: str) -> bytes | None:
         splitter = self._splitter

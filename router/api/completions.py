@@ -76,6 +76,8 @@ def _plan(body: CompletionBody, model: TextModel, limit: int, grammar: str | Non
 
 
 class CompletionWriter(Writer):
+    _text_field = b'"text":', b""
+
     def __init__(
         self, envelope: Envelope, index: int, prompt: list[int], echoed: str, vocabulary: Vocabulary, scored: bool
     ) -> None:

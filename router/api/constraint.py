@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -14,6 +15,16 @@ from router.api.text_body import Schema, StructuredOutputs, TextBody
 _SPACED = {"whitespace_pattern": r"[ ]|\n[ \t]{0,32}"}
 _COMPACT = {"whitespace_flexible": False}
 _CLIENT_OPTIONS = ("coerce_one_of", "lenient")  # llguidance's errors advise these
+_FIELDS = (
+    "response_format",
+    "structured_outputs",
+    "guided_json",
+    "guided_regex",
+    "guided_choice",
+    "json_schema",
+    "regex",
+)
+_spellings, _UNSAID = attrgetter(*_FIELDS), (None,) * len(_FIELDS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +61,8 @@ class Constraint:
 
 def constraint_of(body: TextBody) -> Constraint | None:
     """Reads every spelling of structured output."""
+    if _spellings(body) == _UNSAID:
+        return None
     asked = []
     if (form := body.response_format) and form.type == "regex":
         asked.append(Constraint("response_format", regex=form.regex))

@@ -16,6 +16,7 @@ from router.api.detokenizer import Detokenizer
 from router.api.errors import failure
 from router.api.exchange import route_header, submitted
 from router.api.origin import origin_of
+from router.api.shortcut import Shortcut
 from router.api.sse import EventStream
 from router.api.stops import StopScanner
 from router.api.text_body import TextBody
@@ -76,8 +77,13 @@ class Generation:
                 f"{envelope.id}-{place}", model, strand.work, deliver, body.priority, origin_of(http)
             )
         self._requests = [strand.request for strand in strands]
-        self._stream: EventStream[Item] | None = self._backend.stream(http, self._requests) if body.stream else None
-        self._over: asyncio.Queue[Exception | None] = asyncio.Queue()  # tells a whole reply how it went
+        self._stream: EventStream[Item] | None = None
+        if body.stream:
+            self._stream = stream = self._backend.stream(http, self._requests)
+            for strand in strands:
+                strand.request.deliver = Shortcut(strand.choice, strand.writer, stream, strand.request.deliver).deliver
+        else:
+            self._over: asyncio.Queue[Exception | None] = asyncio.Queue()  # tells a whole reply how it went
 
     async def respond(self) -> web.StreamResponse:
         if self._stream is not None:
@@ -90,15 +96,15 @@ class Generation:
         return json_reply(reply, route_header(self._requests))
 
     def _deliver(self, strand: Strand, result: Result | End) -> None:
-        """The path of every token. Text is made here, so that a stop string ends the work even if nobody reads."""
+        """Text is made here, so that a stop string ends the work even if nobody reads."""
         choice, stream = strand.choice, self._stream
         try:
             if type(result) is not Token:
                 self._deliver_other(strand, result)
             elif choice.finish is None and not self._mute:
                 text = choice.advance(result.id)
-                if stream is not None and stream.writable():
-                    if event := strand.writer.chunk(result, text, choice.finish, choice.stop_reason):
+                if stream is not None and stream.direct and not choice.finish:
+                    if event := strand.writer.chunk(result, text, None, None):
                         stream.write(event)
                 else:
                     self._record(strand, Step(result, text, choice.finish, choice.stop_reason))

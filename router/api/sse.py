@@ -1,6 +1,7 @@
 """A stream of server-sent events."""
 
 import asyncio
+from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
 from time import monotonic
 from typing import Generic, TypeVar
@@ -18,26 +19,6 @@ _BUFFER_BYTES = 32 * 1024
 _TURN = 64  # items of a backlog that one stream takes before the others get a turn
 
 
-class Outbox:
-    """Sends a step's tokens together, once all are rendered.
-
-    A write runs much kernel code and may hand the core to a reader, after which Python starts with cold caches.
-    """
-
-    def __init__(self) -> None:
-        self._flushes: list[Callable[[], None]] = []
-
-    def add(self, flush: Callable[[], None]) -> None:
-        if not self._flushes:
-            asyncio.get_running_loop().call_soon(self._send)
-        self._flushes.append(flush)
-
-    def _send(self) -> None:
-        flushes, self._flushes = self._flushes, []
-        for flush in flushes:
-            flush()
-
-
 class EventStream(Generic[T]):
     """The handler takes items with `next`, and sends their events. While it has caught up, `write` goes around it.
 
@@ -45,76 +26,83 @@ class EventStream(Generic[T]):
     comment, and until then a failure can still be an HTTP status.
     """
 
-    def __init__(self, http: web.Request, requests: Sequence[Request], keep_alive: float, outbox: Outbox) -> None:
+    __slots__ = (
+        "_alarm",
+        "_http",
+        "_items",
+        "_keep_alive",
+        "_last_write",
+        "_requests",
+        "_response",
+        "_taken",
+        "_woken",
+        "direct",
+    )
+
+    def __init__(self, http: web.Request, requests: Sequence[Request], keep_alive: float) -> None:
         self._http = http
         self._requests = requests
         self._keep_alive = keep_alive
-        self._outbox = outbox
-        self._held: list[bytes] = []  # events that go before any other
         self._response = web.StreamResponse(headers=_HEADERS)
-        self._items: asyncio.Queue[T] = asyncio.Queue()
+        self._items: deque[T] = deque()
+        self._woken: asyncio.Future[None] | None = None
+        self._alarm: asyncio.TimerHandle | None = None  # never later than the next comment is due
         self._taken = 0
         self._last_write = monotonic()
-        self._direct: asyncio.Transport | None = None  # set only while the handler waits, with nothing to do
+        self.direct: asyncio.Transport | None = None  # set only while the handler waits, with nothing to do
 
     def put(self, item: T) -> None:
-        self._direct = None
-        self._items.put_nowait(item)
+        self._items.append(item)
+        self._wake()
 
-    def writable(self) -> bool:
-        return self._direct is not None
+    def _wake(self) -> None:
+        self.direct = None
+        if self._woken and not self._woken.done():
+            self._woken.set_result(None)
+
+    def _ring(self) -> None:
+        self._alarm = None
+        self._wake()
 
     def write(self, event: bytes) -> None:
-        """Sends without waking the handler, which would cost more than all else that a token takes."""
-        if not self._held:
-            self._outbox.add(self._flush)
-        self._held.append(event)
-
-    def _flush(self) -> None:
-        """A handler that has been woken meanwhile sends the held events with its own."""
-        if (transport := self._direct) is not None and self._held and not transport.is_closing():
-            events = self._after_held(b"")
-            transport.write(b"%x\r\n%b\r\n" % (len(events), events))
+        """Only while `direct`. It doesn't wake the handler, which would cost more than all else that a token takes."""
+        if (transport := self.direct) is not None and not transport.is_closing():
+            transport.write(b"%x\r\n%b\r\n" % (len(event), event))
             self._last_write = monotonic()
             if transport.get_write_buffer_size() >= _BUFFER_BYTES:
-                self._direct = None
-
-    def _after_held(self, event: bytes) -> bytes:
-        events = b"".join(self._held) + event
-        self._held.clear()
-        return events
+                self.direct = None
 
     async def next(self) -> T:
         self._taken += 1
         if self._taken % _TURN == 0:
             await asyncio.sleep(0)
-        while self._items.empty():
+        while not self._items:
             patience = self._last_write + self._keep_alive - monotonic()
             if patience <= 0:
                 await self.send(b": keep-alive\n\n")
                 continue
             # `write` frames chunks, which HTTP/1.0 does not have.
             if self._response.prepared and self._http.version >= HttpVersion11:
-                self._direct = self._http.transport
+                self.direct = self._http.transport
+            loop = asyncio.get_running_loop()
+            self._alarm = self._alarm or loop.call_later(patience, self._ring)
+            self._woken = loop.create_future()
             try:
-                async with asyncio.timeout(patience):
-                    return await self._items.get()
-            except TimeoutError:
-                continue
+                await self._woken
             finally:
-                self._direct = None
-        return self._items.get_nowait()
+                self.direct = None
+        return self._items.popleft()
 
     async def send(self, event: bytes) -> None:
         """An empty event sends only the headers."""
         await self._prepare()
-        if events := self._after_held(event):
-            await self._response.write(events)
+        if event:
+            await self._response.write(event)
             self._last_write = monotonic()
 
     async def finish(self, event: bytes) -> None:
         await self._prepare()
-        await self._response.write_eof(self._after_held(event))
+        await self._response.write_eof(event)
 
     async def _prepare(self) -> None:
         if not self._response.prepared:
@@ -133,4 +121,7 @@ class EventStream(Generic[T]):
             reported = error if isinstance(error, ApiError) else unexpected(error, self._http)
             if (transport := self._http.transport) and not transport.is_closing():
                 await self.send(b"data: %b\n\n" % reported.body())
+        finally:
+            if self._alarm:
+                self._alarm.cancel()
         return self._response

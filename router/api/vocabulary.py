@@ -2,9 +2,11 @@
 
 import re
 
+import orjson
 from tokenizers import Tokenizer
 
 from adapter.card import TextCard
+from router.api.encoder import Encoder
 from router.api.errors import ApiError, invalid
 
 _SLICE = 128 * 1024  # characters
@@ -26,8 +28,7 @@ _BYTE_ALPHABET = _byte_alphabet()
 class Vocabulary:
     def __init__(self, card: TextCard) -> None:
         self._tokenizer = Tokenizer.from_str(card.tokenizer)
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        self._encode = Encoder(self._tokenizer, card.tokenizer)
         self._size = card.vocab_size
         added = self._tokenizer.get_added_tokens_decoder()
         self.added: dict[str, int] = {token.content: id for id, token in added.items()}
@@ -36,6 +37,7 @@ class Vocabulary:
         self._anchor = self._encode("a", False)[-1:]
         self._anchor_length = len(self.decode(self._anchor))
         self._pieces: dict[int, str | bytes] = {}
+        self.quoted: dict[int, bytes] = {}  # as JSON, each piece so far that is whole characters and not special
 
     def encode(self, text: str, param: str, *, limit: int, special: bool) -> list[int]:
         """Gives up early on a text that is far beyond `limit` tokens. The caller checks the exact length."""
@@ -46,11 +48,6 @@ class Vocabulary:
                 if count > limit:
                     raise too_long(param, f"at least {count}", limit)
         return self._encode(text, special)
-
-    def _encode(self, text: str, special: bool) -> list[int]:
-        # The batch call releases the GIL, and the fast one skips the offsets.
-        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=special)[0].ids
-        return ids
 
     def check(self, ids: list[int], param: str) -> None:
         for id in (min(ids, default=0), max(ids, default=0)):
@@ -71,6 +68,8 @@ class Vocabulary:
         piece = self._pieces.get(id)
         if piece is None:
             piece = self._pieces[id] = self._spell(id)
+            if piece and isinstance(piece, str) and id not in self.special:
+                self.quoted[id] = orjson.dumps(piece)
         return piece
 
     def _spell(self, id: int) -> str | bytes:

@@ -56,6 +56,8 @@ class Envelope:
 class Writer(ABC):
     """Writes one choice: as a chunk for each step, or whole."""
 
+    _text_field: tuple[bytes, bytes] | None = None  # what `_plain` puts around any quoted text, if that is all it does
+
     def __init__(self, envelope: Envelope, index: int, prompt: list[int], *, scored: bool) -> None:
         self._envelope = envelope
         self._index = index
@@ -93,6 +95,12 @@ class Writer(ABC):
         if not self._head and not self._detailed:
             self._head = _HEAD % (orjson.dumps(envelope.fields)[:-1], self._index)
         return envelope.event([choice], usage(len(self._prompt), self._count) if envelope.running_usage else None)
+
+    def around_text(self) -> tuple[bytes, bytes] | None:
+        """What goes before and after a quoted text to make its chunk, if no chunk depends on those before it."""
+        if not self._head or self._envelope.running_usage or not self._text_field:
+            return None
+        return self._head + self._text_field[0], self._text_field[1] + self._envelope.tail
 
     def whole(self, steps: Sequence[Step]) -> Json | None:
         return self._choice(steps, streamed=False)
