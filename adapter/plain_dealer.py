@@ -5,6 +5,7 @@ libzmq would read on a thread of its own and then wake the loop, which costs a r
 
 import asyncio
 import socket
+import struct
 from collections.abc import Callable
 from contextlib import suppress
 from typing import cast
@@ -16,6 +17,7 @@ _GREETING = (b"\xff" + bytes(8) + b"\x7f\x03\x00NULL").ljust(64, b"\0")
 _READY = b"\x04\x1c\x05READY\x0bSocket-Type\0\0\0\x06DEALER"
 _LONG, _COMMAND = 2, 4  # a frame's flags
 _DELIMITER_THEN_LONG = b"\x01\x00\x02"
+_size_at = struct.Struct(">Q").unpack_from
 
 
 class PlainDealer(asyncio.Protocol):
@@ -28,9 +30,13 @@ class PlainDealer(asyncio.Protocol):
         self._on_frame, self._on_hangup = on_frame, on_hangup
         self._queue: list[bytes] | None = [] if queue else None
         self._transport: asyncio.Transport | None = None
-        self._unread = bytearray()
-        self._greeted = self._ready = self._closed = False
+        self._connected = self._closed = False
+        self._reset()
         self._dialing = asyncio.create_task(self._dial())
+
+    def _reset(self) -> None:
+        self._greeted = self._ready = False
+        self._part, self._wanted = bytearray(), len(_GREETING)  # what can't be read yet, and the length that it needs
 
     async def _dial(self) -> None:
         family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
@@ -45,7 +51,7 @@ class PlainDealer(asyncio.Protocol):
             return
         if self._queue is not None:
             self._queue.append(frame)
-        if not (self._transport or self._closed) and self._dialing.done():
+        if not (self._connected or self._closed) and self._dialing.done():
             self._dialing = asyncio.create_task(self._dial())
 
     def close(self) -> None:
@@ -54,45 +60,47 @@ class PlainDealer(asyncio.Protocol):
         self._abort()
 
     def _abort(self) -> None:
-        self._unread.clear()
-        if self._transport:
-            self._transport.abort()
+        if transport := self._transport:
+            self._transport = None
+            transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
+        self._transport, self._connected = cast(asyncio.Transport, transport), True
         transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self._transport.write(_GREETING + _READY)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._transport, self._greeted, self._ready = None, False, False
-        self._unread.clear()
+        self._transport, self._connected = None, False
+        self._reset()
         if not self._closed:
             self._on_hangup()
 
     def data_received(self, data: bytes) -> None:
-        unread = self._unread
-        unread += data
-        if not self._greeted:
-            if len(unread) < len(_GREETING):
+        if self._wanted:
+            self._part += data
+            if len(self._part) < self._wanted:
                 return
-            if (unread[0], unread[9]) != (0xFF, 0x7F) or unread[10] < 3 or unread[12:32] != _GREETING[12:32]:
+            data, self._part, self._wanted = bytes(self._part), bytearray(), 0
+        at = 0
+        if not self._greeted:
+            if (data[0], data[9]) != (0xFF, 0x7F) or data[10] < 3 or data[12:32] != _GREETING[12:32]:
                 return self._abort()  # not ZMQ, or it wants a secret
-            self._greeted = True
-            del unread[: len(_GREETING)]
-        while len(unread) >= 2:
-            flags = unread[0]
-            start = 9 if flags & _LONG else 2
-            end = start + int.from_bytes(unread[1:start])  # from part of a size: too small, but past what has come
+            self._greeted, at = True, len(_GREETING)
+        while at < len(data) and self._transport:
+            flags = data[at]
+            end = start = at + (9 if flags & _LONG else 2)
+            if start <= len(data):
+                end += _size_at(data, at + 1)[0] if flags & _LONG else data[at + 1]
             if end - start > MAX_FRAME:
                 return self._abort()
-            if len(unread) < end:
+            if end > len(data):
+                self._part, self._wanted = bytearray(data[at:]), end - at
                 return
-            frame = bytes(unread[start:end])
-            del unread[:end]
             if flags & _COMMAND:
-                self._on_command(frame)
-            elif frame:  # not the delimiter
-                self._on_frame(frame)
+                self._on_command(data[start:end])
+            elif end > start:  # not the delimiter
+                self._on_frame(data[start:end])
+            at = end
 
     def _on_command(self, command: bytes) -> None:
         if not command.startswith(b"\x05READY"):
