@@ -71,7 +71,7 @@ class Cluster:
 
     def _tick(self) -> None:
         self._ticked = self._loop.time()
-        self._wind(dozing=False)
+        self._wind(dozing=self._dozing)
         self.dispatcher.tick(self.clock())
         redial, self.dispatcher.watch.redial = self.dispatcher.watch.redial, []
         for address in redial:

@@ -36,7 +36,7 @@ class Dispatcher:
         self.waitlists: dict[str, Waitlist] = {}
         self.watch = Watch(
             settings,
-            lambda link, event: self.relay.on_event(link, event),
+            lambda link, events: self.relay.on_events(link, events),
             lambda link, loss: self.relay.on_loss(link, loss),
         )
         self.fleet = self.watch.fleet

@@ -1,5 +1,6 @@
 """What a router keeps of a request, which is all that it takes to carry on elsewhere."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -34,6 +35,9 @@ class Leg:
     next: "Leg | None" = None
     dispatch: int = 0  # the number of the one that submitted it; 0 while it is only planned
     source_done: float = 0.0  # when the leg before it had all its tensors ready
+    # Before this position, a token that is none of these changes nothing but the output and the gaps.
+    routine: int = 0
+    stop_tokens: Sequence[int] = ()
 
 
 class Flight:

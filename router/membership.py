@@ -21,6 +21,7 @@ class Membership:
         self._cluster = cluster
         self._fixed = dict.fromkeys(fixed)
         self._seen: dict[str, float] = {}
+        self._changing = asyncio.Event()  # while its ranks are all fixed, there is nothing to wake up for
         for address in self._fixed:
             cluster.add(address)
 
@@ -31,9 +32,12 @@ class Membership:
                     raise ValueError(f"this router already has {MAX_RANKS} ranks")
                 self._seen[address] = self._cluster.clock()
                 self._cluster.add(address)
+                self._changing.set()
 
     async def run(self) -> None:
         """Forgets a rank once nothing names it and it no longer answers. One that still answers may be draining."""
+        if not self._names:
+            await self._changing.wait()
         while True:
             await asyncio.gather(*map(self._look_up, self._names), asyncio.sleep(LOOKUP_SECONDS))
             now = self._cluster.clock()

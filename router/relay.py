@@ -5,10 +5,12 @@ import random
 from collections.abc import Callable
 
 from adapter.messages import (
+    CacheChanged,
     Cancel,
     Checkpoint,
     Continue,
     Done,
+    Event,
     LegEvent,
     Offered,
     Order,
@@ -31,8 +33,6 @@ from router.request import End, Outcome
 from router.timing import Timing
 
 log = logging.getLogger("baton.router")
-
-_PREFILL = Stage.PREFILL  # looking up an enum's member is slow enough to show on the path of every token
 
 
 class Relay:
@@ -97,19 +97,33 @@ class Relay:
         )
         leg.dispatch, leg.source_done = self.order(leg.link, order), self.now
 
-    def on_event(self, link: Link, event: LegEvent) -> None:
-        leg = link.legs.get(event.leg)
-        if leg is None:
-            return  # of an attempt that is over
-        flight = leg.flight
-        timing = flight.timing
-        if type(event) is Output and type(token := event.result) is Token:  # far quicker than a `match`
-            if event.position == len(flight.output):
-                self._on_token(leg, token, timing)
-            return
+    def on_events(self, link: Link, events: list[Event]) -> None:
+        legs, now = link.legs, self.now
+        gaps = []
+        for event in events:
+            if isinstance(event, CacheChanged):
+                self._index.report(link, event.added, event.evicted)
+            elif (leg := legs.get(event.leg)) is None:
+                pass  # of an attempt that is over
+            elif type(event) is not Output or type(token := event.result) is not Token:  # far quicker than a `match`
+                self._on_event(leg, event)
+            elif event.position != len((flight := leg.flight).output):
+                pass
+            elif event.position < leg.routine and token.id not in leg.stop_tokens:
+                flight.output.append(token.id)
+                gaps.append(now - flight.last_result)
+                flight.last_result = now
+                flight.request.deliver(token)
+            else:
+                self._on_token(leg, token)
+        if gaps:
+            self._timings[link.payload.model].tokens(gaps)
+
+    def _on_event(self, leg: Leg, event: LegEvent) -> None:
+        flight, link, timing = leg.flight, leg.link, leg.flight.timing
         match event:
             case Output():
-                self._on_output(leg, event, timing)
+                self._on_output(leg, event)
             case Started():
                 timing.enter(flight, event.stage, self.now)
                 if not flight.output:
@@ -133,7 +147,7 @@ class Relay:
             case Returned():
                 self._on_return(leg, event)
 
-    def _on_output(self, leg: Leg, output: Output, timing: Timing) -> None:
+    def _on_output(self, leg: Leg, output: Output) -> None:
         flight, result = leg.flight, output.result
         flight.fingerprint = leg.link.payload.fingerprint
         if isinstance(result, PromptScores):
@@ -144,28 +158,30 @@ class Relay:
                 flight.previews = result.index + 1
                 flight.request.deliver(result)
         else:
-            timing.progress(flight, self.now)
+            flight.timing.progress(flight, self.now)
             flight.request.deliver(result)
             self.end(flight, End(Outcome.STOP))
 
-    def _on_token(self, leg: Leg, token: Token, timing: Timing) -> None:
-        flight, work = leg.flight, leg.flight.work
+    def _on_token(self, leg: Leg, token: Token) -> None:
+        flight, work, timing = leg.flight, leg.flight.work, leg.flight.timing
         assert isinstance(work, TextWork)
         flight.fingerprint = leg.link.payload.fingerprint
         flight.output.append(token.id)
         timing.token(flight, self.now)
         flight.request.deliver(token)
-        if token.id in work.stop_tokens:
-            return self.end(flight, End(Outcome.STOP))
-        if len(flight.output) == work.max_tokens:
-            return self.end(flight, End(Outcome.LENGTH))
-        if flight.stage is _PREFILL:
+        if (stop := token.id in work.stop_tokens) or len(flight.output) == work.max_tokens:
+            if not leg.next:
+                self._close(leg)  # its rank has seen the end too, and needs no `Cancel`
+            return self.end(flight, End(Outcome.STOP if stop else Outcome.LENGTH))
+        if flight.stage is Stage.PREFILL:
             timing.enter(flight, Stage.DECODE, self.now)
         if leg.next:
             leg.next.source_done = self.now
             self.order(leg.next.link, Continue(leg.next.id, token.id))
         if flight.setbacks and len(flight.output) >= flight.output_at_setback + CLEARING_TOKENS:
             flight.clear_record()
+        if not (leg.next or flight.setbacks):
+            leg.routine, leg.stop_tokens = work.max_tokens - 1, work.stop_tokens
 
     def _on_return(self, leg: Leg, event: Returned) -> None:
         flight = leg.flight

@@ -46,6 +46,14 @@ class Timing:
             self._gap.observe(now - flight.last_result)
         self.progress(flight, now)
 
+    def tokens(self, gaps: list[float]) -> None:
+        """Tokens of which none is its request's first, or the first after a fault."""
+        self._tokens.inc(len(gaps))
+        if gaps.count(gaps[0]) == len(gaps):  # as in a batch that nothing has joined
+            return self._gap.observe(gaps[0], len(gaps))
+        for gap in gaps:
+            self._gap.observe(gap)
+
     def progress(self, flight: Flight, now: float) -> None:
         if flight.recovering:
             flight.recovering = False

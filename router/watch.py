@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from adapter.messages import CacheChanged, Command, GetCard, LegEvent, Reply, Report
+from adapter.messages import Command, Event, GetCard, Reply, Report
 from adapter.payload import PROTOCOL, Payload, State
 from router.fleet import Fleet
 from router.link import Link, Loss
@@ -17,6 +17,7 @@ BURST = 16
 REPOLL_SECONDS = 0.5  # after a poll that got no answer
 KNOCK_SECONDS = 0.1  # the same, for a rank that is down
 HEARTBEAT_SECONDS = 0.5  # a rank that volunteers its changes is polled only to renew the lease, and for a sign of life
+RENEW_SECONDS = 2.0  # the same, while its results are sign enough
 CARD_SECONDS = 5.0  # before a card is asked for again
 
 
@@ -26,7 +27,7 @@ class Watch:
     def __init__(
         self,
         settings: DispatchSettings,
-        on_event: Callable[[Link, LegEvent], None],
+        on_events: Callable[[Link, list[Event]], None],
         on_loss: Callable[[Link, Loss], None],
     ) -> None:
         self.fleet = Fleet(stand_in=settings.split == "auto")
@@ -37,7 +38,7 @@ class Watch:
         self.wants_lead = self.wants_room = False
         self.calm = False  # nothing is due before the next heartbeat
         self.heartbeat = min(HEARTBEAT_SECONDS, settings.rank_timeout / 4)
-        self._settings, self._on_event, self._on_loss = settings, on_event, on_loss
+        self._settings, self._on_events, self._on_loss = settings, on_events, on_loss
         self._by_rank: dict[str, Link] = {}
         self._ticked = 0.0
         self._cards_asked: dict[str, float] = {}
@@ -112,11 +113,11 @@ class Watch:
     def _on_report(self, link: Link, report: Report, now: float) -> None:
         link.heard, link.received, link.lead = now, report.sent, report.lead
         link.volunteers |= report.volunteers
-        for event in report.events:
-            if isinstance(event, CacheChanged):
-                self.index.report(link, event.added, event.evicted)
-            else:
-                self._on_event(link, event)
+        self._on_events(link, report.events)
+        if report.events and link.volunteers and link.acknowledged == link.sent and not self.wants_room:
+            # It is alive, has lost no order and would have told of a change, so a poll would only renew the lease.
+            link.updated = now
+            link.next_poll = max(link.next_poll, min(now + self.heartbeat, link.polled + RENEW_SECONDS))
         if (payload := report.payload) is None or report.received < link.acknowledged:
             return
         before, room = link.payload, link.room
