@@ -15,11 +15,12 @@ class Encoder:
     def __init__(self, reference: Tokenizer, source: str) -> None:
         self._reference = reference
         self.quick: fastokens.Tokenizer | None = None
+        reference.no_truncation()
+        reference.no_padding()
         with suppress(ValueError):
             self.quick = fastokens.Tokenizer.from_json_str(source)
-        for tokenizer in filter(None, (reference, self.quick)):
-            tokenizer.no_truncation()
-            tokenizer.no_padding()
+            self.quick.no_truncation()
+            self.quick.no_padding()
 
     def __call__(self, text: str, special: bool) -> list[int]:
         if self.quick and len(text) <= SHORT:
