@@ -16,7 +16,7 @@ from adapter.wire import MAX_FRAME
 _GREETING = (b"\xff" + bytes(8) + b"\x7f\x03\x00NULL").ljust(64, b"\0")
 _READY = b"\x04\x1c\x05READY\x0bSocket-Type\0\0\0\x06DEALER"
 _LONG, _COMMAND = 2, 4  # a frame's flags
-_DELIMITER_THEN_LONG = b"\x01\x00\x02"
+_DELIMITER_THEN_SHORT, _DELIMITER_THEN_LONG = b"\x01\x00\x00", b"\x01\x00\x02"
 _size_at = struct.Struct(">Q").unpack_from
 
 
@@ -76,6 +76,8 @@ class PlainDealer(asyncio.Protocol):
             self._on_hangup()
 
     def data_received(self, data: bytes) -> None:
+        if not self._wanted and len(data) > 4 and data[3] == len(data) - 4 and data[:3] == _DELIMITER_THEN_SHORT:
+            return self._on_frame(data[4:])  # nearly every read
         if self._wanted:
             self._part += data
             if len(self._part) < self._wanted:

@@ -13,7 +13,7 @@ class Stage(StrEnum):
 
     @property
     def role(self) -> "Role":
-        return Role.VAE if self is Stage.VAE_ENCODE else Role(self.value)
+        return _ROLES[self]
 
 
 class Role(StrEnum):
@@ -28,5 +28,6 @@ class Role(StrEnum):
         return self is Role.MIXED or self is stage.role
 
 
+_ROLES = {stage: Role.VAE if stage is Stage.VAE_ENCODE else Role(stage.value) for stage in Stage}
 TEXT_STAGES = (Stage.PREFILL, Stage.DECODE)
 IMAGE_STAGES = (Stage.ENCODE, Stage.DENOISE, Stage.VAE)

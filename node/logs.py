@@ -28,7 +28,7 @@ class LogSettings(Struct, frozen=True):
 
 def printable(text: str) -> str:
     """With its control characters spelled out, so that it can neither start a line nor steer a terminal."""
-    return text.translate(_CONTROLS)
+    return text if text.isprintable() else text.translate(_CONTROLS)
 
 
 class _Line(logging.Formatter):
@@ -86,6 +86,7 @@ def _without_bad_http(record: logging.LogRecord) -> bool:
 
 def start_logging(settings: LogSettings, process: str) -> None:
     """Only Baton's own loggers follow the level: libraries print prompts and headers when theirs is low."""
+    logging._srcfile, logging.logThreads, logging.logMultiprocessing = None, False, False  # no line shows these
     handler = logging.StreamHandler()
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("baton").setLevel(settings.level.upper())

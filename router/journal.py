@@ -12,7 +12,7 @@ from adapter.work import TextWork
 from router.cluster import Cluster
 from router.flight import Flight
 from router.request import Origin, Outcome
-from router.timeline import RECOVERY, Record
+from router.timeline import RECOVERY, Record, micro
 
 log = logging.getLogger("baton.router")
 
@@ -34,11 +34,11 @@ class Journal:
         return [*ended.values(), *(self._record(flight, "running", self._cluster.clock()) for flight in running)]
 
     def _add(self, flight: Flight, outcome: Outcome, now: float) -> None:
-        record = self._record(flight, outcome.value, now)
+        record = self._record(flight, str(outcome), now)
         self._recent.append(record)
-        if outcome.is_error or any(part.name == RECOVERY for part in record.parts):
+        level = logging.WARNING if (failed := outcome.is_error) else logging.INFO
+        if failed or RECOVERY in [part.name for part in record.parts]:
             self._troubled.append(record)
-        level = logging.WARNING if outcome.is_error else logging.INFO
         if log.isEnabledFor(level):
             log.log(level, _sentence(record), extra={"request_id": record.request_id, "fields": structs.asdict(record)})
         if self._trace:
@@ -48,19 +48,20 @@ class Journal:
     def _record(flight: Flight, outcome: str, now: float) -> Record:
         request, timeline = flight.request, flight.timeline
         prompt = len(request.work.prompt) if isinstance(request.work, TextWork) else None
+        age = timeline.age(now)
         return Record(
             id=request.id,
             request_id=request.log_id,
             model=request.model.name,
             outcome=outcome,
-            arrived=round(time.time() - timeline.age(now), 6),
-            seconds=timeline.age(now),
+            arrived=micro(time.time() - age),
+            seconds=age,
             first_token_seconds=timeline.first_token,
             prompt_tokens=prompt,
             cached_tokens=prompt and request.cached_tokens,
             output_tokens=prompt and len(flight.output),
             attempts=flight.attempts,
-            route={stage.value: rank for stage, rank in request.route.items()},
+            route={str(stage): rank for stage, rank in request.route.items()},
             parts=timeline.parts,
         )
 

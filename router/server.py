@@ -44,7 +44,7 @@ class Router:
 
     @asynccontextmanager
     async def serving(self, listener: socket.socket) -> AsyncIterator[None]:
-        # Each stream takes one descriptor and each rank four, and the usual soft limit is 1,024.
+        # Each stream takes one descriptor and each rank up to four, and the usual soft limit is 1,024.
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         app = make_app(self.cluster, api_key=self._settings.api_key)

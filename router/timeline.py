@@ -6,6 +6,11 @@ QUEUE, HANDOFF, RECOVERY = "queue", "handoff", "recovery"
 MAX_PARTS = 64
 
 
+def micro(seconds: float) -> float:
+    """To the microsecond. `round(seconds, 6)` goes by way of decimal text."""
+    return round(seconds * 1e6) / 1e6
+
+
 class Part(Struct, omit_defaults=True):
     """Times are in seconds since the request arrived."""
 
@@ -29,7 +34,7 @@ class Timeline:
         self.first_token: float | None = None
 
     def age(self, now: float) -> float:
-        return round(now - self._arrived, 6)
+        return micro(now - self._arrived)
 
     def turn(self, name: str, now: float, rank: str | None = None, cause: str | None = None) -> None:
         if (name, rank) != (self.current.name, self.current.rank):
