@@ -6,11 +6,14 @@ from math import isclose
 
 from msgspec import structs
 
-from adapter.messages import CacheChanged, Event, Peer, Report
+from adapter.messages import CacheChanged, Event, Output, Peer, Report
 from adapter.payload import Payload
+from adapter.results import Token
 
 LEASE_SECONDS = 10.0
 DRIFT = 0.1  # speeds move a little with every step, and only a larger change than this share is news
+SEEPAGE = 0.02  # the same for free blocks, of which a large batch takes one in every step
+JITTER_SECONDS = 0.5  # speeds alone are news no more often than this
 
 
 @dataclass(eq=False, slots=True)
@@ -24,7 +27,10 @@ class Lease:
     wants_room: bool = False
     every: float | None = None  # seconds between looks for a change that its router has not heard of
     looked: float = 0.0
+    reads_again: bool = False
+    batch: list[str] = field(default_factory=list)  # the legs with an output in the last report that had events
     told: Payload | None = None
+    told_at: float = 0.0
     acknowledged: int = 0  # the dispatches that `told` includes
     events: list[Event] = field(default_factory=list)
     room_changed: bool = False  # so a payload should ride on the next report
@@ -42,19 +48,30 @@ class Lease:
         told = self.told
         if told is None or self.hints or self.received != self.acknowledged:
             return True
-        steady = all(
+        steady = self.looked < self.told_at + JITTER_SECONDS or all(
             isclose(speed, told.speeds.get(stage, 0), rel_tol=DRIFT) for stage, speed in payload.speeds.items()
         )
+        if isclose(payload.block_num, told.block_num, rel_tol=SEEPAGE):
+            payload = structs.replace(payload, block_num=told.block_num, available_resource=told.available_resource)
         return not steady or structs.replace(payload, speeds=told.speeds) != told
 
     def report(self, payload: Payload | None, lead: bool, *, polled: bool) -> Report:
         events, self.events = self.events, []
         if payload:
-            self.told, self.acknowledged = payload, self.received
+            self.told, self.told_at, self.acknowledged = payload, self.looked, self.received
         if payload and self.hints:
             hints, self.hints = self.hints, {}
             added = [hint for hint, cached in hints.items() if cached]
             events.append(CacheChanged(added, [hint for hint, cached in hints.items() if not cached]))
         self.sent += bool(events)
         self.room_changed = False
-        return Report(self.id, self.sent, self.received, events, payload, lead, polled and self.every is not None)
+        again = self._again(events) if events and self.reads_again else []
+        volunteers = polled and self.every is not None
+        return Report(self.id, self.sent, self.received, [] if again else events, payload, lead, volunteers, again)
+
+    def _again(self, events: list[Event]) -> list[int]:
+        """The ids of their tokens, if that is all that they say."""
+        outputs = [event for event in events if isinstance(event, Output)]
+        before, self.batch = self.batch, [output.leg for output in outputs]
+        ids = [token.id for each in outputs if isinstance(token := each.result, Token) and not token.score]
+        return ids if self.batch == before and len(set(before)) == len(ids) == len(events) else []

@@ -59,8 +59,7 @@ class Cluster:
 
     def _dial(self, address: str) -> None:
         def on_reply(reply: Reply) -> None:
-            self.dispatcher.on_reply(address, reply, self.clock())
-            if self.dispatcher.stirred:  # most replies hold only tokens
+            if self.dispatcher.on_reply(address, reply, self.clock()):
                 self.flush_soon()
 
         def on_hangup() -> None:
@@ -134,8 +133,9 @@ class Cluster:
         self._flush()  # now, so that what fits is not counted against the queue of the next caller
 
     def close(self, request: Request, outcome: Outcome) -> None:
-        self.dispatcher.close(request, outcome, self.clock())
-        self.flush_soon()
+        if request in self.dispatcher.flights:
+            self.dispatcher.close(request, outcome, self.clock())
+            self.flush_soon()
 
     async def store_image(self, request: Request, image: bytes) -> str:
         maker = self.dispatcher.watch.rank(request.route[Stage.VAE])

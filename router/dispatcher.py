@@ -10,6 +10,7 @@ from adapter.messages import Command, Reply, SetRole
 from adapter.roles import Role
 from adapter.work import TextWork
 from metrics.router import RouterMetrics
+from router.express import Express
 from router.fleet import Pool, PoolKey
 from router.flight import Flight
 from router.placement.image import place_image
@@ -99,9 +100,16 @@ class Dispatcher:
 
     # From ranks.
 
-    def on_reply(self, address: str, reply: Reply, now: float) -> None:
+    def on_reply(self, address: str, reply: Reply, now: float) -> bool:
+        """Says whether `flush` may have anything to do."""
+        if (report := reply.report) and report.again and not report.payload:
+            link = self.fleet.links[address]
+            express = link.express = link.express or Express.of(link)
+            if express and express.take(report, now):
+                return False
         self._set_time(now)
         self.watch.on_reply(address, reply, now)
+        return bool(self._due or self.fleet.stale or self.watch.room_grew or self.watch.outbox or self.relay.ordered)
 
     def on_hangup(self, address: str, now: float) -> None:
         self._set_time(now)
@@ -140,11 +148,6 @@ class Dispatcher:
                     link, role = change
                     log.info("the load asks for another %s rank: changing %s", role, link.payload.rank_id)
                     self.relay.order(link, SetRole(role))
-
-    @property
-    def stirred(self) -> bool:
-        """Whether `flush` may have anything to do."""
-        return bool(self._due or self.fleet.stale or self.watch.room_grew or self.watch.outbox or self.relay.ordered)
 
     def flush(self) -> list[tuple[str, Command]]:
         """Places what now fits, and gives what is to be sent, by address and in order."""

@@ -235,6 +235,7 @@ class Relay:
     def _close(self, leg: Leg) -> bool:
         if leg.link.legs.pop(leg.id, None) is None:
             return False
+        leg.link.leave_express()
         leg.link.unbook(leg.id)
         self._index.unexpect(leg.link, leg.stop.hints)
         return True

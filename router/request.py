@@ -1,8 +1,10 @@
 """A request as the HTTP layer and the dispatcher both see it."""
 
-from collections.abc import Callable
+from asyncio import WriteTransport
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import NamedTuple
 
 from adapter.card import Card
 from adapter.results import Result
@@ -55,6 +57,17 @@ class Origin:
     trace: dict[str, str] = field(default_factory=dict)  # its traceparent and tracestate headers
 
 
+class Outlet(NamedTuple):
+    """A way around `Request.deliver`, for up to `room` tokens in a row. It holds until something is delivered."""
+
+    room: int
+    quoted: Mapping[int, bytes]  # each token's text; empty if the token can't go this way, as no stop token can
+    transport: WriteTransport
+    frame: bytes  # what to write is `frame % (size + len(text), text)`
+    size: int
+    on_sent: Callable[[int], None]  # takes how many went, before anything else is delivered
+
+
 @dataclass(eq=False, slots=True)
 class Request:
     """One sequence or one image. An HTTP request with several choices makes several."""
@@ -67,9 +80,10 @@ class Request:
     deliver: Callable[[Result | End], None]
     priority: int = 0  # lower goes first
     origin: Origin = field(default_factory=Origin)
+    outlet: Callable[[], Outlet | None] = lambda: None
 
     # The dispatcher fills these in before it delivers anything.
-    route: dict[Stage, str] = field(default_factory=dict)  # the rank ids of the latest attempt
+    route: dict[Stage, str] = field(default_factory=dict)  # the rank ids of the latest attempt, in order
     cached_tokens: int = 0
 
     @property

@@ -26,7 +26,7 @@ class Timing:
             metrics.retries.labels(model, cause)
 
     def enter(self, flight: Flight, stage: Stage | None, now: float) -> None:
-        flight.timeline.turn(stage.value if stage else QUEUE, now, flight.request.route.get(stage) if stage else None)
+        flight.timeline.turn(str(stage) if stage else QUEUE, now, flight.request.route.get(stage) if stage else None)
         self._observe_stage(flight, stage, now)
 
     def _observe_stage(self, flight: Flight, stage: Stage | None, now: float) -> None:
@@ -48,11 +48,14 @@ class Timing:
 
     def tokens(self, gaps: list[float]) -> None:
         """Tokens of which none is its request's first, or the first after a fault."""
-        self._tokens.inc(len(gaps))
         if gaps.count(gaps[0]) == len(gaps):  # as in a batch that nothing has joined
-            return self._gap.observe(gaps[0], len(gaps))
+            return self.step(gaps[0], len(gaps))
         for gap in gaps:
-            self._gap.observe(gap)
+            self.step(gap, 1)
+
+    def step(self, gap: float, tokens: int) -> None:
+        self._tokens.inc(tokens)
+        self._gap.observe(gap, tokens)
 
     def progress(self, flight: Flight, now: float) -> None:
         if flight.recovering:

@@ -3,8 +3,9 @@
 import logging
 from collections.abc import Callable
 
-from adapter.messages import Command, Event, GetCard, Reply, Report
+from adapter.messages import Command, Event, GetCard, Output, Reply, Report
 from adapter.payload import PROTOCOL, Payload, State
+from adapter.results import Token
 from router.fleet import Fleet
 from router.link import Link, Loss
 from router.prefixes import PrefixIndex
@@ -62,6 +63,8 @@ class Watch:
         self._ticked = now
         self.calm = not self.wants_room and len(self.fleet.links) <= BURST
         for link in self.fleet.links.values():
+            if link.express:
+                link.express.settle()
             self.calm &= link.volunteers and now - link.heard < 2 * self.heartbeat
             if self.wants_room and not link.told_of_queue:
                 link.next_poll = min(link.next_poll, link.polled + interval)
@@ -69,10 +72,17 @@ class Watch:
                 link.heard = now
                 self._lose(link, Loss.SILENCE)
                 self.redial.append(link.address)  # TCP may take minutes to notice that a partition has healed
+            elif self._flowing(link, now):
+                link.updated = max(link.updated, link.worked)
             elif now >= link.next_poll and allowance > 0:
                 allowance -= 1
                 self.outbox.append((link.address, link.poll(now, self.wants_lead, self.wants_room, interval)))
                 link.next_poll = now + max(interval, REPOLL_SECONDS if link.lease else KNOCK_SECONDS)
+
+    def _flowing(self, link: Link, now: float) -> bool:
+        """It is alive, has lost no order and would have told of a change, so a poll would only renew the lease."""
+        recent = now - link.worked < self.heartbeat and now - link.polled < RENEW_SECONDS
+        return recent and link.volunteers and link.acknowledged == link.sent and not self.wants_room
 
     @property
     def _interval(self) -> float:
@@ -83,6 +93,7 @@ class Watch:
 
     def on_reply(self, address: str, reply: Reply, now: float) -> None:
         link = self.fleet.links[address]
+        link.leave_express()
         if reply.card and reply.task_id in self._cards_asked:
             self.fleet.cards.setdefault(reply.task_id, reply.card)
             self.fleet.changed()
@@ -105,19 +116,24 @@ class Watch:
                 link.update(report.payload, 0)
                 return False
             self._join(link, report.lease, report.payload)
-        expected = link.received + bool(report.events)
+        expected = link.received + bool(report.events or report.again)
         if report.sent > expected:
             self._lose(link, Loss.GAP)
         return report.sent == expected and link.lease is not None
 
     def _on_report(self, link: Link, report: Report, now: float) -> None:
+        events = report.events
+        if report.again:
+            if len(batch := link.batch()) != len(report.again):
+                return self._lose(link, Loss.GAP)
+            events = [Output(*place, Token(id)) for place, id in zip(batch, report.again, strict=True)]
+        elif events:
+            link.spelled = report.sent, events
         link.heard, link.received, link.lead = now, report.sent, report.lead
         link.volunteers |= report.volunteers
-        self._on_events(link, report.events)
-        if report.events and link.volunteers and link.acknowledged == link.sent and not self.wants_room:
-            # It is alive, has lost no order and would have told of a change, so a poll would only renew the lease.
-            link.updated = now
-            link.next_poll = max(link.next_poll, min(now + self.heartbeat, link.polled + RENEW_SECONDS))
+        if events:
+            link.worked = now
+            self._on_events(link, events)
         if (payload := report.payload) is None or report.received < link.acknowledged:
             return
         before, room = link.payload, link.room
@@ -154,6 +170,7 @@ class Watch:
     def _lose(self, link: Link, loss: Loss) -> None:
         if link.lease is None:
             return
+        link.leave_express()
         if link.payload.state is State.DRAINING and not any(leg.dispatch for leg in link.legs.values()):
             log.info("rank %s has left", link.payload.rank_id)
         else:

@@ -1,5 +1,7 @@
 """One sequence of a text reply: its tokens become text, until something ends it."""
 
+from collections.abc import Mapping
+
 from adapter.work import TextWork
 from router.api.detokenizer import Detokenizer
 from router.api.stops import StopScanner
@@ -50,7 +52,7 @@ class Choice:
         return text if self._scanner is None else self._scan(self._scanner, text)
 
     @property
-    def quoted(self) -> dict[int, bytes]:
+    def quoted(self) -> Mapping[int, bytes]:
         return self._detokenizer.vocabulary.quoted
 
     def plain_run(self) -> int:

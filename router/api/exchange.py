@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from adapter.results import Result
-from adapter.roles import Stage
 from router.gateway import Gateway
 from router.request import End, Outcome, Request
 
@@ -18,14 +17,21 @@ def submitted(gateway: Gateway, requests: list[Request]) -> Iterator[None]:
     finally:
         for request in requests:
             gateway.close(request, Outcome.CANCELLED)
-            request.deliver = _discard  # it refers back to the request, and a cycle would keep pixels until a full GC
+            # These refer back to the request, and a cycle would keep pixels until a full GC.
+            request.deliver, request.outlet = _discard, _no_outlet
 
 
 def _discard(result: Result | End) -> None:
     pass
 
 
+def _no_outlet() -> None:
+    return None
+
+
 def route_header(requests: Iterable[Request]) -> dict[str, str]:
     """The route of the first request that has one."""
-    route = next((request.route for request in requests if request.route), None)
-    return {"x-baton-route": ",".join(f"{stage}={route[stage]}" for stage in Stage if stage in route)} if route else {}
+    for request in requests:
+        if request.route:
+            return {"x-baton-route": ",".join(map("=".join, request.route.items()))}
+    return {}

@@ -81,7 +81,8 @@ class Generation:
         if body.stream:
             self._stream = stream = self._backend.stream(http, self._requests)
             for strand in strands:
-                strand.request.deliver = Shortcut(strand.choice, strand.writer, stream, strand.request.deliver).deliver
+                shortcut = Shortcut(strand.choice, strand.writer, stream, strand.request.deliver)
+                strand.request.deliver, strand.request.outlet = shortcut.deliver, shortcut.outlet
         else:
             self._over: asyncio.Queue[Exception | None] = asyncio.Queue()  # tells a whole reply how it went
 
@@ -159,6 +160,7 @@ class Generation:
                 asyncio.get_running_loop().call_soon(self._backend.gateway.close, request, Outcome.CANCELLED)
 
     async def _send_events(self, stream: EventStream[Item]) -> None:
+        last = b""
         with submitted(self._backend.gateway, self._requests):
             while True:
                 item = await stream.next()
@@ -169,9 +171,11 @@ class Generation:
                     break
                 if isinstance(news, PromptScores):
                     await stream.send(await self._backend.large.run(_echo_chunk, strand.writer, news.scores))
+                elif not self._running and stream.waiting == 1:  # only the end follows, and they can share a write
+                    last = strand.writer.chunk(*news)
                 else:
                     await stream.send(strand.writer.chunk(*news))
-        last = self._envelope.event([], self._usage()) if self._envelope.final_usage else b""
+        last += self._envelope.event([], self._usage()) if self._envelope.final_usage else b""
         await stream.finish(last + b"data: [DONE]\n\n")
 
     def _usage(self) -> Json:

@@ -10,7 +10,7 @@ from adapter.results import Result, Token
 from router.api.choice import Choice
 from router.api.sse import EventStream
 from router.api.writer import Writer
-from router.request import End
+from router.request import End, Outlet
 
 
 class Shortcut:
@@ -27,11 +27,31 @@ class Shortcut:
         self._left = 0  # tokens that may go this way
 
     def deliver(self, result: Result | End) -> None:
-        if self._left and type(result) is Token and self._stream.direct and (text := self._quoted.get(result.id)):
+        stream = self._stream
+        if (
+            type(result) is Token
+            and stream.direct
+            and (self._left or self._open())
+            and (text := self._quoted[result.id])
+        ):
             self._left -= 1
             self._choice.count += 1
-            return self._stream.write(self._head + text + self._tail)
-        self._long_way(result)
+            return stream.write(self._head + text + self._tail)
         self._left = 0
-        if (left := self._choice.plain_run()) and (around := self._writer.around_text()):
-            self._left, (self._head, self._tail) = left, around
+        self._long_way(result)
+
+    def _open(self) -> int:
+        if around := self._writer.around_text():
+            self._left, (self._head, self._tail) = self._choice.plain_run(), around
+        return self._left
+
+    def outlet(self) -> Outlet | None:
+        if not ((transport := self._stream.direct) and (self._left or self._open())):
+            return None
+        frame = b"%%x\r\n%b%%b%b\r\n" % (self._head.replace(b"%", b"%%"), self._tail)
+        return Outlet(self._left, self._quoted, transport, frame, len(self._head) + len(self._tail), self._on_sent)
+
+    def _on_sent(self, count: int) -> None:
+        self._left -= count
+        self._choice.count += count
+        self._stream.wrote()

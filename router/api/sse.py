@@ -19,6 +19,10 @@ _BUFFER_BYTES = 32 * 1024
 _TURN = 64  # items of a backlog that one stream takes before the others get a turn
 
 
+class _Response(web.StreamResponse):
+    _send_headers_immediately = False  # they leave in one write with the first event
+
+
 class EventStream(Generic[T]):
     """The handler takes items with `next`, and sends their events. While it has caught up, `write` goes around it.
 
@@ -43,13 +47,17 @@ class EventStream(Generic[T]):
         self._http = http
         self._requests = requests
         self._keep_alive = keep_alive
-        self._response = web.StreamResponse(headers=_HEADERS)
+        self._response = _Response(headers=_HEADERS)
         self._items: deque[T] = deque()
         self._woken: asyncio.Future[None] | None = None
         self._alarm: asyncio.TimerHandle | None = None  # never later than the next comment is due
         self._taken = 0
         self._last_write = monotonic()
         self.direct: asyncio.Transport | None = None  # set only while the handler waits, with nothing to do
+
+    @property
+    def waiting(self) -> int:
+        return len(self._items)
 
     def put(self, item: T) -> None:
         self._items.append(item)
@@ -68,9 +76,13 @@ class EventStream(Generic[T]):
         """Only while `direct`. It doesn't wake the handler, which would cost more than all else that a token takes."""
         if (transport := self.direct) is not None and not transport.is_closing():
             transport.write(b"%x\r\n%b\r\n" % (len(event), event))
-            self._last_write = monotonic()
-            if transport.get_write_buffer_size() >= _BUFFER_BYTES:
-                self.direct = None
+            self.wrote()
+
+    def wrote(self) -> None:
+        """Chunks have gone straight to the transport."""
+        self._last_write = monotonic()
+        if self.direct is not None and self.direct.get_write_buffer_size() >= _BUFFER_BYTES:
+            self.direct = None
 
     async def next(self) -> T:
         self._taken += 1
@@ -96,8 +108,8 @@ class EventStream(Generic[T]):
     async def send(self, event: bytes) -> None:
         """An empty event sends only the headers."""
         await self._prepare()
+        await self._response.write(event)
         if event:
-            await self._response.write(event)
             self._last_write = monotonic()
 
     async def finish(self, event: bytes) -> None:

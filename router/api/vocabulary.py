@@ -1,6 +1,7 @@
 """A model's tokenizer: text to ids, and each id to its bytes."""
 
 import re
+from collections.abc import Mapping
 
 import orjson
 from tokenizers import Tokenizer
@@ -37,7 +38,7 @@ class Vocabulary:
         self._anchor = self._encode("a", False)[-1:]
         self._anchor_length = len(self.decode(self._anchor))
         self._pieces: dict[int, str | bytes] = {}
-        self.quoted: dict[int, bytes] = {}  # as JSON, each piece so far that is whole characters and not special
+        self.quoted: Mapping[int, bytes] = _Quoted(self)
 
     def encode(self, text: str, param: str, *, limit: int, special: bool) -> list[int]:
         """Gives up early on a text that is far beyond `limit` tokens. The caller checks the exact length."""
@@ -50,7 +51,7 @@ class Vocabulary:
         return self._encode(text, special)
 
     def check(self, ids: list[int], param: str) -> None:
-        for id in (min(ids, default=0), max(ids, default=0)):
+        for id in (min(ids), max(ids)) if ids else ():
             if not 0 <= id < self._size:
                 raise invalid(param, f"has the token id {id}, but this model's ids run from 0 to {self._size - 1}.")
 
@@ -68,8 +69,6 @@ class Vocabulary:
         piece = self._pieces.get(id)
         if piece is None:
             piece = self._pieces[id] = self._spell(id)
-            if piece and isinstance(piece, str) and id not in self.special:
-                self.quoted[id] = orjson.dumps(piece)
         return piece
 
     def _spell(self, id: int) -> str | bytes:
@@ -82,6 +81,17 @@ class Vocabulary:
         if all(letter in _BYTE_ALPHABET for letter in name):
             return bytes(_BYTE_ALPHABET[letter] for letter in name)
         return text
+
+
+class _Quoted(dict[int, bytes]):
+    """Each token's text as JSON. It is empty if the token is special, or is not whole characters."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+
+    def __missing__(self, id: int) -> bytes:
+        piece = "" if id in self._vocabulary.special else self._vocabulary.piece(id)
+        return self.setdefault(id, orjson.dumps(piece) if piece and isinstance(piece, str) else b"")
 
 
 def too_long(param: str, count: int | str, limit: int) -> ApiError:

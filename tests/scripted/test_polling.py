@@ -59,6 +59,19 @@ def test_a_router_hears_of_another_routers_work_within_an_interval(cluster):
     yield cluster.until(lambda: not link.payload.busy, "it has heard of their end", 0.07)
 
 
+@pytest.mark.parametrize(("blocks", "least", "most"), [(10_000, 0, 6), (60, 20, 60)])
+@scripted
+def test_jitter_and_a_few_blocks_of_many_are_seldom_news(cluster, blocks, least, most):
+    (rank,) = yield from cluster.start("mixed", blocks=blocks)
+    client, link, payloads = cluster.submit([1], 200), cluster.link(rank), []
+    for count in range(10, 190):
+        rank.device.slowness = 1.5 if count % 10 < 5 else 0.5
+        yield cluster.tokens(client, count)
+        if link.payload not in payloads:
+            payloads.append(link.payload)
+    assert least < len(payloads) <= most
+
+
 @scripted
 def test_an_idle_rank_sends_nothing_unasked(cluster):
     (rank,) = yield from cluster.start("mixed")

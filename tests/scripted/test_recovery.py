@@ -102,7 +102,7 @@ def test_tokens_that_are_reordered_or_repeated_reach_the_client_once_and_in_orde
     yield from cluster.start("mixed")
     late = cluster.hold_next(Output, lambda output: output.position == 3)
     cluster.repeat_next(Output, lambda output: output.position == 8)
-    client = cluster.submit(LONG)
+    client = cluster.submit(LONG, logprobs=0)  # so that each token is spelled out with its position
     yield cluster.arrival(Output, lambda output: output.position == 4)
     late.deliver()
     yield cluster.done()
