@@ -64,6 +64,9 @@ class RankClient:
             return log.warning("%s sent a message that is not Baton's: %r", self.address, str(error))
         answer = self._calls.get(reply.task_id) if isinstance(reply.task_id, str) else None
         if answer is None:
-            self._on_reply(reply)
+            try:
+                self._on_reply(reply)
+            except Exception:  # it would close the connection, and so pass for the rank's crash
+                log.exception("a reply from %s could not be handled", self.address)
         elif not answer.done():
             answer.set_result(reply)

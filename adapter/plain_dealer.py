@@ -17,6 +17,7 @@ _GREETING = (b"\xff" + bytes(8) + b"\x7f\x03\x00NULL").ljust(64, b"\0")
 _READY = b"\x04\x1c\x05READY\x0bSocket-Type\0\0\0\x06DEALER"
 _LONG, _COMMAND = 2, 4  # a frame's flags
 _DELIMITER_THEN_SHORT, _DELIMITER_THEN_LONG = b"\x01\x00\x00", b"\x01\x00\x02"
+_REDIAL_SECONDS = 0.1  # while something is queued
 _size_at = struct.Struct(">Q").unpack_from
 
 
@@ -39,10 +40,18 @@ class PlainDealer(asyncio.Protocol):
         self._part, self._wanted = bytearray(), len(_GREETING)  # what can't be read yet, and the length that it needs
 
     async def _dial(self) -> None:
-        family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
+        while not await self._connect() and self._queue:
+            await asyncio.sleep(_REDIAL_SECONDS)
+
+    async def _connect(self) -> bool:
+        loop, family = asyncio.get_running_loop(), socket.AF_INET6 if ":" in self._host else socket.AF_INET
         with suppress(OSError, UnicodeError):  # the latter for a name that DNS can't spell
-            async with asyncio.timeout(CONNECT_SECONDS):
-                await asyncio.get_running_loop().create_connection(lambda: self, self._host, self._port, family=family)
+            for *_, address in await loop.getaddrinfo(self._host, self._port, family=family, type=socket.SOCK_STREAM):
+                with suppress(OSError):
+                    async with asyncio.timeout(CONNECT_SECONDS):  # not for the name, which a slow DNS would never make
+                        await loop.create_connection(lambda: self, str(address[0]), self._port)
+                    return True
+        return False
 
     def send(self, frame: bytes) -> None:
         if self._transport and self._ready:

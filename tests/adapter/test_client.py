@@ -8,6 +8,7 @@ import pytest
 import uvloop
 import zmq
 
+from adapter import plain_dealer
 from adapter.auth import Keys
 from adapter.client import RankClient
 from adapter.messages import Command, GetPayload, PutImage, Reply
@@ -105,11 +106,12 @@ def test_messages_of_every_size_go_both_ways_and_again_after_a_restart(context, 
         uvloop.run(main(listener))
 
 
-def hear(context, pieces):
+def hear(context, pieces, heard=None):
     """What a client without keys makes of these writes, until it hangs up."""
+    heard = [] if heard is None else heard
 
     async def main(listener):
-        heard, gone = [], asyncio.Event()
+        gone = asyncio.Event()
         address = f"tcp://127.0.0.1:{listener.getsockname()[1]}"
         with closing(RankClient(context, address, None, heard.append, gone.set)):
             loop = asyncio.get_running_loop()
@@ -151,3 +153,42 @@ def test_a_stream_may_be_cut_anywhere_and_ends_at_a_frame_past_the_limit(context
 )
 def test_nothing_is_heard_after_a_failed_handshake(context, opening):
     assert hear(context, [opening + READY + framed("word")]) == []
+
+
+def test_a_handler_that_raises_is_not_taken_for_the_ranks_crash(context, caplog):
+    class Fussy(list):
+        def append(self, reply):
+            assert reply.task_id != "bad"
+            super().append(reply)
+
+    assert hear(context, [GREETING + READY + framed("bad") + framed("good") + TOO_LONG], Fussy()) == ["good"]
+    assert "could not be handled" in caplog.text
+
+
+def test_a_queued_call_outlasts_a_slow_name_and_a_refused_connection(context, monkeypatch):
+    monkeypatch.setattr(plain_dealer, "CONNECT_SECONDS", 0.5)
+
+    async def main(listener):
+        lookups, again = [], asyncio.Event()
+        look_up = asyncio.get_running_loop().getaddrinfo
+
+        async def slowly(host, port, **options):
+            await asyncio.sleep(plain_dealer.CONNECT_SECONDS + 0.1)
+            lookups.append(host)
+            if len(lookups) == 2:
+                listener.listen()
+                again.set()
+            return await look_up("127.0.0.1", port, **options)
+
+        asyncio.get_running_loop().getaddrinfo = slowly
+        with closing(RankClient(context, f"tcp://rank:{listener.getsockname()[1]}", None, queue=True)) as client:
+            call = asyncio.create_task(client.call(lambda id: PutImage(id, b"late"), PATIENCE))
+            await again.wait()
+            with closing(Server(listener.dup().detach(), None, Command)) as server:
+                await asyncio.to_thread(echo, server, 1)
+                assert (await call).result == b"late"
+
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        listener.setblocking(False)
+        asyncio.run(asyncio.wait_for(main(listener), PATIENCE))
