@@ -17,6 +17,8 @@ class Encoder:
         self.quick: fastokens.Tokenizer | None = None
         reference.no_truncation()
         reference.no_padding()
+        if any(getattr(reference.model, affix, None) for affix in ("end_of_word_suffix", "continuing_subword_prefix")):
+            return  # fastokens takes these, but can then give other ids
         with suppress(ValueError):
             self.quick = fastokens.Tokenizer.from_json_str(source)
             self.quick.no_truncation()

@@ -61,6 +61,12 @@ def metaspace():
     return tokenizer
 
 
+def suffixed():
+    tokenizer = qwen()
+    tokenizer.model.end_of_word_suffix = "s"
+    return tokenizer
+
+
 def wordpiece():
     return Tokenizer(models.WordPiece({"[UNK]": 0, "a": 1, "##a": 2}, unk_token="[UNK]"))
 
@@ -81,7 +87,7 @@ def pair(make):
     return Encoder(Tokenizer.from_str(source), source), reference
 
 
-@pytest.mark.parametrize("make", [smol, llama3, qwen, llama2, metaspace, wordpiece, saved_for_training])
+@pytest.mark.parametrize("make", [smol, llama3, qwen, llama2, metaspace, suffixed, wordpiece, saved_for_training])
 @settings(derandomize=True, database=None, deadline=None, max_examples=150)
 @given(text=st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=30).map("".join), special=st.booleans())
 @example(text="\U00040000", special=False)  # SmolLM2 has no token for its first byte
