@@ -15,7 +15,7 @@ LONGEST = 128  # steps; only between runs does a stream look at how far its read
 
 
 class Express:
-    """Whoever reads its link or its flights calls `settle` first, and whoever changes them `Link.leave_express`."""
+    """Each tick settles it, so its flights are little behind. Whoever changes them calls `Link.leave_express`."""
 
     __slots__ = ("_due", "_last", "_lease", "_legs", "_link", "_outlets", "_quoted", "_sockets", "_steps", "_times")
 
@@ -63,7 +63,7 @@ class Express:
         if not (times := self._times):
             return
         link, timing = self._link, self._legs[0].flight.timing
-        link.received, link.heard, link.worked = self._due - 1, times[-1], times[-1]
+        link.received, link.heard = self._due - 1, times[-1]
         timing.tokens([times[0] - leg.flight.last_result for leg in self._legs])
         for earlier, later in pairwise(times):
             timing.step(later - earlier, len(self._legs))

@@ -1,6 +1,5 @@
 """A router's view of one rank: its lease, its latest payload, and the work booked since."""
 
-import math
 from collections import Counter
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -50,7 +49,6 @@ class Link:
         self.known = False
         self.problem: str | None = None  # why it is not used although it answers
         self.heard = self.updated = now  # any message, and a payload
-        self.worked = -math.inf  # when it last reported events
         self.lease: str | None = None
         self.lead = False
         self.volunteers = False  # it sends its payload whenever that changes

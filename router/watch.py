@@ -18,7 +18,6 @@ BURST = 16
 REPOLL_SECONDS = 0.5  # after a poll that got no answer
 KNOCK_SECONDS = 0.1  # the same, for a rank that is down
 HEARTBEAT_SECONDS = 0.5  # a rank that volunteers its changes is polled only to renew the lease, and for a sign of life
-RENEW_SECONDS = 2.0  # the same, while its results are sign enough
 CARD_SECONDS = 5.0  # before a card is asked for again
 
 
@@ -72,17 +71,10 @@ class Watch:
                 link.heard = now
                 self._lose(link, Loss.SILENCE)
                 self.redial.append(link.address)  # TCP may take minutes to notice that a partition has healed
-            elif self._flowing(link, now):
-                link.updated = max(link.updated, link.worked)
             elif now >= link.next_poll and allowance > 0:
                 allowance -= 1
                 self.outbox.append((link.address, link.poll(now, self.wants_lead, self.wants_room, interval)))
                 link.next_poll = now + max(interval, REPOLL_SECONDS if link.lease else KNOCK_SECONDS)
-
-    def _flowing(self, link: Link, now: float) -> bool:
-        """It is alive, has lost no order and would have told of a change, so a poll would only renew the lease."""
-        recent = now - link.worked < self.heartbeat and now - link.polled < RENEW_SECONDS
-        return recent and link.volunteers and link.acknowledged == link.sent and not self.wants_room
 
     @property
     def _interval(self) -> float:
@@ -131,9 +123,7 @@ class Watch:
             link.spelled = report.sent, events
         link.heard, link.received, link.lead = now, report.sent, report.lead
         link.volunteers |= report.volunteers
-        if events:
-            link.worked = now
-            self._on_events(link, events)
+        self._on_events(link, events)
         if (payload := report.payload) is None or report.received < link.acknowledged:
             return
         before, room = link.payload, link.room

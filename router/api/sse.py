@@ -20,7 +20,7 @@ _TURN = 64  # items of a backlog that one stream takes before the others get a t
 
 
 class _Response(web.StreamResponse):
-    _send_headers_immediately = False  # they leave in one write with the first event
+    _send_headers_immediately = False  # aiohttp's private switch; they then share a write with the first event
 
 
 class EventStream(Generic[T]):

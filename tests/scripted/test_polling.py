@@ -3,8 +3,7 @@
 import pytest
 from msgspec import structs
 
-from node.leases import LEASE_SECONDS
-from router.watch import HEARTBEAT_SECONDS, RENEW_SECONDS
+from router.watch import HEARTBEAT_SECONDS
 from tests.scripted.runtime import scripted
 
 
@@ -17,21 +16,10 @@ def polls_in(cluster, link, seconds):
 @scripted
 def test_a_rank_that_volunteers_its_changes_is_polled_only_for_a_heartbeat(cluster):
     (rank,) = yield from cluster.start("mixed")
+    cluster.submit([1], 400)
     assert (yield from polls_in(cluster, cluster.link(rank), 2)) == pytest.approx(2 / HEARTBEAT_SECONDS, abs=1)
+    yield cluster.done()
     assert cluster.router.dispatcher.calm
-
-
-@scripted
-def test_a_rank_whose_results_flow_is_polled_only_to_renew_the_lease(cluster):
-    (rank,) = yield from cluster.start("mixed")
-    link = cluster.link(rank)
-    lease, seconds = link.lease, 1.5 * LEASE_SECONDS
-    polls, until = link.polls, cluster.world.now + seconds
-    while cluster.world.now < until:
-        cluster.submit([1], 100)
-        yield cluster.done()
-    assert link.polls - polls == pytest.approx(seconds / RENEW_SECONDS, abs=2)
-    assert link.lease == lease and cluster.router.dispatcher.calm
 
 
 @scripted
@@ -59,7 +47,7 @@ def test_a_router_hears_of_another_routers_work_within_an_interval(cluster):
     yield cluster.until(lambda: not link.payload.busy, "it has heard of their end", 0.07)
 
 
-@pytest.mark.parametrize(("blocks", "least", "most"), [(10_000, 0, 6), (60, 20, 60)])
+@pytest.mark.parametrize(("blocks", "least", "most"), [(10_000, 0, 10), (60, 20, 60)])
 @scripted
 def test_jitter_and_a_few_blocks_of_many_are_seldom_news(cluster, blocks, least, most):
     (rank,) = yield from cluster.start("mixed", blocks=blocks)
