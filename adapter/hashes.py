@@ -7,6 +7,13 @@ from collections.abc import Sequence
 HINT_TOKENS = 64  # routers hear only of the prefixes whose length is a multiple of this
 
 
+def _salted(salt: str) -> "hashlib._Hash":
+    return hashlib.sha256(hashlib.sha256(salt.encode()).digest())
+
+
+_UNSALTED = _salted("")
+
+
 class PrefixHashes:
     """`digests[i]` names the first `(i + 1) * stride` tokens.
 
@@ -14,7 +21,7 @@ class PrefixHashes:
     """
 
     def __init__(self, salt: str, stride: int) -> None:
-        self._hash = hashlib.sha256(hashlib.sha256(salt.encode()).digest())
+        self._hash = (_salted(salt) if salt else _UNSALTED).copy()
         self._stride = stride
         self.digests: list[bytes] = []
 

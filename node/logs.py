@@ -7,7 +7,9 @@ fields say it again for programs.
 import io
 import logging
 import sys
+import time
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Literal
 
 import msgspec
@@ -31,10 +33,20 @@ def printable(text: str) -> str:
     return text if text.isprintable() else text.translate(_CONTROLS)
 
 
+@lru_cache(1)
+def _time_of_day(second: int) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(second))
+
+
 class _Line(logging.Formatter):
+    def __init__(self, process: str) -> None:
+        super().__init__()
+        self._process = process
+
     def formatMessage(self, record: logging.LogRecord) -> str:
         request_id = getattr(record, "request_id", None)
-        return printable(super().formatMessage(record) + (f" (request {request_id})" if request_id else ""))
+        line = f"{_time_of_day(int(record.created))} {record.levelname:7} {self._process}: {record.message}"
+        return printable(f"{line} (request {request_id})" if request_id else line)
 
 
 class _Json(logging.Formatter):
@@ -96,5 +108,5 @@ def start_logging(settings: LogSettings, process: str) -> None:
         sys.stdout, sys.stderr = _Printed(handler), _Printed(handler)
         sys.excepthook = lambda *error: logging.error("the process can't go on", exc_info=error)
     else:
-        handler.setFormatter(_Line(f"%(asctime)s %(levelname)-7s {process}: %(message)s", "%H:%M:%S"))
+        handler.setFormatter(_Line(process))
         legs.disabled = settings.level != "debug"  # a person reads the router's one line

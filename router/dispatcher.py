@@ -56,7 +56,10 @@ class Dispatcher:
 
     def check_room(self) -> None:
         models = self.fleet.models
-        if models and all(len(self.waitlists.get(name, ())) >= self.settings.max_queue for name in models):
+        for name in models:
+            if len(self.waitlists.get(name, ())) < self.settings.max_queue:
+                return
+        if models:
             # The request has not been read, so it is counted under a model only if there is just one.
             self.relay.timing(next(iter(models)) if len(models) == 1 else "").refuse(Outcome.OVERLOADED, 1)
             raise self._overloaded()
@@ -78,8 +81,9 @@ class Dispatcher:
         name = request.model.name
         if len(self.waitlists.get(name, ())) >= self.settings.max_queue:
             return self._overloaded()
-        if any(pool.serves(request.work.stages) for pool in self.fleet.pools.get(name, ())):
-            return None
+        for pool in self.fleet.pools.get(name, ()):
+            if pool.serves(request.work.stages):
+                return None
         restarting = self._now - self.fleet.route_lost.get(name, -math.inf) < self.settings.recovery_timeout
         return None if restarting else Refusal(Outcome.NO_ROUTE, self._why_no_route(request))
 
@@ -149,13 +153,17 @@ class Dispatcher:
                     log.info("the load asks for another %s rank: changing %s", role, link.payload.rank_id)
                     self.relay.order(link, SetRole(role))
 
-    def flush(self) -> list[tuple[str, Command]]:
-        """Places what now fits, and gives what is to be sent, by address and in order."""
+    def place(self) -> None:
+        """Takes from the queues what now fits."""
         self._refresh()
         if self._due or self.watch.room_grew:
             for waitlist in self.waitlists.values():
                 waitlist.serve(self._offer)
             self._due = self.watch.room_grew = False
+
+    def flush(self) -> list[tuple[str, Command]]:
+        """Places, and gives what is to be sent, by address and in order."""
+        self.place()
         # Polls go first: each counts only the dispatches that were made before it.
         outbox, self.watch.outbox = self.watch.outbox, []
         outbox += [(link.address, dispatch) for link in self.relay.ordered for dispatch in link.dispatches()]

@@ -36,7 +36,7 @@ class Pool:
         return [link for links in self.by_role.values() for link in links]
 
     def serves(self, stages: tuple[Stage, ...]) -> bool:
-        return all(self.by_stage[stage] for stage in stages)
+        return all(map(self.by_stage.__getitem__, stages))
 
     @property
     def whole(self) -> bool:

@@ -1,10 +1,9 @@
 """What a router keeps of a request, which is all that it takes to carry on elsewhere."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from adapter.roles import Stage
 from adapter.work import TextWork, Work
@@ -25,8 +24,7 @@ CHOOSY_ATTEMPTS = 6  # after these, a request stays on a rank that turns out bus
 CLEARING_TOKENS = 16  # this much progress, or a new checkpoint, wipes the record
 
 
-@dataclass(eq=False, slots=True)
-class Leg:
+class Leg(Struct, eq=False):
     id: str
     flight: "Flight"
     link: Link

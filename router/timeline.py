@@ -38,8 +38,8 @@ class Timeline:
 
     def turn(self, name: str, now: float, rank: str | None = None, cause: str | None = None) -> None:
         if (name, rank) != (self.current.name, self.current.rank):
-            self.close(now)
-            self.current = Part(name, self.age(now), rank=rank, cause=cause)
+            self.current.end = age = self.age(now)
+            self.current = Part(name, age, rank=rank, cause=cause)
             self._add(self.current)
 
     def hand_off(self, began: float, now: float, source: str, rank: str, transport: str, size: int) -> None:

@@ -9,6 +9,7 @@ from aiohttp import web
 from adapter.card import ImageCard, TextCard
 from router.api.errors import ApiError, invalid
 from router.api.grammar_check import GrammarCheck
+from router.api.keep_alive import KeepAlive
 from router.api.lanes import Inline, Lane
 from router.api.sse import EventStream
 from router.api.text_model import TextModel
@@ -22,7 +23,7 @@ _SMALL_BODY = 64 * 1024  # tokenizes in some tens of milliseconds
 class Backend:
     def __init__(self, gateway: Gateway, keep_alive: float) -> None:
         self.gateway = gateway
-        self._keep_alive = keep_alive
+        self._keep_alive = KeepAlive(keep_alive)
         self.small = Lane("text", threads=2, room=4096)
         self.large = Lane("long-text", threads=2, room=256)
         self.grammars = Lane("grammar", threads=2, room=1024)
@@ -52,8 +53,10 @@ class Backend:
 
     def find(self, name: str | None, kind: type[TextCard | ImageCard]) -> Model:
         """The model of this name, or with no name the only one of its kind."""
-        word = "text" if kind is TextCard else "image"
         models = self.gateway.models()
+        if name and name in models and isinstance(models[name].card, kind):
+            return models[name]
+        word = "text" if kind is TextCard else "image"
         fitting = sorted(model.name for model in models.values() if isinstance(model.card, kind))
         if not name and models and len(fitting) != 1:
             raise invalid("model", f"must name a served {word} model. Served: {', '.join(fitting) or 'none'}.")

@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from router.api.backend import BACKEND
 from router.api.body import json_reply
 from router.api.errors import failure
 from router.api.exchange import route_header, submitted
+from router.api.ids import new_id
 from router.api.image_body import ImageBody
 from router.api.origin import origin_of
 from router.api.sse import EventStream
@@ -42,7 +42,7 @@ class Drawing:
         self._model = model
         self._body = body
         self._works = works
-        self._id = f"img-{secrets.token_hex(12)}"
+        self._id = f"img-{new_id()}"
         self._requests: list[Request] = []  # one for each image, then the previews'
         self._settings = {
             "size": f"{works[0].width}x{works[0].height}",

@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import math
-import secrets
 import struct
 from functools import partial
 from typing import ClassVar, Literal
@@ -19,6 +18,7 @@ from router.api.backend import BACKEND
 from router.api.body import Body, json_reply, read_body
 from router.api.errors import failure, invalid
 from router.api.exchange import route_header, submitted
+from router.api.ids import new_id
 from router.api.origin import origin_of
 from router.api.text_body import Priority, Salt
 from router.api.text_model import Prompts, TextModel, split_prompts
@@ -52,7 +52,7 @@ async def embed(http: web.Request) -> web.Response:
         elif isinstance(result, End):
             ends.put_nowait(result)
 
-    id = f"embd-{secrets.token_hex(12)}"
+    id = f"embd-{new_id()}"
     requests = [
         Request(f"{id}-{i}", model, work, partial(deliver, i), body.priority, origin_of(http))
         for i, work in enumerate(works)

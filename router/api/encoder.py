@@ -26,8 +26,10 @@ class Encoder:
 
     def __call__(self, text: str, special: bool) -> list[int]:
         if self.quick and len(text) <= SHORT:
-            with suppress(ValueError):  # a byte that has no token, which the reference drops
+            try:
                 return self.quick.encode(text, special).ids
+            except ValueError:
+                pass  # a byte that has no token, which the reference drops
         # The batch call releases the GIL, and the fast one skips the offsets.
         ids: list[int] = self._reference.encode_batch_fast([text], add_special_tokens=special)[0].ids
         return ids

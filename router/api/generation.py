@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import dataclass, field
 from functools import partial
+from operator import attrgetter
 
 import orjson
 from aiohttp import web
@@ -25,6 +26,7 @@ from router.api.writer import Envelope, Json, Step, Writer, usage
 from router.request import End, Model, Outcome, Request
 
 _INLINE_ENTRIES = 2048  # tokens and logprobs that are quicker to write than to hand to a thread
+_CACHED, _COUNT = attrgetter("cached_tokens"), attrgetter("choice.count")
 
 
 @dataclass(slots=True)
@@ -103,12 +105,12 @@ class Generation:
             if type(result) is not Token:
                 self._deliver_other(strand, result)
             elif choice.finish is None and not self._mute:
-                text = choice.advance(result.id)
+                step = Step(result, choice.advance(result.id), choice.finish, choice.stop_reason)
                 if stream is not None and stream.direct and not choice.finish:
-                    if event := strand.writer.chunk(result, text, None, None):
+                    if event := strand.writer.chunk(step):
                         stream.write(event)
                 else:
-                    self._record(strand, Step(result, text, choice.finish, choice.stop_reason))
+                    self._record(strand, step)
                 if type(choice.stop_reason) is str:
                     asyncio.get_running_loop().call_soon(self._stop, strand)  # the gateway is in the middle of a call
         except Exception as error:  # the gateway must not see it, so the handler reports it
@@ -172,19 +174,19 @@ class Generation:
                 if isinstance(news, PromptScores):
                     await stream.send(await self._backend.large.run(_echo_chunk, strand.writer, news.scores))
                 elif not self._running and stream.waiting == 1:  # only the end follows, and they can share a write
-                    last = strand.writer.chunk(*news)
+                    last = strand.writer.chunk(news)
                 else:
-                    await stream.send(strand.writer.chunk(*news))
+                    await stream.send(strand.writer.chunk(news))
         last += self._envelope.event([], self._usage()) if self._envelope.final_usage else b""
         await stream.finish(last + b"data: [DONE]\n\n")
 
     def _usage(self) -> Json:
-        firsts = self._strands[:: self._body.n]  # a prompt counts once, however many choices it has
-        groups = (self._requests[start : start + self._body.n] for start in range(0, len(self._requests), self._body.n))
-        # Later choices hit the blocks that the first one computed, which saved this request nothing.
-        cached = sum(min(request.cached_tokens for request in group) for group in groups)
-        completion = sum(strand.choice.count for strand in self._strands)
-        return usage(sum(len(strand.work.prompt) for strand in firsts), completion, cached)
+        prompt = cached = 0
+        for start in range(0, len(self._strands), n := self._body.n):
+            prompt += len(self._strands[start].work.prompt)  # it counts once, however many choices it has
+            # Later choices hit the blocks that the first one computed, which saved this request nothing.
+            cached += min(map(_CACHED, self._requests[start : start + n]))
+        return usage(prompt, sum(map(_COUNT, self._strands)), cached)
 
     def _entries(self) -> int:
         each = 1 + (self._strands[0].work.sampling.logprobs or 0)
@@ -202,4 +204,4 @@ class Generation:
 
 def _echo_chunk(writer: Writer, scores: list[Score]) -> bytes:
     writer.echo(scores)
-    return writer.chunk(None, "", None, None)
+    return writer.chunk(Step(None, ""))

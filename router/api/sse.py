@@ -10,6 +10,7 @@ from aiohttp import HttpVersion11, web
 
 from router.api.errors import ApiError, unexpected
 from router.api.exchange import route_header
+from router.api.keep_alive import KeepAlive
 from router.request import Request
 
 T = TypeVar("T")
@@ -31,28 +32,26 @@ class EventStream(Generic[T]):
     """
 
     __slots__ = (
-        "_alarm",
         "_http",
         "_items",
         "_keep_alive",
-        "_last_write",
         "_requests",
         "_response",
         "_taken",
         "_woken",
         "direct",
+        "last_write",
     )
 
-    def __init__(self, http: web.Request, requests: Sequence[Request], keep_alive: float) -> None:
+    def __init__(self, http: web.Request, requests: Sequence[Request], keep_alive: KeepAlive) -> None:
         self._http = http
         self._requests = requests
         self._keep_alive = keep_alive
         self._response = _Response(headers=_HEADERS)
         self._items: deque[T] = deque()
         self._woken: asyncio.Future[None] | None = None
-        self._alarm: asyncio.TimerHandle | None = None  # never later than the next comment is due
         self._taken = 0
-        self._last_write = monotonic()
+        self.last_write = monotonic()
         self.direct: asyncio.Transport | None = None  # set only while the handler waits, with nothing to do
 
     @property
@@ -61,16 +60,12 @@ class EventStream(Generic[T]):
 
     def put(self, item: T) -> None:
         self._items.append(item)
-        self._wake()
+        self.wake()
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
         self.direct = None
         if self._woken and not self._woken.done():
             self._woken.set_result(None)
-
-    def _ring(self) -> None:
-        self._alarm = None
-        self._wake()
 
     def write(self, event: bytes) -> None:
         """Only while `direct`. It doesn't wake the handler, which would cost more than all else that a token takes."""
@@ -80,7 +75,7 @@ class EventStream(Generic[T]):
 
     def wrote(self) -> None:
         """Chunks have gone straight to the transport."""
-        self._last_write = monotonic()
+        self.last_write = monotonic()
         if self.direct is not None and self.direct.get_write_buffer_size() >= _BUFFER_BYTES:
             self.direct = None
 
@@ -89,16 +84,13 @@ class EventStream(Generic[T]):
         if self._taken % _TURN == 0:
             await asyncio.sleep(0)
         while not self._items:
-            patience = self._last_write + self._keep_alive - monotonic()
-            if patience <= 0:
+            if monotonic() >= self.last_write + self._keep_alive.seconds:
                 await self.send(b": keep-alive\n\n")
                 continue
             # `write` frames chunks, which HTTP/1.0 does not have.
             if self._response.prepared and self._http.version >= HttpVersion11:
                 self.direct = self._http.transport
-            loop = asyncio.get_running_loop()
-            self._alarm = self._alarm or loop.call_later(patience, self._ring)
-            self._woken = loop.create_future()
+            self._woken = asyncio.Future()
             try:
                 await self._woken
             finally:
@@ -110,7 +102,7 @@ class EventStream(Generic[T]):
         await self._prepare()
         await self._response.write(event)
         if event:
-            self._last_write = monotonic()
+            self.last_write = monotonic()
 
     async def finish(self, event: bytes) -> None:
         await self._prepare()
@@ -123,6 +115,7 @@ class EventStream(Generic[T]):
 
     async def serve(self, produce: Callable[[], Awaitable[None]]) -> web.StreamResponse:
         """Runs the function that sends the events. Once the headers are out, its failure is the last event."""
+        self._keep_alive.add(self)
         try:
             await produce()
         except ConnectionError:
@@ -134,6 +127,5 @@ class EventStream(Generic[T]):
             if (transport := self._http.transport) and not transport.is_closing():
                 await self.send(b"data: %b\n\n" % reported.body())
         finally:
-            if self._alarm:
-                self._alarm.cancel()
+            self._keep_alive.remove(self)
         return self._response

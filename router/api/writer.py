@@ -1,14 +1,15 @@
 """What the two text routes' replies have in common."""
 
-import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import orjson
+from msgspec import Struct
 
 from adapter.results import Score, Token
+from router.api.ids import new_id
 from router.api.text_body import StreamOptions, TextBody
 
 Json = dict[str, Any]
@@ -17,7 +18,7 @@ _HEAD = b'data: %b,"choices":[{"index":%d,"finish_reason":null,"logprobs":null,'
 _USAGE_TAIL = b'}],"usage":{"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d}}\n\n'
 
 
-class Step(NamedTuple):
+class Step(Struct, frozen=True):
     """A token, with the text that it lets out."""
 
     token: Token | None  # None if the choice ended without one
@@ -40,7 +41,7 @@ class Envelope:
     """The fields around the choices."""
 
     def __init__(self, prefix: str, kind: str, model: str, body: TextBody) -> None:
-        self.id = f"{prefix}-{secrets.token_hex(12)}"
+        self.id = f"{prefix}-{new_id()}"
         self.fields: Json = {"id": self.id, "object": kind, "created": int(time.time()), "model": model}
         options = (body.stream and body.stream_options) or StreamOptions()
         self.running_usage = bool(options.continuous_usage_stats)
@@ -79,17 +80,17 @@ class Writer(ABC):
         """Takes the prompt's scores, which come before any step, and only if the work asked for them."""
         raise TypeError(f"{type(self).__name__} can't echo a prompt")
 
-    def chunk(self, token: Token | None, text: str, finish: str | None, stop_reason: str | int | None) -> bytes:
-        """The event for one step, which is empty if there is nothing to say."""
-        self._count += token is not None
+    def chunk(self, step: Step) -> bytes:
+        """Its event, which is empty if there is nothing to say."""
+        self._count += step.token is not None
         envelope = self._envelope
-        if self._head and finish is None and (field := self._plain(text)) is not None:
+        if self._head and step.finish is None and (field := self._plain(step.text)) is not None:
             if not field:
                 return b""
             if not envelope.running_usage:
                 return self._head + field + envelope.tail
             return self._head + field + _USAGE_TAIL % (len(self._prompt), self._count, len(self._prompt) + self._count)
-        choice = self._choice([Step(token, text, finish, stop_reason)], streamed=True)
+        choice = self._choice([step], streamed=True)
         if choice is None:
             return b""
         if not self._head and not self._detailed:

@@ -2,7 +2,8 @@
 
 import random
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from adapter.roles import Stage
 from router.link import Booking, Link
@@ -16,8 +17,7 @@ HANDOFF_SPEED = 5e9  # bytes per second, until a loan shows better; hopeful, so 
 SPEED_SECONDS = 300.0  # for which a measured speed is believed
 
 
-@dataclass(slots=True)
-class Stop:
+class Stop(Struct):
     """One rank of a route."""
 
     link: Link
@@ -26,11 +26,10 @@ class Stop:
     cached: int = 0
     patience: int | None = None
     gap: float | None = None
-    hints: list[int] = field(default_factory=list)  # that the leg will leave in the cache
+    hints: list[int] = []  # that the leg will leave in the cache
 
 
-@dataclass(slots=True)
-class Route:
+class Route(Struct):
     cost: float  # in predicted seconds
     stops: list[Stop]
 

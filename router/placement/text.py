@@ -142,7 +142,7 @@ class TextPlacement:
 
     def _split(self) -> Route | None:
         roles = self._pool.by_role
-        senders, receivers = (roles[stage.role] or roles[Role.MIXED] for stage in TEXT_STAGES)
+        senders, receivers = roles[Role.PREFILL] or roles[Role.MIXED], roles[Role.DECODE] or roles[Role.MIXED]
         if senders is receivers or not (fitting := self._among(receivers, True)):
             return None
         quotes = sorted(((*self._quote(link), link) for link in self._among(senders, False)), key=itemgetter(0))

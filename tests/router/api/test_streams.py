@@ -95,6 +95,18 @@ def test_a_silent_stream_gets_comments_before_and_between_tokens():
             assert next(lines) == b": keep-alive\n"
 
 
+def test_a_silent_stream_gets_its_comments_whatever_other_streams_come_and_go():
+    with closing(Server({"org/smol": cards.sentencepiece()}, keep_alive=0.01)) as server:
+        server.gateway.script = silent
+        for _ in range(3):
+            first, second = (start(server, "/v1/completions", STREAM) for _ in range(2))
+            with closing(second):
+                with closing(first), first.getresponse() as reply:
+                    assert reply.readline() == b": keep-alive\n"
+                with second.getresponse() as reply:
+                    assert [reply.readline() for _ in range(10)] == [b": keep-alive\n", b"\n"] * 5
+
+
 def open_raw(server, version: bytes, body: dict) -> socket.socket:
     connection = socket.socket()
     connection.settimeout(PATIENCE)
