@@ -32,6 +32,7 @@ class RankClient:
         queue: bool = False,
     ) -> None:
         self.address = address
+        self.intercept: Callable[[bytes], bool] | None = None  # sees each frame first, and says whether it took it
         self._on_reply = on_reply
         self._calls: dict[str, asyncio.Future[Reply]] = {}
         self._dealer = (
@@ -40,9 +41,9 @@ class RankClient:
             else PlainDealer(address, self._take, on_hangup, queue=queue)
         )
 
-    def send(self, command: Command) -> None:
-        """Without `queue`, drops the command if there is no connection. Leases make up for that."""
-        self._dealer.send(encode(command))
+    def send(self, *commands: Command) -> None:
+        """Without `queue`, drops them if there is no connection. Leases make up for that."""
+        self._dealer.send(*map(encode, commands))
 
     async def call(self, make: Callable[[str], Command], timeout: float) -> Reply:
         """Sends the command that `make` builds around a task id. Raises TimeoutError."""
@@ -58,6 +59,8 @@ class RankClient:
         self._dealer.close()
 
     def _take(self, frame: bytes) -> None:
+        if self.intercept and self.intercept(frame):
+            return
         try:
             reply = _decode(frame)
         except BadMessage as error:

@@ -13,11 +13,10 @@ class AwakeClock:
     """
 
     def __init__(self) -> None:
-        self._read_at = time.monotonic()
-        self._now = 0.0
+        self.reading = [time.monotonic(), 0.0]  # the last: when it was, and what it gave. One list, which C can hold.
 
     def __call__(self) -> float:
-        now = time.monotonic()
-        self._now += min(now - self._read_at, LONGEST_TICK)
-        self._read_at = now
-        return self._now
+        reading, now = self.reading, time.monotonic()
+        reading[1] += min(now - reading[0], LONGEST_TICK)
+        reading[0] = now
+        return reading[1]

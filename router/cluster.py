@@ -4,6 +4,8 @@ import asyncio
 import random
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from itertools import groupby
+from operator import itemgetter
 
 import zmq
 
@@ -58,9 +60,13 @@ class Cluster:
         self._context.term()
 
     def _dial(self, address: str) -> None:
+        link = self.links[address]
+
         def on_reply(reply: Reply) -> None:
             if self.dispatcher.on_reply(address, reply, self.clock()):
                 self.flush_soon()
+            if link.express and reply.report and reply.report.again:
+                self._clients[address].intercept = link.express.in_c(reply.report, self.clock)
 
         def on_hangup() -> None:
             self.dispatcher.on_hangup(address, self.clock())
@@ -94,9 +100,9 @@ class Cluster:
 
     def _flush(self) -> None:
         self._flushing = False
-        for address, command in self.dispatcher.flush():
+        for address, posts in groupby(self.dispatcher.flush(), itemgetter(0)):
             if client := self._clients.get(address):
-                client.send(command)
+                client.send(*map(itemgetter(1), posts))
         if self._dozing != self.dispatcher.calm:
             self._wind(dozing=not self._dozing)
         self.on_change()
@@ -130,7 +136,8 @@ class Cluster:
 
     def submit(self, requests: Sequence[Request]) -> None:
         self.dispatcher.submit(requests, self.clock())
-        self._flush()  # now, so that what fits is not counted against the queue of the next caller
+        self.dispatcher.place()  # now, so that what fits is not counted against the queue of the next caller
+        self.flush_soon()
 
     def close(self, request: Request, outcome: Outcome) -> None:
         if request in self.dispatcher.flights:

@@ -4,12 +4,24 @@ A router wakes for each step with cold caches, so a step costs about as much as 
 Here it touches little but the sockets. The books are brought up to date later, for many steps at once.
 """
 
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib.util import find_spec
 from itertools import pairwise
 
-from adapter.messages import Report
+from msgspec import structs
+
+from adapter.clock import LONGEST_TICK, AwakeClock
+from adapter.messages import Reply, Report
+from adapter.wire import encode
 from router.flight import Leg
 from router.link import Link
 from router.request import Outlet
+
+if NATIVE := find_spec("router._express") is not None:
+    from router._express import take
+
+Socket = tuple[Callable[[], bool], Callable[[], int], Callable[[bytes], None], int, bytes, bytes]
 
 LONGEST = 128  # steps; only between runs does a stream look at how far its reader is behind
 
@@ -17,16 +29,13 @@ LONGEST = 128  # steps; only between runs does a stream look at how far its read
 class Express:
     """Each tick settles it, so its flights are little behind. Whoever changes them calls `Link.leave_express`."""
 
-    __slots__ = ("_due", "_last", "_lease", "_legs", "_link", "_outlets", "_quoted", "_sockets", "_steps", "_times")
-
     def __init__(self, link: Link, legs: list[Leg], outlets: list[Outlet]) -> None:
         self._link, self._legs, self._outlets = link, legs, outlets
-        self._lease, self._due = link.lease, link.received + 1
+        self._lease, self._first = link.lease, link.received + 1
         self._last = link.received + min(LONGEST, *(outlet.room for outlet in outlets))
-        self._quoted = outlets[0].quoted.__getitem__
-        self._sockets = [(each.transport.is_closing, each.transport.write, each.frame, each.size) for each in outlets]
+        self._sockets: list[Socket] = []
         self._steps: list[list[int]] = []
-        self._times: list[float] = []
+        self._times: list[float] = []  # of the last steps, which are not in the books yet
 
     @classmethod
     def of(cls, link: Link) -> "Express | None":
@@ -46,29 +55,54 @@ class Express:
 
     def take(self, report: Report, now: float) -> bool:
         """Sends all of the step's tokens, or none."""
-        if not (report.sent == self._due <= self._last and report.lease == self._lease):
+        if not (report.sent == self._first + len(self._steps) <= self._last and report.lease == self._lease):
             return False
-        texts = [*map(self._quoted, report.again)]
-        if len(texts) != len(self._sockets) or not all(texts):
+        quoted = self._outlets[0].quoted
+        texts = [quoted[id] if 0 <= id < len(quoted) else b"" for id in report.again]
+        if len(texts) != len(self._outlets) or not all(texts):
             return False
-        for (is_closing, write, frame, size), text in zip(self._sockets, texts):  # noqa: B905
-            if not is_closing():
-                write(frame % (size + len(text), text))
-        self._due += 1
+        for outlet, text in zip(self._outlets, texts, strict=True):
+            if not outlet.transport.is_closing():
+                event = outlet.head + text + outlet.tail
+                outlet.transport.write(b"%x\r\n%b\r\n" % (len(event), event))
         self._steps.append(report.again)
         self._times.append(now)
         return True
 
+    def in_c(self, taken: Report, clock: AwakeClock) -> Callable[[bytes], bool] | None:
+        """`take`, for the frames that differ from this report's only in its number and its ids."""
+        if not NATIVE:
+            return None
+        self._sockets[:] = _sockets(self._outlets)
+        blank = encode(Reply(None, report=structs.replace(taken, sent=0, again=[0] * len(taken.again))))
+        before_sent, _, before_ids = blank[: -len(taken.again)].partition(b"\0")
+        run = self._first, self._last, self._outlets[0].quoted, self._sockets, self._steps, self._times
+        return partial(take, before_sent, before_ids, *run, clock.reading, LONGEST_TICK)
+
     def settle(self) -> None:
         if not (times := self._times):
             return
-        link, timing = self._link, self._legs[0].flight.timing
-        link.received, link.heard = self._due - 1, times[-1]
+        link, timing, steps = self._link, self._legs[0].flight.timing, self._steps[-len(times) :]
+        link.received, link.heard = self._first + len(self._steps) - 1, times[-1]
         timing.tokens([times[0] - leg.flight.last_result for leg in self._legs])
         for earlier, later in pairwise(times):
             timing.step(later - earlier, len(self._legs))
-        for leg, outlet, ids in zip(self._legs, self._outlets, zip(*self._steps, strict=True), strict=True):
+        for leg, outlet, ids in zip(self._legs, self._outlets, zip(*steps, strict=True), strict=True):
             leg.flight.output += ids
             leg.flight.last_result = times[-1]
             outlet.on_sent(len(ids))
-        self._steps, self._times = [], []
+        times.clear()
+
+    def close(self) -> None:
+        self.settle()
+        self._sockets.clear()  # so that C takes no more
+
+
+def _sockets(outlets: list[Outlet]) -> Iterator[Socket]:
+    """Each descriptor is given once: a second write to it could overtake what is left of the first."""
+    seen = set()
+    for outlet in outlets:
+        transport = outlet.transport
+        fd = -1 if transport in seen or transport.is_closing() else transport.get_extra_info("socket").fileno()
+        seen.add(transport)
+        yield transport.is_closing, transport.get_write_buffer_size, transport.write, fd, outlet.head, outlet.tail

@@ -1,9 +1,10 @@
 """A router's view of one rank: its lease, its latest payload, and the work booked since."""
 
 from collections import Counter
-from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from adapter.messages import Claim, Dispatch, Event, GetPayload, Order, Output, Source, Submit
 from adapter.payload import Payload, State
@@ -24,14 +25,13 @@ class Loss(StrEnum):
     REMOVED = "removed"
 
 
-@dataclass(slots=True)
-class Booking:
+class Booking(Struct):
     """What a leg will take from its rank."""
 
     slots: int = 0
     blocks: int = 0
     decoding: int = 0
-    work: dict[Stage, int] = field(default_factory=dict)
+    work: dict[Stage, int] = {}
 
     def add(self, other: "Booking", sign: int) -> None:
         self.slots += sign * other.slots
@@ -102,7 +102,7 @@ class Link:
 
     def leave_express(self) -> None:
         if self.express:
-            self.express.settle()
+            self.express.close()
             self.express = None
 
     def order(self, order: Order) -> int:

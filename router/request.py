@@ -1,10 +1,10 @@
 """A request as the HTTP layer and the dispatcher both see it."""
 
 from asyncio import WriteTransport
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from enum import StrEnum
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from adapter.card import Card
 from adapter.results import Result
@@ -27,8 +27,7 @@ class Outcome(StrEnum):
         return self in (Outcome.OVERLOADED, Outcome.NO_ROUTE, Outcome.FAILED)
 
 
-@dataclass(frozen=True, slots=True)
-class End:
+class End(Struct, frozen=True):
     outcome: Outcome
     message: str = ""
 
@@ -41,35 +40,32 @@ class Refusal(Exception):
         self.outcome = outcome
 
 
-@dataclass(frozen=True, slots=True)
-class Model:
+class Model(Struct, frozen=True):
     name: str
     card: Card  # the same object for as long as ranks serve it
     card_id: str
     max_tokens: int  # of a text request, prompt and output together: the context, or less if the caches are smaller
 
 
-@dataclass(frozen=True, slots=True)
-class Origin:
+class Origin(Struct, frozen=True):
     """The HTTP request that a request is part of."""
 
     id: str = ""  # its x-request-id
-    trace: dict[str, str] = field(default_factory=dict)  # its traceparent and tracestate headers
+    trace: dict[str, str] = {}  # its traceparent and tracestate headers
 
 
-class Outlet(NamedTuple):
+class Outlet(Struct, frozen=True):
     """A way around `Request.deliver`, for up to `room` tokens in a row. It holds until something is delivered."""
 
     room: int
-    quoted: Mapping[int, bytes]  # each token's text; empty if the token can't go this way, as no stop token can
-    transport: WriteTransport
-    frame: bytes  # what to write is `frame % (size + len(text), text)`
-    size: int
+    quoted: tuple[bytes, ...]  # each token's text; empty if the token can't go this way, as no stop token can
+    transport: WriteTransport  # without TLS, since an express writes to its socket
+    head: bytes  # what to write is an HTTP chunk of `head + text + tail`
+    tail: bytes
     on_sent: Callable[[int], None]  # takes how many went, before anything else is delivered
 
 
-@dataclass(eq=False, slots=True)
-class Request:
+class Request(Struct, eq=False):
     """One sequence or one image. An HTTP request with several choices makes several."""
 
     id: str
@@ -79,11 +75,11 @@ class Request:
     # the first token. It is called on the event loop and must not block, raise or call the gateway.
     deliver: Callable[[Result | End], None]
     priority: int = 0  # lower goes first
-    origin: Origin = field(default_factory=Origin)
+    origin: Origin = Origin()
     outlet: Callable[[], Outlet | None] = lambda: None
 
     # The dispatcher fills these in before it delivers anything.
-    route: dict[Stage, str] = field(default_factory=dict)  # the rank ids of the latest attempt, in order
+    route: dict[Stage, str] = {}  # the rank ids of the latest attempt, in order
     cached_tokens: int = 0
 
     @property

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from operator import gt
 
 from adapter.messages import Command, Event, GetCard, Output, Reply, Report
 from adapter.payload import PROTOCOL, Payload, State
@@ -85,7 +86,10 @@ class Watch:
 
     def on_reply(self, address: str, reply: Reply, now: float) -> None:
         link = self.fleet.links[address]
-        link.leave_express()
+        if reply.report and (reply.report.events or reply.report.again):
+            link.leave_express()
+        elif link.express:
+            link.express.settle()
         if reply.card and reply.task_id in self._cards_asked:
             self.fleet.cards.setdefault(reply.task_id, reply.card)
             self.fleet.changed()
@@ -129,7 +133,7 @@ class Watch:
         before, room = link.payload, link.room
         link.update(payload, report.received)
         link.updated = now
-        self.room_grew |= any(new > old for new, old in zip(link.room, room, strict=True))
+        self.room_grew |= any(map(gt, link.room, room))
         if payload.state is State.STUCK:
             self._lose(link, Loss.SILENCE)
         elif (payload.state, payload.splitwise_role) != (before.state, before.splitwise_role):

@@ -1,7 +1,5 @@
 """One sequence of a text reply: its tokens become text, until something ends it."""
 
-from collections.abc import Mapping
-
 from adapter.work import TextWork
 from router.api.detokenizer import Detokenizer
 from router.api.stops import StopScanner
@@ -52,7 +50,7 @@ class Choice:
         return text if self._scanner is None else self._scan(self._scanner, text)
 
     @property
-    def quoted(self) -> Mapping[int, bytes]:
+    def quoted(self) -> tuple[bytes, ...]:
         return self._detokenizer.vocabulary.quoted
 
     def plain_run(self) -> int:

@@ -32,6 +32,7 @@ class Shortcut:
             type(result) is Token
             and stream.direct
             and (self._left or self._open())
+            and 0 <= result.id < len(self._quoted)
             and (text := self._quoted[result.id])
         ):
             self._left -= 1
@@ -48,8 +49,7 @@ class Shortcut:
     def outlet(self) -> Outlet | None:
         if not ((transport := self._stream.direct) and (self._left or self._open())):
             return None
-        frame = b"%%x\r\n%b%%b%b\r\n" % (self._head.replace(b"%", b"%%"), self._tail)
-        return Outlet(self._left, self._quoted, transport, frame, len(self._head) + len(self._tail), self._on_sent)
+        return Outlet(self._left, self._quoted, transport, self._head, self._tail, self._on_sent)
 
     def _on_sent(self, count: int) -> None:
         self._left -= count

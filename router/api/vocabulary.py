@@ -1,9 +1,8 @@
 """A model's tokenizer: text to ids, and each id to its bytes."""
 
 import re
-from collections.abc import Mapping
 
-import orjson
+import msgspec
 from tokenizers import Tokenizer
 
 from adapter.card import TextCard
@@ -38,7 +37,7 @@ class Vocabulary:
         self._anchor = self._encode("a", False)[-1:]
         self._anchor_length = len(self.decode(self._anchor))
         self._pieces: dict[int, str | bytes] = {}
-        self.quoted: Mapping[int, bytes] = _Quoted(self)
+        self.quoted = tuple(map(self._quote, range(self._size)))
 
     def encode(self, text: str, param: str, *, limit: int, special: bool) -> list[int]:
         """Gives up early on a text that is far beyond `limit` tokens. The caller checks the exact length."""
@@ -71,6 +70,12 @@ class Vocabulary:
             piece = self._pieces[id] = self._spell(id)
         return piece
 
+    def _quote(self, id: int) -> bytes:
+        """The token's text as JSON. It is empty if the token is special, or is not whole characters."""
+        piece = "" if id in self.special else self._spell(id)
+        # Not orjson, which keeps 4 KiB behind each of its results.
+        return msgspec.json.encode(piece) if piece and isinstance(piece, str) else b""
+
     def _spell(self, id: int) -> str | bytes:
         text = self.decode([*self._anchor, id])[self._anchor_length :]
         if "\ufffd" not in text:
@@ -81,17 +86,6 @@ class Vocabulary:
         if all(letter in _BYTE_ALPHABET for letter in name):
             return bytes(_BYTE_ALPHABET[letter] for letter in name)
         return text
-
-
-class _Quoted(dict[int, bytes]):
-    """Each token's text as JSON. It is empty if the token is special, or is not whole characters."""
-
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
-
-    def __missing__(self, id: int) -> bytes:
-        piece = "" if id in self._vocabulary.special else self._vocabulary.piece(id)
-        return self.setdefault(id, orjson.dumps(piece) if piece and isinstance(piece, str) else b"")
 
 
 def too_long(param: str, count: int | str, limit: int) -> ApiError:

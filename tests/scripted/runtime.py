@@ -71,7 +71,7 @@ class Trap:
         return Wait(lambda: self.envelope, f"a {self._kind.__name__} is sent")
 
 
-QUOTED = {id: b"" if id == 7 else b"%d" % id for id in range(toys.VOCABULARY)}
+QUOTED = tuple(b"" if id == 7 else b"%d" % id for id in range(toys.VOCABULARY))
 
 
 class Client:
@@ -87,7 +87,7 @@ class Client:
     def _outlet(self):
         room = self.work.max_tokens - len(self.output) - 1
         if room and not any(QUOTED[id] for id in self.work.stop_tokens):
-            return Outlet(room, QUOTED, self, b"%d %b", 0, self._on_sent)
+            return Outlet(room, QUOTED, self, b"", b"", self._on_sent)
 
     def is_closing(self):
         return False

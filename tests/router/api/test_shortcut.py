@@ -40,9 +40,10 @@ def stream(server, path, **options):
 def by_outlet(gateway, request, result, deliver=ScriptedGateway.deliver):
     """As an express of one leg and one step would."""
     outlet = isinstance(result, Token) and request.outlet()
-    if not (outlet and (text := outlet.quoted[result.id])):
+    if not (outlet and result.id < len(outlet.quoted) and (text := outlet.quoted[result.id])):
         return deliver(gateway, request, result)
-    outlet.transport.write(outlet.frame % (outlet.size + len(text), text))
+    event = outlet.head + text + outlet.tail
+    outlet.transport.write(b"%x\r\n%b\r\n" % (len(event), event))
     outlet.on_sent(1)
 
 
