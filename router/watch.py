@@ -18,7 +18,7 @@ POLLS_PER_SECOND = 1300  # for all ranks together
 BURST = 16
 REPOLL_SECONDS = 0.5  # after a poll that got no answer
 KNOCK_SECONDS = 0.1  # the same, for a rank that is down
-HEARTBEAT_SECONDS = 0.5  # a rank that volunteers its changes is polled only to renew the lease, and for a sign of life
+HEARTBEAT_SECONDS = 0.75  # a rank that volunteers its changes is polled only for the lease, and for a sign of life
 CARD_SECONDS = 5.0  # before a card is asked for again
 
 
@@ -54,6 +54,12 @@ class Watch:
 
     def rank(self, rank_id: str) -> Link | None:
         return self._by_rank.get(rank_id)
+
+    def settle(self) -> None:
+        """Brings the counts of tokens up to date."""
+        for link in self.fleet.links.values():
+            if link.express:
+                link.express.settle()
 
     def tick(self, now: float) -> None:
         interval = self._interval

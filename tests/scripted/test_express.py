@@ -4,6 +4,7 @@ import pytest
 from msgspec import structs
 
 from adapter.messages import Report
+from router.history import History
 from tests.scripted.runtime import scripted
 from tests.scripted.toys import LONG, OTHER
 
@@ -40,6 +41,28 @@ def test_the_books_are_at_most_a_tick_behind(cluster):
     yield until_express(cluster, client)
     cluster.router.handle(cluster.router.tick)
     assert metric(cluster, "baton_generation_tokens_total") == len(client.flight.output) == len(client.output)
+
+
+@scripted
+def test_a_slot_of_the_history_has_every_token_that_was_sent(cluster):
+    yield from cluster.start("mixed", blocks=1024)
+    client, history = cluster.submit(LONG, 300), History(cluster.router.dispatcher)
+    yield until_express(cluster, client)
+    history.close(1)
+    assert history.since(1)[1]["text"]["tokens"] == len(client.output)
+
+
+@scripted
+def test_an_express_outlives_a_poll(cluster):
+    (rank,) = yield from cluster.start("mixed", blocks=1024)
+    client, link = cluster.submit(LONG, 100), cluster.link(rank)
+    yield until_express(cluster, client)
+    express, updated, link.next_poll = link.express, link.updated, 0
+    cluster.router.handle(cluster.router.tick)
+    yield cluster.until(lambda: link.updated > updated, "the poll is answered")
+    assert link.express is express
+    yield cluster.done()
+    assert client.right
 
 
 @scripted
