@@ -1,7 +1,8 @@
 """Times the KV handoff between two real ranks on this machine: python -m benchmarks.handoff
 
 The speed is that of a whole prompt's blocks, from the order to pull them until the rank confirms them, with prefill
-already over. The share is what an ordinary request waits for: there most chunks move while later ones are computed.
+already over, into memory that is committed. The share is what an ordinary request waits for on a server that has just
+started with the default cache: there most chunks move while later ones are computed.
 """
 
 import argparse
@@ -93,12 +94,15 @@ def main() -> None:
     args = parser.parse_args()
     rng = random.Random(0)
     prompts = [rng.choices(range(100, 250), k=args.tokens) for _ in range(args.requests)]
-    flags = ("--ranks", "prefill=1,decode=1", "--split", "always", "--kv-blocks", args.tokens // 8 + 16)
+    flags, env = ("--ranks", "prefill=1,decode=1", "--split", "always"), {"BATON_CLUSTER_SECRET": SECRET}
     print("| Link | MB | GB/s | Second token, ms | Handoff, ms | Share |\n|---|---|---|---|---|---|")
     for name, link in LINKS.items():
-        with serve(args.model, *flags, *link, env={"BATON_CLUSTER_SECRET": SECRET}) as server:
+        with serve(args.model, *flags, *link, env=env) as server:
             second, handoff = asyncio.run(waits(server.started(), prompts))
-            size, seconds = transfers(server, prompts[-1], args.transfers)
+        with serve(
+            args.model, *flags, *link, "--kv-blocks", args.tokens // 8 + 16, "--commit-cache", env=env
+        ) as server:
+            size, seconds = transfers(server.started(), prompts[-1], args.transfers)
         speed = f"{size / 1e6:.1f} | {size / seconds / 1e9:.2f}"
         print(f"| {name} | {speed} | {1000 * second:.0f} | {1000 * handoff:.1f} | {handoff / second:.1%} |", flush=True)
 

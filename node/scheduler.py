@@ -161,6 +161,10 @@ class Scheduler(ABC, Generic[L, S, R]):
     def first_missing(self, leg: L) -> int:
         """The block from which a leg pulls."""
 
+    def awaited(self, leg: L) -> list[int]:
+        """The blocks that what it pulls may go into."""
+        return []
+
     @abstractmethod
     def place(self, leg: L, chunk: Chunk) -> list[int] | None:
         """The blocks that a chunk goes into, or None if it can't be this leg's."""

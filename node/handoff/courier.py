@@ -3,6 +3,7 @@
 import logging
 import secrets
 import time
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -67,12 +68,15 @@ class Courier:
         self._fetched = Mailbox[Fetched]()
         self._links: dict[tuple[str, str], _Link] = {}  # by the peer's address and boot id
         self._poller = zmq.Poller()
+        self._fresh: deque[int] = deque()  # blocks that a chunk will go into; page faults take longer than its copy
 
     def run(self) -> NoReturn:
         for watched in (self._server.socket, self._hub.effects.fd, self._fetched.fd, *self._followers):
             self._poller.register(watched, zmq.POLLIN)
         while True:
-            ready = dict(self._poller.poll(1000 if self._links or self._fetches else None))
+            ready = dict(self._poller.poll(0 if self._fresh else 1000 if self._links or self._fetches else None))
+            if self._fresh and self._store and not ready:
+                self._store.pages.commit(self._fresh.popleft())
             if self._server.socket in ready:
                 self._serve()
             for link in self._links.values():
@@ -110,6 +114,8 @@ class Courier:
         self._server.send(effect.peer, answer, data)
 
     def _ask(self, effect: SendAsk) -> None:
+        if self._store:
+            self._fresh += self._store.pages.fresh(effect.awaited)
         # A failure here shows as silence, which the exchange times out.
         with suppress(zmq.ZMQError, ValueError):
             link, ask = self._link(effect.source), effect.ask

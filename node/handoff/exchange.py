@@ -6,6 +6,7 @@ holds after the last copy, it held during all of them. Only then does the receiv
 """
 
 import hmac
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,7 @@ SILENCE_SECONDS = 5.0
 class SendAsk:
     source: Source
     ask: Ask
+    awaited: Sequence[int] = ()  # with the first pull: the blocks that can be made ready while the sender computes
 
 
 @dataclass(slots=True)
@@ -99,7 +101,7 @@ class Exchange:
 
     def begin(self, leg: Leg, source: Source, now: float) -> None:
         self._intakes[source.leg] = intake = Intake(leg, source, self._scheduler.first_missing(leg), now)
-        self._pull(intake)
+        self._pull(intake, self._scheduler.awaited(leg))
 
     def on_answer(self, answer: Answer, data: Any, now: float) -> None:
         intake = self._intakes.get(answer.leg)
@@ -156,9 +158,10 @@ class Exchange:
         intake.leg.emit(Received(intake.leg.id, intake.size, intake.transport))
         self._scheduler.pulled(intake.leg, intake.last)
 
-    def _pull(self, intake: Intake) -> None:
+    def _pull(self, intake: Intake, awaited: Sequence[int] = ()) -> None:
         source = intake.source
-        self.effects.append(SendAsk(source, Pull(source.leg, source.boot_id, intake.leg.order.key, intake.next)))
+        pull = Pull(source.leg, source.boot_id, intake.leg.order.key, intake.next)
+        self.effects.append(SendAsk(source, pull, awaited))
 
     def _release_if_copied(self, intake: Intake) -> None:
         if intake.last and not intake.copies:

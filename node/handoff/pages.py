@@ -21,6 +21,17 @@ class Pages:
         # numpy copies on the calling thread alone, where torch would wake a second team of threads.
         self.host: Rows | None = tensor.numpy() if tensor.is_cpu else None
         self._stream = torch.cuda.Stream(tensor.device) if tensor.is_cuda else None
+        self._committed: set[int] = set()
+
+    def fresh(self, blocks: Sequence[int]) -> list[int]:
+        """Those that may have no memory yet, since a cache in main memory gets each page at its first use."""
+        return [] if self.host is None else [block for block in blocks if block not in self._committed]
+
+    def commit(self, block: int) -> None:
+        """It only reads, so the block may be anyone's. All of it, since numpy releases the GIL only for a long loop."""
+        assert self.host is not None
+        self.host[block].max()
+        self._committed.add(block)
 
     def read(self, blocks: Sequence[int]) -> Rows:
         if self.host is not None:

@@ -240,6 +240,9 @@ class TextScheduler(Scheduler[TextLeg, TextStep, RowResult]):
     def first_missing(self, leg: TextLeg) -> int:
         return leg.published
 
+    def awaited(self, leg: TextLeg) -> list[int]:
+        return leg.blocks[leg.published : self.identity.blocks_for(leg.given)]
+
     def place(self, leg: TextLeg, chunk: Chunk) -> list[int] | None:
         end = chunk.start + len(chunk.blocks)
         whole = leg.prefills or not chunk.last or chunk.tokens == leg.given

@@ -32,6 +32,18 @@ def test_chunks_move_while_prefill_runs_and_decode_computes_no_prompt(cluster, d
 
 
 @scripted
+def test_decode_knows_before_the_first_chunk_which_blocks_it_will_fill(cluster):
+    _, decode = yield from cluster.start("prefill", "decode")
+    yield cluster.done(cluster.submit(LONG))
+    exchange, awaited, filled = decode.core.exchange, [], []
+    pull, copied = exchange._pull, exchange.copied
+    exchange._pull = lambda *given: (pull(*given), awaited.append(exchange.effects[-1].awaited))
+    exchange.copied = lambda copy, *rest: (filled.extend(copy.into), copied(copy, *rest))
+    yield cluster.done(cluster.submit(LONG[:40] + OTHER))
+    assert awaited[0] == filled != [] and not any(awaited[1:])
+
+
+@scripted
 def test_decode_pulls_only_the_blocks_that_it_lacks(cluster):
     yield from cluster.start("prefill", "decode")
     yield cluster.done(cluster.submit(LONG))
