@@ -8,8 +8,8 @@ LONGEST_TICK = 1.0
 class AwakeClock:
     """Seconds for which this process has been running.
 
-    Its owner reads it several times a second, so a longer gap means that the process itself was paused. That gap is
-    left out: a process that wakes up listens to its peers before it calls them dead.
+    Its owner reads it well within `LONGEST_TICK`, so a longer gap means that the process itself was paused. That gap
+    is left out: a process that wakes up listens to its peers before it calls them dead.
     """
 
     def __init__(self) -> None:

@@ -6,7 +6,6 @@ Here it touches little but the sockets. The books are brought up to date later, 
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from importlib.util import find_spec
 from itertools import pairwise
 
 from msgspec import structs
@@ -18,8 +17,12 @@ from router.flight import Leg
 from router.link import Link
 from router.request import Outlet
 
-if NATIVE := find_spec("router._express") is not None:
+try:
     from router._express import take
+
+    WITHOUT_C = None
+except ImportError as error:
+    WITHOUT_C = str(error)
 
 Socket = tuple[Callable[[], bool], Callable[[], int], Callable[[bytes], None], int, bytes, bytes]
 
@@ -71,7 +74,7 @@ class Express:
 
     def in_c(self, taken: Report, clock: AwakeClock) -> Callable[[bytes], bool] | None:
         """`take`, for the frames that differ from this report's only in its number and its ids."""
-        if not NATIVE:
+        if WITHOUT_C:
             return None
         self._sockets[:] = _sockets(self._outlets)
         blank = encode(Reply(None, report=structs.replace(taken, sent=0, again=[0] * len(taken.again))))

@@ -18,7 +18,9 @@ POLLS_PER_SECOND = 1300  # for all ranks together
 BURST = 16
 REPOLL_SECONDS = 0.5  # after a poll that got no answer
 KNOCK_SECONDS = 0.1  # the same, for a rank that is down
-HEARTBEAT_SECONDS = 0.75  # a rank that volunteers its changes is polled only for the lease, and for a sign of life
+# A rank that volunteers its changes is polled only for the lease, and for a sign of life. A calm router reads its clock
+# no more often, so this must stay below `LONGEST_TICK`.
+HEARTBEAT_SECONDS = 0.75
 CARD_SECONDS = 5.0  # before a card is asked for again
 
 
