@@ -41,9 +41,9 @@ class RankClient:
             else PlainDealer(address, self._take, on_hangup, queue=queue)
         )
 
-    def send(self, *commands: Command) -> None:
-        """Without `queue`, drops them if there is no connection. Leases make up for that."""
-        self._dealer.send(*map(encode, commands))
+    def send(self, command: Command) -> None:
+        """Without `queue`, drops the command if there is no connection. Leases make up for that."""
+        self._dealer.send(encode(command))
 
     async def call(self, make: Callable[[str], Command], timeout: float) -> Reply:
         """Sends the command that `make` builds around a task id. Raises TimeoutError."""

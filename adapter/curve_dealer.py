@@ -38,13 +38,12 @@ class CurveDealer:
             self._loop.add_reader(watched.fileno(), read)
             self._loop.call_soon(read)  # the descriptor signals only changes since the last look
 
-    def send(self, *frames: bytes) -> None:
+    def send(self, frame: bytes) -> None:
         if not (self._connected or self._queue):
             return
         try:
-            for frame in frames:
-                self._socket.send(b"", _NOBLOCK | _MORE)
-                self._socket.send(frame, _NOBLOCK)
+            self._socket.send(b"", _NOBLOCK | _MORE)
+            self._socket.send(frame, _NOBLOCK)
         except zmq.Again:
             pass
         if self._readable(self._socket):  # sending may have swallowed the descriptor's signal

@@ -21,10 +21,6 @@ _REDIAL_SECONDS = 0.1  # while something is queued
 _size_at = struct.Struct(">Q").unpack_from
 
 
-def _message(frame: bytes) -> bytes:
-    return _DELIMITER_THEN_LONG + len(frame).to_bytes(8) + frame
-
-
 class PlainDealer(asyncio.Protocol):
     """Without a connection, it dials again whenever it is given something to send."""
 
@@ -57,13 +53,13 @@ class PlainDealer(asyncio.Protocol):
                     return True
         return False
 
-    def send(self, *frames: bytes) -> None:
+    def send(self, frame: bytes) -> None:
         if self._transport and self._ready:
             if not self._transport.is_closing():
-                self._transport.write(b"".join(map(_message, frames)))
+                self._transport.write(_DELIMITER_THEN_LONG + len(frame).to_bytes(8) + frame)
             return
         if self._queue is not None:
-            self._queue += frames
+            self._queue.append(frame)
         if not (self._connected or self._closed) and self._dialing.done():
             self._dialing = asyncio.create_task(self._dial())
 

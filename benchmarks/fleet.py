@@ -83,20 +83,21 @@ def timed_router():
     """`baton router`, with stopwatches around each request's admission and placement, and around its sending too."""
     from baton.cli import app
     from router.cluster import Cluster
+    from router.dispatcher import Dispatcher
 
-    submit, flush, unsent, times = Cluster.submit, Cluster._flush, [], []
+    submit, flush, placed, times = Cluster.submit, Dispatcher.flush, [0.0], []
+
+    def timed_flush(dispatcher):
+        outbox = flush(dispatcher)
+        placed[0] = time.perf_counter()
+        return outbox
 
     def timed_submit(cluster, requests):
         began = time.perf_counter()
         submit(cluster, requests)
-        unsent.append((began, time.perf_counter()))
+        times.append((placed[0] - began, time.perf_counter() - began))
 
-    def timed_flush(cluster):
-        flush(cluster)
-        times.extend((placed - began, time.perf_counter() - began) for began, placed in unsent)
-        unsent.clear()
-
-    Cluster.submit, Cluster._flush = timed_submit, timed_flush
+    Cluster.submit, Dispatcher.flush = timed_submit, timed_flush
     app(["router", *sys.argv[2:]], standalone_mode=False)
     print("placements", json.dumps(times), "end", flush=True)
 

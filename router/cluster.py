@@ -4,8 +4,6 @@ import asyncio
 import random
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from itertools import groupby
-from operator import itemgetter
 
 import zmq
 
@@ -100,9 +98,9 @@ class Cluster:
 
     def _flush(self) -> None:
         self._flushing = False
-        for address, posts in groupby(self.dispatcher.flush(), itemgetter(0)):
+        for address, command in self.dispatcher.flush():
             if client := self._clients.get(address):
-                client.send(*map(itemgetter(1), posts))
+                client.send(command)
         if self._dozing != self.dispatcher.calm:
             self._wind(dozing=not self._dozing)
         self.on_change()
@@ -136,8 +134,7 @@ class Cluster:
 
     def submit(self, requests: Sequence[Request]) -> None:
         self.dispatcher.submit(requests, self.clock())
-        self.dispatcher.place()  # now, so that what fits is not counted against the queue of the next caller
-        self.flush_soon()
+        self._flush()  # now, so that what fits is not counted against the queue of the next caller
 
     def close(self, request: Request, outcome: Outcome) -> None:
         if request in self.dispatcher.flights:

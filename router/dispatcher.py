@@ -153,17 +153,13 @@ class Dispatcher:
                     log.info("the load asks for another %s rank: changing %s", role, link.payload.rank_id)
                     self.relay.order(link, SetRole(role))
 
-    def place(self) -> None:
-        """Takes from the queues what now fits."""
+    def flush(self) -> list[tuple[str, Command]]:
+        """Places what now fits, and gives what is to be sent, by address and in order."""
         self._refresh()
         if self._due or self.watch.room_grew:
             for waitlist in self.waitlists.values():
                 waitlist.serve(self._offer)
             self._due = self.watch.room_grew = False
-
-    def flush(self) -> list[tuple[str, Command]]:
-        """Places, and gives what is to be sent, by address and in order."""
-        self.place()
         # Polls go first: each counts only the dispatches that were made before it.
         outbox, self.watch.outbox = self.watch.outbox, []
         outbox += [(link.address, dispatch) for link in self.relay.ordered for dispatch in link.dispatches()]
