@@ -70,9 +70,8 @@ class Watch:
         allowance = BURST + 2 * POLLS_PER_SECOND * (now - self._ticked)
         self._ticked = now
         self.calm = not self.wants_room and len(self.fleet.links) <= BURST
+        self.settle()
         for link in self.fleet.links.values():
-            if link.express:
-                link.express.settle()
             self.calm &= link.volunteers and now - link.heard < 2 * self.heartbeat
             if self.wants_room and not link.told_of_queue:
                 link.next_poll = min(link.next_poll, link.polled + interval)
