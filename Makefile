@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
-SOURCES := pyproject.toml constraints.txt setup.py $(shell find node router -name '*.c' -o -name '*.h')
+SOURCES := pyproject.toml constraints.txt setup.py $(shell find node -name '*.c' -o -name '*.h')
 
 .PHONY: serve test lint pytest
 

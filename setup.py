@@ -1,7 +1,6 @@
-"""Builds what is written in C. The rest of the project is declared in pyproject.toml."""
+"""Builds the CPU kernels. The rest of the project is declared in pyproject.toml."""
 
 import platform
-import sys
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -21,15 +20,7 @@ kernels = Extension(
     optional=True,  # with no compiler, Baton still installs, and runs the torch twins
 )
 
-express = Extension(
-    "router._express",
-    sources=["router/express.c"],
-    extra_compile_args=["-std=gnu11", "-O2", "-g0"],
-    py_limited_api=True,
-    optional=True,  # it needs Python's headers too; without it, a router takes each step in Python
-)
-
 setup(
-    ext_modules=[kernels] * (platform.machine().lower() in ("x86_64", "amd64")) + [express] * (sys.platform == "linux"),
+    ext_modules=[kernels] * (platform.machine().lower() in ("x86_64", "amd64")),
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -32,7 +32,6 @@ class RankClient:
         queue: bool = False,
     ) -> None:
         self.address = address
-        self.intercept: Callable[[bytes], bool] | None = None  # sees each frame first, and says whether it took it
         self._on_reply = on_reply
         self._calls: dict[str, asyncio.Future[Reply]] = {}
         self._dealer = (
@@ -59,8 +58,6 @@ class RankClient:
         self._dealer.close()
 
     def _take(self, frame: bytes) -> None:
-        if self.intercept and self.intercept(frame):
-            return
         try:
             reply = _decode(frame)
         except BadMessage as error:

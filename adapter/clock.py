@@ -13,10 +13,11 @@ class AwakeClock:
     """
 
     def __init__(self) -> None:
-        self.reading = [time.monotonic(), 0.0]  # the last: when it was, and what it gave. One list, which C can hold.
+        self._last_read = time.monotonic()
+        self._awake = 0.0
 
     def __call__(self) -> float:
-        reading, now = self.reading, time.monotonic()
-        reading[1] += min(now - reading[0], LONGEST_TICK)
-        reading[0] = now
-        return reading[1]
+        now = time.monotonic()
+        self._awake += min(now - self._last_read, LONGEST_TICK)
+        self._last_read = now
+        return self._awake

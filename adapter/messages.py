@@ -133,7 +133,6 @@ class Claim(Struct, frozen=True):
     wants_lead: bool = False
     wants_room: bool = False  # it has a queue, so tell it whenever room is freed
     every: Annotated[float, Meta(ge=0.001, le=3600)] | None = None  # send a changed payload unasked, at most this often
-    again: bool = False  # it reads `Report.again`
 
 
 class _Command(Struct, frozen=True, tag_field="cmd"):
@@ -182,8 +181,6 @@ class Report(Struct, frozen=True, omit_defaults=True):
     payload: Payload | None = None
     lead: bool = False  # of the routers that want to change roles, this one has held its lease longest
     volunteers: bool = False  # in the answer to a poll: the rank honours `Claim.every`
-    # In place of events, and counted like them: a further token for each `Output` of the last report that had events.
-    again: list[int] = []
 
 
 class Reply(Struct, frozen=True, omit_defaults=True):

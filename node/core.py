@@ -42,7 +42,7 @@ class RankCore:
             self.leases[lease.id] = lease
         lease.renew(peer, now)
         lease.wants_lead, lease.wants_room = claim.wants_lead, claim.wants_room
-        lease.every, lease.looked, lease.reads_again = claim.every, now, claim.again
+        lease.every, lease.looked = claim.every, now
         self._report(lease, task_id, self.payload())
 
     def on_dispatch(self, peer: Peer, dispatch: Dispatch, now: float) -> None:

@@ -6,9 +6,8 @@ from math import isclose
 
 from msgspec import structs
 
-from adapter.messages import CacheChanged, Event, Output, Peer, Report
+from adapter.messages import CacheChanged, Event, Peer, Report
 from adapter.payload import Payload
-from adapter.results import Token
 
 LEASE_SECONDS = 10.0
 DRIFT = 0.1  # speeds move a little with every step, and only a larger change than this share is news
@@ -27,8 +26,6 @@ class Lease:
     wants_room: bool = False
     every: float | None = None  # seconds between looks for a change that its router has not heard of
     looked: float = 0.0
-    reads_again: bool = False
-    batch: list[str] = field(default_factory=list)  # the legs with an output in the last report that had events
     told: Payload | None = None
     told_at: float = 0.0
     acknowledged: int = 0  # the dispatches that `told` includes
@@ -65,13 +62,5 @@ class Lease:
             events.append(CacheChanged(added, [hint for hint, cached in hints.items() if not cached]))
         self.sent += bool(events)
         self.room_changed = False
-        again = self._again(events) if events and self.reads_again else []
         volunteers = polled and self.every is not None
-        return Report(self.id, self.sent, self.received, [] if again else events, payload, lead, volunteers, again)
-
-    def _again(self, events: list[Event]) -> list[int]:
-        """The ids of their tokens, if that is all that they say."""
-        outputs = [event for event in events if isinstance(event, Output)]
-        before, self.batch = self.batch, [output.leg for output in outputs]
-        ids = [token.id for each in outputs if isinstance(token := each.result, Token) and not token.score]
-        return ids if self.batch == before and len(set(before)) == len(ids) == len(events) else []
+        return Report(self.id, self.sent, self.received, events, payload, lead, volunteers)

@@ -58,13 +58,9 @@ class Cluster:
         self._context.term()
 
     def _dial(self, address: str) -> None:
-        link = self.links[address]
-
         def on_reply(reply: Reply) -> None:
-            if self.dispatcher.on_reply(address, reply, self.clock()):
-                self.flush_soon()
-            if link.express and reply.report and reply.report.again:
-                self._clients[address].intercept = link.express.in_c(reply.report, self.clock)
+            self.dispatcher.on_reply(address, reply, self.clock())
+            self.flush_soon()
 
         def on_hangup() -> None:
             self.dispatcher.on_hangup(address, self.clock())

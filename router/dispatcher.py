@@ -10,7 +10,6 @@ from adapter.messages import Command, Reply, SetRole
 from adapter.roles import Role
 from adapter.work import TextWork
 from metrics.router import RouterMetrics
-from router.express import Express
 from router.fleet import Pool, PoolKey
 from router.flight import Flight
 from router.placement.image import place_image
@@ -56,13 +55,13 @@ class Dispatcher:
 
     def check_room(self) -> None:
         models = self.fleet.models
-        for name in models:
-            if len(self.waitlists.get(name, ())) < self.settings.max_queue:
-                return
-        if models:
+        if models and all(map(self._queue_is_full, models)):
             # The request has not been read, so it is counted under a model only if there is just one.
             self.relay.timing(next(iter(models)) if len(models) == 1 else "").refuse(Outcome.OVERLOADED, 1)
             raise self._overloaded()
+
+    def _queue_is_full(self, model: str) -> bool:
+        return len(self.waitlists.get(model, ())) >= self.settings.max_queue
 
     def _overloaded(self) -> Refusal:
         return Refusal(Outcome.OVERLOADED, f"The queue is full, at {self.settings.max_queue} requests. Retry shortly.")
@@ -79,7 +78,7 @@ class Dispatcher:
 
     def _refusal(self, request: Request) -> Refusal | None:
         name = request.model.name
-        if len(self.waitlists.get(name, ())) >= self.settings.max_queue:
+        if self._queue_is_full(name):
             return self._overloaded()
         for pool in self.fleet.pools.get(name, ()):
             if pool.serves(request.work.stages):
@@ -104,16 +103,9 @@ class Dispatcher:
 
     # From ranks.
 
-    def on_reply(self, address: str, reply: Reply, now: float) -> bool:
-        """Says whether `flush` may have anything to do."""
-        if (report := reply.report) and report.again and not report.payload:
-            link = self.fleet.links[address]
-            express = link.express = link.express or Express.of(link)
-            if express and express.take(report, now):
-                return False
+    def on_reply(self, address: str, reply: Reply, now: float) -> None:
         self._set_time(now)
         self.watch.on_reply(address, reply, now)
-        return bool(self._due or self.fleet.stale or self.watch.room_grew or self.watch.outbox or self.relay.ordered)
 
     def on_hangup(self, address: str, now: float) -> None:
         self._set_time(now)

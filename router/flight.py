@@ -1,6 +1,5 @@
 """What a router keeps of a request, which is all that it takes to carry on elsewhere."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from msgspec import Struct, structs
@@ -33,9 +32,6 @@ class Leg(Struct, eq=False):
     next: "Leg | None" = None
     dispatch: int = 0  # the number of the one that submitted it; 0 while it is only planned
     source_done: float = 0.0  # when the leg before it had all its tensors ready
-    # Before this position, a token that is none of these changes nothing but the output and the gaps.
-    routine: int = 0
-    stop_tokens: Sequence[int] = ()
 
 
 class Flight:

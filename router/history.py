@@ -35,7 +35,6 @@ class History:
             self.close(slot)
 
     def close(self, slot: int) -> None:
-        self._dispatcher.watch.settle()  # or a steady rate would be plotted as a saw
         totals: defaultdict[tuple[str, str], float] = defaultdict(float)
         for model, name, value in self._read():
             totals[model, name] += value

@@ -6,13 +6,12 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from adapter.messages import Claim, Dispatch, Event, GetPayload, Order, Output, Source, Submit
+from adapter.messages import Claim, Dispatch, GetPayload, Order, Source, Submit
 from adapter.payload import Payload, State
 from adapter.roles import Stage
 from adapter.sockets import address_of, split_address
 
 if TYPE_CHECKING:
-    from router.express import Express
     from router.flight import Leg
 
 
@@ -60,8 +59,6 @@ class Link:
         self.orders: list[list[Order]] = []  # the dispatches still to go out
         self.sent = self.received = 0  # dispatches, and reports with events
         self.acknowledged = 0
-        self.spelled: tuple[int, list[Event]] = 0, []  # the last report that had events: its number, and those
-        self.express: Express | None = None
         self._abandoned = ""
         self.polls = 0
         self.told_of_queue = False  # by the latest poll
@@ -84,7 +81,7 @@ class Link:
         self.polls += 1
         self.polled, self.told_of_queue = now, wants_room
         lease = self.lease or self._abandoned
-        claim = Claim(lease, self.sent, self.lease is None, wants_lead, wants_room, every, again=True)
+        claim = Claim(lease, self.sent, self.lease is None, wants_lead, wants_room, every)
         return GetPayload(str(self.polls), claim)
 
     def adopt(self, lease: str | None) -> None:
@@ -92,18 +89,7 @@ class Link:
         self.lease, self.lead, self.volunteers = lease, False, False
         self.sent = self.received = self.acknowledged = 0
         self.first_poll = self.polls + 1
-        self.orders, self.spelled = [], (0, [])
-
-    def batch(self) -> list[tuple[str, int]]:
-        """The legs and positions that the next report's `again` would stand for."""
-        number, events = self.spelled
-        ahead = self.received + 1 - number
-        return [(event.leg, event.position + ahead) for event in events if type(event) is Output]
-
-    def leave_express(self) -> None:
-        if self.express:
-            self.express.close()
-            self.express = None
+        self.orders = []
 
     def order(self, order: Order) -> int:
         """Gives the number of the dispatch that will carry it."""

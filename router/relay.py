@@ -98,26 +98,11 @@ class Relay:
         leg.dispatch, leg.source_done = self.order(leg.link, order), self.now
 
     def on_events(self, link: Link, events: list[Event]) -> None:
-        legs, now = link.legs, self.now
-        gaps = []
         for event in events:
             if isinstance(event, CacheChanged):
                 self._index.report(link, event.added, event.evicted)
-            elif (leg := legs.get(event.leg)) is None:
-                pass  # of an attempt that is over
-            elif type(event) is not Output or type(token := event.result) is not Token:  # far quicker than a `match`
+            elif leg := link.legs.get(event.leg):  # otherwise its attempt is over
                 self._on_event(leg, event)
-            elif event.position != len((flight := leg.flight).output):
-                pass
-            elif event.position < leg.routine and token.id not in leg.stop_tokens:
-                flight.output.append(token.id)
-                gaps.append(now - flight.last_result)
-                flight.last_result = now
-                flight.request.deliver(token)
-            else:
-                self._on_token(leg, token)
-        if gaps:
-            self._timings[link.payload.model].tokens(gaps)
 
     def _on_event(self, leg: Leg, event: LegEvent) -> None:
         flight, link, timing = leg.flight, leg.link, leg.flight.timing
@@ -150,7 +135,10 @@ class Relay:
     def _on_output(self, leg: Leg, output: Output) -> None:
         flight, result = leg.flight, output.result
         flight.fingerprint = leg.link.payload.fingerprint
-        if isinstance(result, PromptScores):
+        if isinstance(result, Token):
+            if output.position == len(flight.output):
+                self._on_token(leg, result)
+        elif isinstance(result, PromptScores):
             flight.scored = True
             flight.request.deliver(result)
         elif isinstance(result, Preview):
@@ -165,7 +153,6 @@ class Relay:
     def _on_token(self, leg: Leg, token: Token) -> None:
         flight, work, timing = leg.flight, leg.flight.work, leg.flight.timing
         assert isinstance(work, TextWork)
-        flight.fingerprint = leg.link.payload.fingerprint
         flight.output.append(token.id)
         timing.token(flight, self.now)
         flight.request.deliver(token)
@@ -180,8 +167,6 @@ class Relay:
             self.order(leg.next.link, Continue(leg.next.id, token.id))
         if flight.setbacks and len(flight.output) >= flight.output_at_setback + CLEARING_TOKENS:
             flight.clear_record()
-        if not (leg.next or flight.setbacks):
-            leg.routine, leg.stop_tokens = work.max_tokens - 1, work.stop_tokens
 
     def _on_return(self, leg: Leg, event: Returned) -> None:
         flight = leg.flight
@@ -235,7 +220,6 @@ class Relay:
     def _close(self, leg: Leg) -> bool:
         if leg.link.legs.pop(leg.id, None) is None:
             return False
-        leg.link.leave_express()
         leg.link.unbook(leg.id)
         self._index.unexpect(leg.link, leg.stop.hints)
         return True

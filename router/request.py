@@ -1,6 +1,5 @@
 """A request as the HTTP layer and the dispatcher both see it."""
 
-from asyncio import WriteTransport
 from collections.abc import Callable
 from enum import StrEnum
 
@@ -54,17 +53,6 @@ class Origin(Struct, frozen=True):
     trace: dict[str, str] = {}  # its traceparent and tracestate headers
 
 
-class Outlet(Struct, frozen=True):
-    """A way around `Request.deliver`, for up to `room` tokens in a row. It holds until something is delivered."""
-
-    room: int
-    quoted: tuple[bytes, ...]  # each token's text; empty if the token can't go this way, as no stop token can
-    transport: WriteTransport  # without TLS, since an express writes to its socket
-    head: bytes  # what to write is an HTTP chunk of `head + text + tail`
-    tail: bytes
-    on_sent: Callable[[int], None]  # takes how many went, before anything else is delivered
-
-
 class Request(Struct, eq=False):
     """One sequence or one image. An HTTP request with several choices makes several."""
 
@@ -76,7 +64,6 @@ class Request(Struct, eq=False):
     deliver: Callable[[Result | End], None]
     priority: int = 0  # lower goes first
     origin: Origin = Origin()
-    outlet: Callable[[], Outlet | None] = lambda: None
 
     # The dispatcher fills these in before it delivers anything.
     route: dict[Stage, str] = {}  # the rank ids of the latest attempt, in order

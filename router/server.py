@@ -15,7 +15,6 @@ from adapter.auth import Keys
 from router.api.app import make_app
 from router.api.errors import ApiError
 from router.cluster import Cluster
-from router.express import WITHOUT_C
 from router.journal import Journal
 from router.membership import Membership
 from router.operations import Operations
@@ -30,8 +29,6 @@ class Router:
     def __init__(self, settings: RouterSettings, line: Line | None = None) -> None:
         keys = Keys(settings.secret) if settings.secret else None
         self._settings = settings
-        if WITHOUT_C:
-            log.info("streams take more CPU here, without router/express.c: %s", WITHOUT_C)
         self.cluster = Cluster(settings.dispatch, keys)
         self._membership = Membership(self.cluster, settings.ranks, settings.rank_names)
         self._tracing = None

@@ -46,17 +46,6 @@ class Timing:
             self._gap.observe(now - flight.last_result)
         self.progress(flight, now)
 
-    def tokens(self, gaps: list[float]) -> None:
-        """Tokens of which none is its request's first, or the first after a fault."""
-        if gaps.count(gaps[0]) == len(gaps):  # as in a batch that nothing has joined
-            return self.step(gaps[0], len(gaps))
-        for gap in gaps:
-            self.step(gap, 1)
-
-    def step(self, gap: float, tokens: int) -> None:
-        self._tokens.inc(tokens)
-        self._gap.observe(gap, tokens)
-
     def progress(self, flight: Flight, now: float) -> None:
         if flight.recovering:
             flight.recovering = False

@@ -4,9 +4,8 @@ import logging
 from collections.abc import Callable
 from operator import gt
 
-from adapter.messages import Command, Event, GetCard, Output, Reply, Report
+from adapter.messages import Command, Event, GetCard, Reply, Report
 from adapter.payload import PROTOCOL, Payload, State
-from adapter.results import Token
 from router.fleet import Fleet
 from router.link import Link, Loss
 from router.prefixes import PrefixIndex
@@ -57,12 +56,6 @@ class Watch:
     def rank(self, rank_id: str) -> Link | None:
         return self._by_rank.get(rank_id)
 
-    def settle(self) -> None:
-        """Brings the counts of tokens up to date."""
-        for link in self.fleet.links.values():
-            if link.express:
-                link.express.settle()
-
     def tick(self, now: float) -> None:
         interval = self._interval
         patience = self._settings.rank_timeout + interval
@@ -70,7 +63,6 @@ class Watch:
         allowance = BURST + 2 * POLLS_PER_SECOND * (now - self._ticked)
         self._ticked = now
         self.calm = not self.wants_room and len(self.fleet.links) <= BURST
-        self.settle()
         for link in self.fleet.links.values():
             self.calm &= link.volunteers and now - link.heard < 2 * self.heartbeat
             if self.wants_room and not link.told_of_queue:
@@ -93,10 +85,6 @@ class Watch:
 
     def on_reply(self, address: str, reply: Reply, now: float) -> None:
         link = self.fleet.links[address]
-        if reply.report and (reply.report.events or reply.report.again):
-            link.leave_express()
-        elif link.express:
-            link.express.settle()
         if reply.card and reply.task_id in self._cards_asked:
             self.fleet.cards.setdefault(reply.task_id, reply.card)
             self.fleet.changed()
@@ -119,22 +107,15 @@ class Watch:
                 link.update(report.payload, 0)
                 return False
             self._join(link, report.lease, report.payload)
-        expected = link.received + bool(report.events or report.again)
+        expected = link.received + bool(report.events)
         if report.sent > expected:
             self._lose(link, Loss.GAP)
         return report.sent == expected and link.lease is not None
 
     def _on_report(self, link: Link, report: Report, now: float) -> None:
-        events = report.events
-        if report.again:
-            if len(batch := link.batch()) != len(report.again):
-                return self._lose(link, Loss.GAP)
-            events = [Output(*place, Token(id)) for place, id in zip(batch, report.again, strict=True)]
-        elif events:
-            link.spelled = report.sent, events
         link.heard, link.received, link.lead = now, report.sent, report.lead
         link.volunteers |= report.volunteers
-        self._on_events(link, events)
+        self._on_events(link, report.events)
         if (payload := report.payload) is None or report.received < link.acknowledged:
             return
         before, room = link.payload, link.room
@@ -171,7 +152,6 @@ class Watch:
     def _lose(self, link: Link, loss: Loss) -> None:
         if link.lease is None:
             return
-        link.leave_express()
         if link.payload.state is State.DRAINING and not any(leg.dispatch for leg in link.legs.values()):
             log.info("rank %s has left", link.payload.rank_id)
         else:

@@ -9,21 +9,19 @@ from aiohttp import web
 from adapter.card import ImageCard, TextCard
 from router.api.errors import ApiError, invalid
 from router.api.grammar_check import GrammarCheck
-from router.api.keep_alive import KeepAlive
-from router.api.lanes import Inline, Lane
+from router.api.lanes import Lane
 from router.api.sse import EventStream
 from router.api.text_model import TextModel
 from router.gateway import Gateway
 from router.request import Model, Request
 
-_TINY_BODY = 2 * 1024  # tokenizes in well under a millisecond
 _SMALL_BODY = 64 * 1024  # tokenizes in some tens of milliseconds
 
 
 class Backend:
     def __init__(self, gateway: Gateway, keep_alive: float) -> None:
         self.gateway = gateway
-        self._keep_alive = KeepAlive(keep_alive)
+        self._keep_alive = keep_alive
         self.small = Lane("text", threads=2, room=4096)
         self.large = Lane("long-text", threads=2, room=256)
         self.grammars = Lane("grammar", threads=2, room=1024)
@@ -34,10 +32,6 @@ class Backend:
     def lane(self, request: web.Request) -> Lane:
         """The lane for text work on a body that has been read."""
         return self.small if request.content.total_bytes <= _SMALL_BODY else self.large
-
-    def quick_lane(self, request: web.Request, *, single: bool) -> Lane | Inline:
-        """The same, for work that runs no template. For a `single` sequence, the body's size bounds its time."""
-        return Inline() if single and request.content.total_bytes <= _TINY_BODY else self.lane(request)
 
     def stream(self, http: web.Request, requests: Sequence[Request]) -> EventStream[Any]:
         return EventStream(http, requests, self._keep_alive)
@@ -54,8 +48,6 @@ class Backend:
     def find(self, name: str | None, kind: type[TextCard | ImageCard]) -> Model:
         """The model of this name, or with no name the only one of its kind."""
         models = self.gateway.models()
-        if name and name in models and isinstance(models[name].card, kind):
-            return models[name]
         word = "text" if kind is TextCard else "image"
         fitting = sorted(model.name for model in models.values() if isinstance(model.card, kind))
         if not name and models and len(fitting) != 1:
@@ -73,7 +65,7 @@ class Backend:
             served = {other.card_id for other in self.gateway.models().values()}
             self._text_models = {key: task for key, task in self._text_models.items() if key in served}
             loading = self._text_models[model.card_id] = asyncio.create_task(self.large.run(TextModel, model.card))
-        return loading.result() if loading.done() else await asyncio.shield(loading)
+        return await asyncio.shield(loading)
 
     def close(self) -> None:
         for lane in (self.small, self.large, self.grammars, self.pictures):

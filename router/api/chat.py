@@ -80,8 +80,7 @@ async def complete(http: web.Request) -> web.StreamResponse:
             checked_grammar, backend.check_grammar, answer, calling, prompt.thinking, added
         )
     envelope = Envelope("chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion", model.name, body)
-    lane = backend.quick_lane(http, single=body.n == 1)
-    strands = await lane.run(_plan, body, text_model, model.max_tokens, prompt, grammar, envelope)
+    strands = await backend.lane(http).run(_plan, body, text_model, model.max_tokens, prompt, grammar, envelope)
     return await Generation(http, model, body, envelope, strands).respond()
 
 

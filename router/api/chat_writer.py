@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import orjson
-
 from adapter.results import Score
 from router.api.splitter import Parts, Splitter
 from router.api.vocabulary import Vocabulary
@@ -25,17 +23,6 @@ class ChatWriter(Writer):
         self._vocabulary = vocabulary
         self._splitter = splitter
         self._scored = scored
-        self._text_field = None if splitter else (b'"delta":{"content":', b"}")
-
-    def _plain(self, text: str) -> bytes | None:
-        splitter = self._splitter
-        shown = text if splitter is None else splitter.push_plain(text)
-        if not shown:
-            return None if shown is None else b""
-        quoted = orjson.dumps(shown)
-        if splitter is not None and splitter.reasoning:
-            return b'"delta":{"reasoning":%b,"reasoning_content":%b}' % (quoted, quoted)
-        return b'"delta":{"content":%b}' % quoted
 
     def _fields(self, steps: Sequence[Step], *, streamed: bool) -> Json | None:
         finish = steps[-1].finish

@@ -6,19 +6,6 @@ from router.api.stops import StopScanner
 
 
 class Choice:
-    __slots__ = (
-        "_asked_stops",
-        "_detokenizer",
-        "_keep_stop",
-        "_max_tokens",
-        "_min_tokens",
-        "_scanner",
-        "_stop_tokens",
-        "count",
-        "finish",
-        "stop_reason",
-    )
-
     def __init__(
         self,
         work: TextWork,
@@ -48,17 +35,6 @@ class Choice:
         if self.count == self._max_tokens:
             return self.end("length", text)
         return text if self._scanner is None else self._scan(self._scanner, text)
-
-    @property
-    def quoted(self) -> tuple[bytes, ...]:
-        return self._detokenizer.vocabulary.quoted
-
-    def plain_run(self) -> int:
-        """For how many of the tokens in `quoted` `advance` would now do no more than count and give their text."""
-        detokenizer = self._detokenizer
-        if self.finish or self._scanner or not detokenizer.settled:
-            return 0
-        return self._max_tokens - self.count - 1 if self._stop_tokens <= detokenizer.vocabulary.special else 0
 
     def end(self, finish: str, text: str = "") -> str:
         """Returns all the text that was held back."""

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-import orjson
 from aiohttp import web
 
 from adapter.card import TextCard
@@ -44,8 +43,7 @@ async def complete(http: web.Request) -> web.StreamResponse:
     if answer := constraint_of(body):
         grammar = await backend.grammars.admit(checked_grammar, backend.check_grammar, answer, None, Thinking.NO, {})
     envelope = Envelope("cmpl", "text_completion", model.name, body)
-    lane = backend.quick_lane(http, single=body.n == 1 and isinstance(body.prompt, str))
-    strands = await lane.admit(_plan, body, text_model, model.max_tokens, grammar, envelope)
+    strands = await backend.lane(http).admit(_plan, body, text_model, model.max_tokens, grammar, envelope)
     return await Generation(http, model, body, envelope, strands).respond()
 
 
@@ -76,8 +74,6 @@ def _plan(body: CompletionBody, model: TextModel, limit: int, grammar: str | Non
 
 
 class CompletionWriter(Writer):
-    _text_field = b'"text":', b""
-
     def __init__(
         self, envelope: Envelope, index: int, prompt: list[int], echoed: str, vocabulary: Vocabulary, scored: bool
     ) -> None:
@@ -96,9 +92,6 @@ class CompletionWriter(Writer):
         for id, score in zip(self._prompt, [None, *scores], strict=True):
             self._rows.append((id, score, min(offset, len(self._echoed))))
             offset += len(ruler.push(id))
-
-    def _plain(self, text: str) -> bytes:
-        return b'"text":' + orjson.dumps(text) if text else b""
 
     def _fields(self, steps: Sequence[Step], *, streamed: bool) -> Json | None:
         text, self._echoed = self._echoed + "".join(step.text for step in steps), ""

@@ -17,16 +17,11 @@ def submitted(gateway: Gateway, requests: list[Request]) -> Iterator[None]:
     finally:
         for request in requests:
             gateway.close(request, Outcome.CANCELLED)
-            # These refer back to the request, and a cycle would keep pixels until a full GC.
-            request.deliver, request.outlet = _discard, _no_outlet
+            request.deliver = _discard  # break the reference cycle, which would keep pixels until a full GC
 
 
 def _discard(result: Result | End) -> None:
     pass
-
-
-def _no_outlet() -> None:
-    return None
 
 
 def route_header(requests: Iterable[Request]) -> dict[str, str]:

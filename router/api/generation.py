@@ -3,7 +3,6 @@
 import asyncio
 from dataclasses import dataclass, field
 from functools import partial
-from operator import attrgetter
 
 import orjson
 from aiohttp import web
@@ -17,7 +16,6 @@ from router.api.detokenizer import Detokenizer
 from router.api.errors import failure
 from router.api.exchange import route_header, submitted
 from router.api.origin import origin_of
-from router.api.shortcut import Shortcut
 from router.api.sse import EventStream
 from router.api.stops import StopScanner
 from router.api.text_body import TextBody
@@ -26,7 +24,6 @@ from router.api.writer import Envelope, Json, Step, Writer, usage
 from router.request import End, Model, Outcome, Request
 
 _INLINE_ENTRIES = 2048  # tokens and logprobs that are quicker to write than to hand to a thread
-_CACHED, _COUNT = attrgetter("cached_tokens"), attrgetter("choice.count")
 
 
 @dataclass(slots=True)
@@ -81,10 +78,7 @@ class Generation:
         self._requests = [strand.request for strand in strands]
         self._stream: EventStream[Item] | None = None
         if body.stream:
-            self._stream = stream = self._backend.stream(http, self._requests)
-            for strand in strands:
-                shortcut = Shortcut(strand.choice, strand.writer, stream, strand.request.deliver)
-                strand.request.deliver, strand.request.outlet = shortcut.deliver, shortcut.outlet
+            self._stream = self._backend.stream(http, self._requests)
         else:
             self._over: asyncio.Queue[Exception | None] = asyncio.Queue()  # tells a whole reply how it went
 
@@ -100,35 +94,34 @@ class Generation:
 
     def _deliver(self, strand: Strand, result: Result | End) -> None:
         """Text is made here, so that a stop string ends the work even if nobody reads."""
-        choice, stream = strand.choice, self._stream
         try:
-            if type(result) is not Token:
-                self._deliver_other(strand, result)
-            elif choice.finish is None and not self._mute:
-                step = Step(result, choice.advance(result.id), choice.finish, choice.stop_reason)
-                if stream is not None and stream.direct and not choice.finish:
-                    if event := strand.writer.chunk(step):
-                        stream.write(event)
-                else:
-                    self._record(strand, step)
-                if type(choice.stop_reason) is str:
-                    asyncio.get_running_loop().call_soon(self._stop, strand)  # the gateway is in the middle of a call
+            match result:
+                case Token():
+                    self._on_token(strand, result)
+                case PromptScores() if self._stream is None:
+                    strand.scores = result.scores
+                case PromptScores() if self._stream is not None:
+                    self._stream.put((strand, result))
+                case End():
+                    self._on_end(strand, result)
         except Exception as error:  # the gateway must not see it, so the handler reports it
             self._fail(error)
 
-    def _deliver_other(self, strand: Strand, result: Result | End) -> None:
-        if isinstance(result, PromptScores):
-            if self._stream is None:
-                strand.scores = result.scores
-            else:
-                self._stream.put((strand, result))
-        elif isinstance(result, End):
-            if strand.choice.finish is None:
-                if result.outcome not in (Outcome.STOP, Outcome.LENGTH):
-                    raise failure(result.outcome, result.message)
-                text = strand.choice.end("length" if self._mute else result.outcome.value)
-                self._record(strand, Step(None, text, strand.choice.finish))
-            self._end(strand)
+    def _on_token(self, strand: Strand, token: Token) -> None:
+        choice = strand.choice
+        if choice.finish or self._mute:
+            return
+        self._record(strand, Step(token, choice.advance(token.id), choice.finish, choice.stop_reason))
+        if isinstance(choice.stop_reason, str):
+            asyncio.get_running_loop().call_soon(self._stop, strand)  # the gateway is in the middle of a call
+
+    def _on_end(self, strand: Strand, end: End) -> None:
+        if strand.choice.finish is None:
+            if end.outcome not in (Outcome.STOP, Outcome.LENGTH):
+                raise failure(end.outcome, end.message)
+            text = strand.choice.end("length" if self._mute else end.outcome.value)
+            self._record(strand, Step(None, text, strand.choice.finish))
+        self._end(strand)
 
     def _record(self, strand: Strand, step: Step) -> None:
         if self._stream is None:
@@ -162,7 +155,6 @@ class Generation:
                 asyncio.get_running_loop().call_soon(self._backend.gateway.close, request, Outcome.CANCELLED)
 
     async def _send_events(self, stream: EventStream[Item]) -> None:
-        last = b""
         with submitted(self._backend.gateway, self._requests):
             while True:
                 item = await stream.next()
@@ -173,20 +165,18 @@ class Generation:
                     break
                 if isinstance(news, PromptScores):
                     await stream.send(await self._backend.large.run(_echo_chunk, strand.writer, news.scores))
-                elif not self._running and stream.waiting == 1:  # only the end follows, and they can share a write
-                    last = strand.writer.chunk(news)
                 else:
                     await stream.send(strand.writer.chunk(news))
-        last += self._envelope.event([], self._usage()) if self._envelope.final_usage else b""
-        await stream.finish(last + b"data: [DONE]\n\n")
+        totals = self._envelope.event([], self._usage()) if self._envelope.final_usage else b""
+        await stream.finish(totals + b"data: [DONE]\n\n")
 
     def _usage(self) -> Json:
-        prompt = cached = 0
-        for start in range(0, len(self._strands), n := self._body.n):
-            prompt += len(self._strands[start].work.prompt)  # it counts once, however many choices it has
-            # Later choices hit the blocks that the first one computed, which saved this request nothing.
-            cached += min(map(_CACHED, self._requests[start : start + n]))
-        return usage(prompt, sum(map(_COUNT, self._strands)), cached)
+        n = self._body.n
+        by_prompt = [self._strands[start : start + n] for start in range(0, len(self._strands), n)]
+        prompt = sum(len(strands[0].work.prompt) for strands in by_prompt)  # once, however many choices it has
+        # Later choices hit the blocks that the first one computed, which saved this request nothing.
+        cached = sum(min(strand.request.cached_tokens for strand in strands) for strands in by_prompt)
+        return usage(prompt, sum(strand.choice.count for strand in self._strands), cached)
 
     def _entries(self) -> int:
         each = 1 + (self._strands[0].work.sampling.logprobs or 0)

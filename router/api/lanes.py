@@ -35,12 +35,3 @@ class Lane:
 
     def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
-
-
-class Inline:
-    """For work that is over sooner than a thread could be woken for it."""
-
-    async def run(self, job: Callable[[*Args], T], *args: *Args) -> T:
-        return job(*args)
-
-    admit = run

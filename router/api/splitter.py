@@ -54,17 +54,7 @@ class Splitter:
         self._lead = ""  # the tag before the call being read
         self._parts = Parts()
         self._whole = False
-        self.reasoning = thinking is Thinking.OPEN
         self.calls = 0
-
-    def push_plain(self, text: str) -> str | None:
-        """A quicker `push` for text that can't change the state, and is all reasoning or all content. Else None."""
-        state = self._state
-        if state == self._plain:
-            return None if self._gap else text
-        if self._held or "<" in text or not (self.reasoning or state == self._between_calls):
-            return None
-        return self._padded(text)
 
     def push(self, text: str, *, last: bool = False) -> Parts:
         self._parts = Parts()
@@ -81,7 +71,7 @@ class Splitter:
         return self.push(text, last=True)
 
     def _finish(self) -> None:
-        if self.reasoning:
+        if self._state == self._reasoning:
             self._parts.reasoning += self._padded(self._held)
         elif self._reader is None or self._reader.name is None:
             self._parts.content += self._padded(self._lead + (self._reader.text if self._reader else "") + self._held)
@@ -102,7 +92,6 @@ class Splitter:
 
     def _passed_tag(self, state: Callable[[str], str]) -> None:
         self._state, self._trim, self._gap = state, True, []
-        self.reasoning = state == self._reasoning
 
     def _skip_blanks(self, text: str) -> str:
         solid = text.lstrip()

@@ -2,7 +2,6 @@
 
 import re
 
-import msgspec
 from tokenizers import Tokenizer
 
 from adapter.card import TextCard
@@ -37,7 +36,6 @@ class Vocabulary:
         self._anchor = self._encode("a", False)[-1:]
         self._anchor_length = len(self.decode(self._anchor))
         self._pieces: dict[int, str | bytes] = {}
-        self.quoted = tuple(map(self._quote, range(self._size)))
 
     def encode(self, text: str, param: str, *, limit: int, special: bool) -> list[int]:
         """Gives up early on a text that is far beyond `limit` tokens. The caller checks the exact length."""
@@ -69,12 +67,6 @@ class Vocabulary:
         if piece is None:
             piece = self._pieces[id] = self._spell(id)
         return piece
-
-    def _quote(self, id: int) -> bytes:
-        """The token's text as JSON. It is empty if the token is special, or is not whole characters."""
-        piece = "" if id in self.special else self._spell(id)
-        # Not orjson, which keeps 4 KiB behind each of its results.
-        return msgspec.json.encode(piece) if piece and isinstance(piece, str) else b""
 
     def _spell(self, id: int) -> str | bytes:
         text = self.decode([*self._anchor, id])[self._anchor_length :]

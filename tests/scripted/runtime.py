@@ -23,7 +23,7 @@ from baton.virtual.world import World
 from node.image.scheduler import ImageScheduler
 from node.leg import Phase
 from node.text.scheduler import TextScheduler
-from router.request import End, Outcome, Outlet, Request
+from router.request import End, Outcome, Request
 from router.settings import DispatchSettings
 from tests.scripted import toys
 
@@ -71,40 +71,15 @@ class Trap:
         return Wait(lambda: self.envelope, f"a {self._kind.__name__} is sent")
 
 
-QUOTED = tuple(b"" if id == 7 else b"%d" % id for id in range(toys.VOCABULARY))
-
-
 class Client:
-    """One request, as whoever sent it sees it. It is also the transport of its own outlet."""
+    """One request, as whoever sent it sees it."""
 
     def __init__(self, router, name, model, work, priority):
         self.router, self.work = router, work
         self.results, self.times, self.end = [], [], None
         self.request = Request(name, router.dispatcher.fleet.models[model], work, self._deliver, priority)
-        self.expressed = self._unsettled = 0
-        self.request.outlet = self._outlet
-
-    def _outlet(self):
-        room = self.work.max_tokens - len(self.output) - 1
-        if room and not any(QUOTED[id] for id in self.work.stop_tokens):
-            return Outlet(room, QUOTED, self, b"", b"", self._on_sent)
-
-    def is_closing(self):
-        return False
-
-    def write(self, frame):
-        self.expressed, self._unsettled = self.expressed + 1, self._unsettled + 1
-        self._take(Token(int(frame.split()[1])))
-
-    def _on_sent(self, count):
-        assert count == self._unsettled
-        self._unsettled = 0
 
     def _deliver(self, result):
-        assert not self._unsettled
-        self._take(result)
-
-    def _take(self, result):
         assert self.end is None, f"{self.request.id} got {result} after it had ended with {self.end}"
         if isinstance(result, End):
             self.end = result

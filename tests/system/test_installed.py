@@ -70,7 +70,6 @@ def test_the_wheel_serves_with_native_kernels_and_its_router_needs_only_its_grou
         with router([], "--rank", rank["address"], **lean) as second:
             second.started().until_ranks(1)
             assert stream(second) == stream(server)
-            assert "express.c" not in second.log
             assert "<script" in second.http("/")[1]
             body = {"messages": [{"role": "user", "content": "Yes?"}], "guided_choice": ["yes"]}
             assert '"content":"yes"' in second.http("/v1/chat/completions", body)[1]

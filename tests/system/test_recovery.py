@@ -71,27 +71,6 @@ def test_a_stream_goes_on_unchanged_when_its_decode_rank_is_killed(server, fault
     assert sorted(after[address] == boot for address, boot in boots.items()) == [False, True, True]
 
 
-def test_a_stream_of_whole_characters_goes_on_unchanged_too(server, faults):
-    """Its tokens go by express, so the router's books are behind when the rank dies."""
-    letters = json.loads(server.http("/tokenize", {"prompt": "abcdefgh"})[1])["tokens"]
-    options = {
-        "model": "tiny",
-        "prompt": "Once",
-        "max_tokens": 60,
-        "seed": 3,
-        "logit_bias": dict.fromkeys(letters, 100),
-    }
-
-    def call():
-        create = server.client().completions.create
-        *chunks, last = create(**options, stream=True, stream_options={"include_usage": True})
-        return "".join(chunk.choices[0].text for chunk in chunks), last.usage.completion_tokens
-
-    whole = server.client().completions.create(**options).choices[0].text
-    assert len(whole) == 60 and len(set(whole)) > 1
-    assert call() == killed_at(17, server, faults, call) == (whole, 60)
-
-
 def test_a_request_waits_for_the_only_prefill_rank_to_restart(server, faults, folder):
     """The first restart fails, as it would while a volume is away."""
     decoders = [rank["pid"] for rank in server.ranks(role="decode")]

@@ -8,7 +8,7 @@ import pytest
 from adapter.results import Token
 from router.request import End, Outcome, Refusal
 from tests.router.api import cards
-from tests.router.api.gateway import PATIENCE, Server, silent
+from tests.router.api.gateway import PATIENCE, Server, saying, silent
 from tests.router.api.wire import finish, send, start
 
 STREAM = {"model": "org/smol", "prompt": "a", "max_tokens": 500, "stream": True}
@@ -139,3 +139,11 @@ def test_a_stalled_reader_holds_only_its_tokens_and_loses_none(server):
         with connection.makefile("rb") as file:
             received = file.read()
     assert received.count(b'" tree"') == 128 * 500 and b"[DONE]" in received[-30:]
+
+
+def test_a_models_name_stays_text_in_every_event():
+    name = '100%d-"é"'
+    with closing(Server({name: cards.sentencepiece()})) as server:
+        server.gateway.script = saying("a" + " b" * 9)
+        events = send(server, "/v1/completions", {"prompt": "a", "stream": True}).events
+    assert [(event["model"], event["choices"][0]["text"]) for event in events[1:-1]] == [(name, " b")] * 9

@@ -2,7 +2,6 @@
 
 from functools import cache
 
-import orjson
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -29,14 +28,6 @@ def vocabulary(card) -> Vocabulary:
 def detokenize(card, ids) -> list[str]:
     detokenizer = Detokenizer(vocabulary(card), frozenset(), fresh=True)
     return [*map(detokenizer.push, ids), detokenizer.flush()]
-
-
-@pytest.mark.parametrize("card", [cards.smol, cards.sentencepiece])
-def test_a_quoted_token_is_what_the_long_way_would_write(card):
-    words = vocabulary(card)
-    plain = {id: text for id, text in enumerate(words.quoted) if text}
-    assert len(plain) > len(words.quoted) / 4 and not plain.keys() & words.special
-    assert plain == {id: bytes(memoryview(orjson.dumps(words.piece(id)))) for id in plain}
 
 
 @seeded
