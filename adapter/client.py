@@ -8,9 +8,8 @@ from collections.abc import Callable
 import zmq
 
 from adapter.auth import Keys
-from adapter.curve_dealer import CurveDealer
+from adapter.dealer import Dealer
 from adapter.messages import Command, Reply
-from adapter.plain_dealer import PlainDealer
 from adapter.wire import BadMessage, Decoder, encode
 
 log = logging.getLogger("baton.adapter")
@@ -34,11 +33,7 @@ class RankClient:
         self.address = address
         self._on_reply = on_reply
         self._calls: dict[str, asyncio.Future[Reply]] = {}
-        self._dealer = (
-            CurveDealer(context, address, keys, self._take, on_hangup, queue=queue)
-            if keys
-            else PlainDealer(address, self._take, on_hangup, queue=queue)
-        )
+        self._dealer = Dealer(context, address, keys, self._take, on_hangup, queue=queue)
 
     def send(self, command: Command) -> None:
         """Without `queue`, drops the command if there is no connection. Leases make up for that."""
@@ -66,7 +61,7 @@ class RankClient:
         if answer is None:
             try:
                 self._on_reply(reply)
-            except Exception:  # it would close the connection, and so pass for the rank's crash
+            except Exception:  # or the frames behind this one would stay unread, since ZMQ signals them only once
                 log.exception("a reply from %s could not be handled", self.address)
         elif not answer.done():
             answer.set_result(reply)

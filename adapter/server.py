@@ -13,7 +13,6 @@ from adapter.wire import BadMessage, Decoder, encode, task_id_of
 T = TypeVar("T")
 
 BURST = 64  # messages in a row, before the thread sees to its other duties
-_MORE = int(zmq.SNDMORE)
 
 
 class Server(Generic[T]):
@@ -49,10 +48,7 @@ class Server(Generic[T]):
     def send(self, peer: Peer, message: object, data: Any = None) -> None:
         """Never blocks: ZMQ drops what a peer that has gone, or has stopped reading, can't take."""
         if data is None:
-            frame = encode(message)
-            for part in peer:  # `send_multipart` spends its time on enums, and this runs for every step
-                self.socket.send(part, _MORE)
-            self.socket.send(frame)
+            self.socket.send_multipart((*peer, encode(message)))
         else:
             self.socket.send_multipart((*peer, encode(message), data), copy=False)
 

@@ -8,7 +8,6 @@ import pytest
 import uvloop
 import zmq
 
-from adapter import plain_dealer
 from adapter.auth import Keys
 from adapter.client import RankClient
 from adapter.messages import Command, GetPayload, PutImage, Reply
@@ -38,9 +37,6 @@ for _ in range({ROUNDS}):
         for number in range({WORDS}):
             socket.send_multipart([peer, b"", encode(Reply(number))])
 """
-# What a ROUTER without a secret says first, from RFC 23's grammar.
-GREETING = b"\xff" + bytes(7) + b"\x01\x7f\x03\x01NULL" + bytes(48)
-READY = b"\x04\x1c\x05READY\x0bSocket-Type\0\0\0\x06ROUTER"
 
 
 @pytest.fixture(params=["", SECRET], ids=["plain", "curve"])
@@ -106,84 +102,53 @@ def test_messages_of_every_size_go_both_ways_and_again_after_a_restart(context, 
         uvloop.run(main(listener))
 
 
-def hear(context, pieces, heard=None):
-    """What a client without keys makes of these writes, until it hangs up."""
-    heard = [] if heard is None else heard
+def hear(context, keys, frames, heard):
+    """What a client makes of these frames, until the connection breaks."""
+
+    def answer(server):
+        assert server.socket.poll(1000 * PATIENCE)
+        ((peer, _),) = server.receive()
+        for frame in frames:
+            server.socket.send_multipart((*peer, frame))
 
     async def main(listener):
         gone = asyncio.Event()
         address = f"tcp://127.0.0.1:{listener.getsockname()[1]}"
-        with closing(RankClient(context, address, None, heard.append, gone.set)):
-            loop = asyncio.get_running_loop()
-            with (await loop.sock_accept(listener))[0] as rank:
-                rank.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                for piece in pieces:
-                    rank.sendall(piece)
-                    await asyncio.sleep(0)
-                await gone.wait()
+        with (
+            closing(Server(listener.dup().detach(), keys, Command)) as server,
+            closing(RankClient(context, address, keys, heard.append, gone.set, queue=True)) as client,
+        ):
+            client.send(GetPayload("poll"))
+            await asyncio.to_thread(answer, server)
+            await asyncio.wait_for(gone.wait(), PATIENCE)
         return [reply.task_id for reply in heard]
 
     with listen("127.0.0.1", 0) as listener:
         return uvloop.run(main(listener))
 
 
-TOO_LONG = b"\x02" + (MAX_FRAME + 1).to_bytes(8)
+def test_junk_is_skipped_and_a_frame_past_the_limit_ends_the_connection(context, keys):
+    frames = [b"\xc1junk", encode(Reply("good")), bytes(MAX_FRAME + 1), encode(Reply("too late"))]
+    assert hear(context, keys, frames, []) == ["good"]
 
 
-def framed(task_id):
-    body = encode(Reply(task_id))
-    return b"\x01\x00" + (b"\x00" + bytes([len(body)]) if len(body) < 256 else b"\x02" + len(body).to_bytes(8)) + body
-
-
-def test_a_stream_may_be_cut_anywhere_and_ends_at_a_frame_past_the_limit(context):
-    words = ["short", "long" * 100, "last"]
-    stream = GREETING + READY + b"".join(map(framed, words)) + TOO_LONG
-    assert hear(context, [stream]) == hear(context, [bytes([byte]) for byte in stream]) == words
-
-
-@pytest.mark.parametrize(
-    "opening",
-    [
-        b"HTTP/1.1 400 Bad Request\r\n".ljust(64),
-        GREETING.replace(b"NULL\0", b"CURVE"),
-        GREETING.replace(b"\x03", b"\x02"),
-        GREETING + b"\x04\x09\x05ERROR\x02no",
-    ],
-    ids=["not zmq", "wants a secret", "old zmq", "refuses"],
-)
-def test_nothing_is_heard_after_a_failed_handshake(context, opening):
-    assert hear(context, [opening + READY + framed("word")]) == []
-
-
-def test_a_handler_that_raises_is_not_taken_for_the_ranks_crash(context, caplog):
+def test_a_handler_that_raises_does_not_hold_up_the_next_reply(context, caplog):
     class Fussy(list):
         def append(self, reply):
             assert reply.task_id != "bad"
             super().append(reply)
 
-    assert hear(context, [GREETING + READY + framed("bad") + framed("good") + TOO_LONG], Fussy()) == ["good"]
+    frames = [encode(Reply("bad")), encode(Reply("good")), bytes(MAX_FRAME + 1)]
+    assert hear(context, None, frames, Fussy()) == ["good"]
     assert "could not be handled" in caplog.text
 
 
-def test_a_queued_call_outlasts_a_slow_name_and_a_refused_connection(context, monkeypatch):
-    monkeypatch.setattr(plain_dealer, "CONNECT_SECONDS", 0.5)
-
+def test_a_queued_call_waits_for_a_rank_that_is_not_listening_yet(context):
     async def main(listener):
-        lookups, again = [], asyncio.Event()
-        look_up = asyncio.get_running_loop().getaddrinfo
-
-        async def slowly(host, port, **options):
-            await asyncio.sleep(plain_dealer.CONNECT_SECONDS + 0.1)
-            lookups.append(host)
-            if len(lookups) == 2:
-                listener.listen()
-                again.set()
-            return await look_up("127.0.0.1", port, **options)
-
-        asyncio.get_running_loop().getaddrinfo = slowly
-        with closing(RankClient(context, f"tcp://rank:{listener.getsockname()[1]}", None, queue=True)) as client:
+        with closing(RankClient(context, f"tcp://127.0.0.1:{listener.getsockname()[1]}", None, queue=True)) as client:
             call = asyncio.create_task(client.call(lambda id: PutImage(id, b"late"), PATIENCE))
-            await again.wait()
+            await asyncio.sleep(0)  # the call has been sent
+            listener.listen()
             with closing(Server(listener.dup().detach(), None, Command)) as server:
                 await asyncio.to_thread(echo, server, 1)
                 assert (await call).result == b"late"
@@ -191,4 +156,4 @@ def test_a_queued_call_outlasts_a_slow_name_and_a_refused_connection(context, mo
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         listener.setblocking(False)
-        asyncio.run(asyncio.wait_for(main(listener), PATIENCE))
+        uvloop.run(main(listener))

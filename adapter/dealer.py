@@ -1,8 +1,9 @@
-"""libzmq's DEALER with the cluster's keys, read from the event loop."""
+"""A ZMQ DEALER that is read from the asyncio loop, and that says when its connection breaks."""
 
 import asyncio
 import itertools
 from collections.abc import Callable
+from contextlib import suppress
 
 import zmq
 from zmq.utils.monitor import parse_monitor_message
@@ -11,21 +12,22 @@ from adapter.auth import Keys
 from adapter.sockets import dealer
 
 _serial = itertools.count()
-# As plain ints: arithmetic on pyzmq's enums costs more than the calls that take them.
-_EVENTS, _POLLIN, _NOBLOCK, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK), int(zmq.SNDMORE)
 
 
-class CurveDealer:
+class Dealer:
+    """Unlike `zmq.asyncio`, it calls back at once, so the last frames always come before the hangup that follows."""
+
     def __init__(
         self,
         context: zmq.Context[zmq.Socket[bytes]],
         address: str,
-        keys: Keys,
+        keys: Keys | None,
         on_frame: Callable[[bytes], None],
         on_hangup: Callable[[], None],
         *,
         queue: bool,
     ) -> None:
+        """With `queue`, frames wait for a connection. Otherwise they are dropped while there is none."""
         self._on_frame, self._on_hangup = on_frame, on_hangup
         self._loop = asyncio.get_running_loop()
         # Not ZMQ's IMMEDIATE: on a hangup that discards unread messages, and aborts the process if one is half read.
@@ -34,20 +36,16 @@ class CurveDealer:
         events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
         self._monitor = self._socket.get_monitor_socket(events, f"inproc://monitor-{next(_serial)}")
         self._socket.connect(address)
-        for watched, read in ((self._socket, self._read), (self._monitor, self._watch)):
+        for watched, read in ((self._socket, self._read), (self._monitor, self._read_monitor)):
             self._loop.add_reader(watched.fileno(), read)
-            self._loop.call_soon(read)  # the descriptor signals only changes since the last look
+            self._loop.call_soon(read)  # ZMQ's descriptors are edge-triggered
 
     def send(self, frame: bytes) -> None:
-        if not (self._connected or self._queue):
-            return
-        try:
-            self._socket.send(b"", _NOBLOCK | _MORE)
-            self._socket.send(frame, _NOBLOCK)
-        except zmq.Again:
-            pass
-        if self._readable(self._socket):  # sending may have swallowed the descriptor's signal
-            self._loop.call_soon(self._read)
+        if self._connected or self._queue:
+            with suppress(zmq.Again):
+                self._socket.send_multipart((b"", frame), zmq.NOBLOCK)
+            if _readable(self._socket):  # sending may have consumed the descriptor's edge
+                self._loop.call_soon(self._read)
 
     def close(self) -> None:
         self._socket.disable_monitor()
@@ -55,26 +53,19 @@ class CurveDealer:
             self._loop.remove_reader(watched.fileno())
             watched.close(linger=0)
 
-    @staticmethod
-    def _readable(socket: zmq.Socket[bytes]) -> bool:
-        return not socket.closed and bool(int(socket.get(_EVENTS)) & _POLLIN)
-
     def _read(self) -> None:
-        socket = self._socket
-        while not socket.closed:
-            try:
-                frame = socket.recv(_NOBLOCK) or socket.recv(_NOBLOCK)  # past the delimiter
-            except zmq.Again:
-                frame = b""
-            if frame:
+        while _readable(self._socket):
+            if frame := self._socket.recv(zmq.NOBLOCK):  # an empty one is the envelope's delimiter
                 self._on_frame(frame)
-            if not self._readable(socket):
-                return
 
-    def _watch(self) -> None:
-        while self._readable(self._monitor):
+    def _read_monitor(self) -> None:
+        while _readable(self._monitor):
             event = parse_monitor_message(self._monitor.recv_multipart())["event"]
             self._connected = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
             if not self._connected:
-                self._read()  # what it said before it hung up still counts
+                self._read()  # what the peer said before it hung up still counts
                 self._on_hangup()
+
+
+def _readable(socket: zmq.Socket[bytes]) -> bool:
+    return not socket.closed and bool(int(socket.get(zmq.EVENTS)) & int(zmq.POLLIN))
