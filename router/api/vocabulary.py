@@ -5,7 +5,6 @@ import re
 from tokenizers import Tokenizer
 
 from adapter.card import TextCard
-from router.api.encoder import Encoder
 from router.api.errors import ApiError, invalid
 
 _SLICE = 128 * 1024  # characters
@@ -27,7 +26,8 @@ _BYTE_ALPHABET = _byte_alphabet()
 class Vocabulary:
     def __init__(self, card: TextCard) -> None:
         self._tokenizer = Tokenizer.from_str(card.tokenizer)
-        self._encode = Encoder(self._tokenizer, card.tokenizer)
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
         self._size = card.vocab_size
         added = self._tokenizer.get_added_tokens_decoder()
         self.added: dict[str, int] = {token.content: id for id, token in added.items()}
@@ -67,6 +67,11 @@ class Vocabulary:
         if piece is None:
             piece = self._pieces[id] = self._spell(id)
         return piece
+
+    def _encode(self, text: str, special: bool) -> list[int]:
+        # The batch call releases the GIL, and the fast one skips the offsets.
+        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=special)[0].ids
+        return ids
 
     def _spell(self, id: int) -> str | bytes:
         text = self.decode([*self._anchor, id])[self._anchor_length :]

@@ -6,6 +6,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from jinja2.exceptions import SecurityError
+from msgspec import structs
+from tokenizers import Tokenizer
 
 from router.api.calls import Calling
 from router.api.conversation import Function
@@ -28,6 +30,14 @@ def vocabulary(card) -> Vocabulary:
 def detokenize(card, ids) -> list[str]:
     detokenizer = Detokenizer(vocabulary(card), frozenset(), fresh=True)
     return [*map(detokenizer.push, ids), detokenizer.flush()]
+
+
+def test_a_tokenizer_that_was_saved_for_training_neither_cuts_nor_pads_a_prompt():
+    tokenizer = Tokenizer.from_str(cards.smol().tokenizer)
+    tokenizer.enable_truncation(4)
+    tokenizer.enable_padding(length=8)
+    words, text = Vocabulary(structs.replace(cards.smol(), tokenizer=tokenizer.to_str())), " one two three four five"
+    assert words.encode(text, "prompt", limit=100, special=False) == cards.ids(text)
 
 
 @seeded
