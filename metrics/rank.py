@@ -1,9 +1,8 @@
 """What each rank counts. Its node's /metrics and its control socket both serve these."""
 
-from prometheus_client import CollectorRegistry
+from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from metrics.buckets import SECONDS, SIZES
-from metrics.tally import Counts, Spreads
 
 LABELS = ("model", "role", "rank")
 
@@ -12,11 +11,11 @@ class RankMetrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
 
-        def counter(name: str, text: str, *more: str) -> Counts:
-            return Counts(f"baton_rank_{name}", text, (*LABELS, *more), self.registry)
+        def counter(name: str, text: str, *more: str) -> Counter:
+            return Counter(f"baton_rank_{name}", text, (*LABELS, *more), registry=self.registry)
 
-        def histogram(name: str, text: str, buckets: tuple[float, ...]) -> Spreads:
-            return Spreads(f"baton_rank_{name}", text, LABELS, self.registry, buckets)
+        def histogram(name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
+            return Histogram(f"baton_rank_{name}", text, LABELS, registry=self.registry, buckets=buckets)
 
         self.batch_size = histogram("batch_size", "Requests in a step", SIZES)
         self.step_seconds = histogram("step_seconds", "Time that a step took", SECONDS)

@@ -1,8 +1,8 @@
 """What a router counts."""
 
-from prometheus_client import CollectorRegistry, Gauge
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from metrics.tally import Counts, Spreads
+from metrics.buckets import SECONDS
 
 
 class RouterMetrics:
@@ -10,14 +10,14 @@ class RouterMetrics:
         self.registry = CollectorRegistry()  # this process's own work, which adds up with another's
         self.fleet = CollectorRegistry()  # the ranks, which every process sees alike
 
-        def counter(name: str, text: str, *more: str) -> Counts:
-            return Counts(f"baton_{name}", text, ("model", *more), self.registry)
+        def counter(name: str, text: str, *more: str) -> Counter:
+            return Counter(f"baton_{name}", text, ("model", *more), registry=self.registry)
 
         def gauge(name: str, text: str, *more: str, registry: CollectorRegistry = self.registry) -> Gauge:
             return Gauge(f"baton_{name}", text, ("model", *more), registry=registry)
 
-        def seconds(name: str, text: str, *more: str) -> Spreads:
-            return Spreads(f"baton_{name}_seconds", text, ("model", *more), self.registry)
+        def seconds(name: str, text: str, *more: str) -> Histogram:
+            return Histogram(f"baton_{name}_seconds", text, ("model", *more), registry=self.registry, buckets=SECONDS)
 
         self.first_token = seconds("time_to_first_token", "From a request's arrival to its first token")
         self.gap = seconds("inter_token_latency", "Between two tokens of a request")

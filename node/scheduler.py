@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 from typing import Generic, Protocol, TypeVar
 
 from msgspec import structs
+from prometheus_client import Counter
 
 from adapter.messages import Continue, Done, Reason, Returned, Submit
 from adapter.payload import Payload
 from adapter.roles import Role, Stage
 from metrics.rank import RankMetrics
-from metrics.tally import Counts
 from node.handoff.messages import Chunk
 from node.leases import Lease
 from node.leg import Leg, Phase
@@ -51,7 +51,7 @@ class Scheduler(ABC, Generic[L, S, R]):
     def labels(self) -> tuple[str, str, str]:
         return self.identity.model, self.identity.splitwise_role, self.identity.rank_id
 
-    def count(self, counter: Counts, amount: int, *more: str) -> None:
+    def count(self, counter: Counter, amount: int, *more: str) -> None:
         counter.labels(*self.labels, *more).inc(amount)
 
     def live(self, leg_id: str) -> L | None:

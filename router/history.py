@@ -4,6 +4,10 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from itertools import groupby, pairwise
+
+from prometheus_client.registry import Collector
+from prometheus_client.samples import Sample
 
 from router.dispatcher import Dispatcher
 from router.request import Outcome
@@ -47,18 +51,24 @@ class History:
         metrics = self._dispatcher.metrics
         counters = {"tokens": metrics.output_tokens, "prompt": metrics.prompt_tokens, "cached": metrics.cached_tokens}
         for name, counter in counters.items():
-            for (model,), count in counter.series.items():
-                yield model, name, count.total
-        for (model, outcome), count in metrics.requests.series.items():
-            yield model, "requests", count.total
-            if count.total and Outcome(outcome).is_error:
-                yield model, "errors", count.total
+            for sample in _samples(counter, "_total"):
+                yield sample.labels["model"], name, sample.value
+        for sample in _samples(metrics.requests, "_total"):
+            yield sample.labels["model"], "requests", sample.value
+            if Outcome(sample.labels["outcome"]).is_error:
+                yield sample.labels["model"], "errors", sample.value
         for name, histogram in (("first", metrics.first_token), ("gap", metrics.gap), ("total", metrics.end_to_end)):
-            for (model,), spread in histogram.series.items():
-                yield from ((model, f"{name}:{index}", count) for index, count in enumerate(spread.counts) if count)
+            for model, buckets in groupby(_samples(histogram, "_bucket"), lambda sample: sample.labels["model"]):
+                cumulative = [0, *(bucket.value for bucket in buckets)]  # each bucket includes those below it
+                for index, (below, up_to) in enumerate(pairwise(cumulative)):
+                    yield model, f"{name}:{index}", up_to - below
         for model in self._dispatcher.fleet.models:
             for (stage, transport), size in self._dispatcher.relay.timing(model).handed.items():
                 yield model, f"handoff:{stage.role}:{transport}", size
+
+
+def _samples(metric: Collector, suffix: str) -> list[Sample]:
+    return [sample for family in metric.collect() for sample in family.samples if sample.name.endswith(suffix)]
 
 
 def add_up(histories: Iterable[Slots]) -> Slots:
