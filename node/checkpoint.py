@@ -6,11 +6,11 @@ import struct
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from node.image.families import is_staged
 from node.image.folder import PipelineFolder, components_of, refuse_pickles
 from node.settings import StartupError
+from node.text.folder import read_json
 
 PIPELINE_INDEX = "model_index.json"
 SAMPLE_BYTES = 4096  # from three places in each tensor
@@ -30,7 +30,7 @@ class Checkpoint:
 
     @property
     def pipeline_class(self) -> object:
-        return _read_json(self.folder / PIPELINE_INDEX).get("_class_name")
+        return read_json(self.folder / PIPELINE_INDEX).get("_class_name")
 
     @property
     def staged(self) -> bool:
@@ -38,7 +38,7 @@ class Checkpoint:
         return self.draws and is_staged(self.pipeline_class) and not PipelineFolder(self.folder).own_code()
 
     def _files(self, pattern: str) -> list[Path]:
-        parts = list(components_of(_read_json(self.folder / PIPELINE_INDEX))) if self.draws else ["."]
+        parts = list(components_of(read_json(self.folder / PIPELINE_INDEX))) if self.draws else ["."]
         return sorted(path for part in parts for path in (self.folder / part).glob(pattern))
 
     @property
@@ -49,7 +49,7 @@ class Checkpoint:
         """Covers the configs and a sample of every tensor, which tells fine-tunes apart without reading gigabytes."""
         digest = hashlib.sha256()
         for path in self._files("config.json") + self._files("scheduler_config.json"):
-            config = {key: value for key, value in _read_json(path).items() if key not in _INCIDENTAL_KEYS}
+            config = {key: value for key, value in read_json(path).items() if key not in _INCIDENTAL_KEYS}
             digest.update(json.dumps(config, sort_keys=True).encode())
         names = [path.relative_to(self.folder).as_posix() for path in self._files("*.safetensors")]
         for sample in sorted(sample for name in _weights_to_use(names) for sample in _samples(self.folder / name)):
@@ -72,16 +72,6 @@ def _samples(path: Path) -> list[bytes]:
                 digest.update(file.read(size))
             samples.append(digest.digest())
         return samples
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise StartupError(f"Can't read {path}: {error}") from None
-    if not isinstance(content, dict):
-        raise StartupError(f"{path} should hold a JSON object.")
-    return content
 
 
 def locate(source: str, revision: str | None, *, with_code: bool) -> Checkpoint:
@@ -114,7 +104,7 @@ def _download(name: str, revision: str | None, with_code: bool) -> Path:
     try:
         parts: Collection[str] = ()
         if PIPELINE_INDEX in files:
-            parts = components_of(_read_json(Path(hub.hf_hub_download(name, PIPELINE_INDEX, revision=revision))))
+            parts = components_of(read_json(Path(hub.hf_hub_download(name, PIPELINE_INDEX, revision=revision))))
         for part in parts:
             refuse_pickles(name, part, [file for file in files if file.startswith(f"{part}/")])
         patterns = files_to_fetch(files, parts) + ["*.py"] * with_code

@@ -1,25 +1,15 @@
 """What a diffusers folder holds, read without loading a model."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
 
 from node.settings import StartupError
+from node.text.folder import read_json
 
 # diffusion_pytorch_model.fp16.safetensors, model.fp16-00001-of-00002.safetensors, model-00001-of-00002.safetensors
 _WEIGHTS = re.compile(r"[^.]+(?:\.(?P<variant>[^.-]+)(?:-\d+-of-\d+)?)?\.safetensors")
 _PICKLES = (".bin", ".ckpt", ".pt", ".pth")
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        config = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise StartupError(f"Cannot read {path}: {error}. Give a whole diffusers pipeline folder.") from error
-    if not isinstance(config, dict):
-        raise StartupError(f"{path} holds no JSON object. Give a whole diffusers pipeline folder.")
-    return config
 
 
 def components_of(index: dict[str, Any]) -> dict[str, tuple[str, str]]:
@@ -44,7 +34,7 @@ def refuse_pickles(source: object, component: str, files: list[str]) -> None:
 class PipelineFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        index = _read(path / "model_index.json")
+        index = read_json(path / "model_index.json")
         declared = index.get("_class_name")
         if not declared:
             raise StartupError(f"{path / 'model_index.json'} has no _class_name. Save the pipeline with diffusers.")
@@ -56,7 +46,7 @@ class PipelineFolder:
     def config(self, component: str) -> dict[str, Any]:
         """Empty for a component that is no model."""
         path = self.path / component / "config.json"
-        return _read(path) if path.exists() else {}
+        return read_json(path) if path.exists() else {}
 
     def own_code(self) -> list[str]:
         """The classes that the folder brings itself."""

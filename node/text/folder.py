@@ -1,6 +1,5 @@
 """Reads the small files of a checkpoint folder as editors save them, with a byte order mark or CRLF."""
 
-import codecs
 import json
 import tempfile
 from collections.abc import Iterator
@@ -16,8 +15,7 @@ Json = dict[str, Any]
 def read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
     except OSError as error:
         raise StartupError(f"Can't read {path}: {error.strerror}. Check the folder, or download it again.") from error
     except UnicodeError as error:
@@ -56,4 +54,4 @@ def _is_marked(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return file.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return json.detect_encoding(file.read(4)) != "utf-8"
