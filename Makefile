@@ -34,8 +34,8 @@ lint: .venv/test-tools
 
 # With the Python that is at hand, since a GPU machine has its own build of torch and often no network.
 DEVICE ?= cuda
-GPU_TESTS := tests/node/kernels/triton tests/node/handoff/test_pages.py \
-	tests/node/text/test_device_sampler.py tests/node/text/test_graphs.py
+GPU_TESTS := tests/node/kernels/gpu tests/node/handoff/test_pages.py \
+	tests/node/text/sampling/test_device_sampler.py tests/node/text/test_graphs.py
 
 .PHONY: gpu-check
 gpu-check:

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-SOURCES = Path("node/kernels/csrc")
+SOURCES = Path("node/kernels/cpu/csrc")
 
 # A plain shared library that ctypes loads, so it needs neither Python's headers nor torch's.
 kernels = Extension(
-    "node.kernels._native",
+    "node.kernels.cpu._native",
     sources=sorted(path.as_posix() for path in SOURCES.glob("*.c")),
     depends=sorted(path.as_posix() for path in SOURCES.glob("*.h")),
     # Without contraction, only the source decides which roundings happen, so every path through it gives the same bits.

@@ -9,12 +9,12 @@ from adapter.sockets import address_of, reachable
 from baton.lifetime import Lifetime, first_of, run
 from baton.listening import url_of
 from baton.progress import showing_progress
-from node.checkpoint import Checkpoint, locate
-from node.engine import Engine
-from node.listeners import bind
-from node.registration import keep_registering
-from node.scrape import serving
+from node.engine.engine import Engine
+from node.engine.metrics_server import serving
+from node.engine.registration import keep_registering
+from node.process.listeners import bind
 from node.settings import NodeSettings
+from node.weights.checkpoint import Checkpoint, locate
 
 
 def fetch(settings: NodeSettings) -> Checkpoint:

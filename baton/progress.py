@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from node.engine import Engine
-from node.supervisor import Supervisor
+from node.engine.engine import Engine
+from node.engine.supervisor import Supervisor
 
 
 def _line(rank: Supervisor) -> str:

@@ -7,10 +7,10 @@ from baton.lifetime import Lifetime, first_of, run
 from baton.listening import url_of
 from baton.signals import RouterBoot
 from baton.workers import Routers
-from node.child import Channel, join_parent
-from node.listeners import bind
 from node.logs import LogSettings, start_logging
-from node.signals import Ready
+from node.process.child import Channel, join_parent
+from node.process.listeners import bind
+from node.process.messages import Ready
 from router.server import Router
 from router.settings import RouterSettings
 from router.workers import Line

@@ -9,8 +9,8 @@ from baton.node import fetch, running
 from baton.options.access import Access
 from baton.options.routing import RouterOptions
 from baton.workers import Routers
-from node.engine import Engine
-from node.listeners import bind
+from node.engine.engine import Engine
+from node.process.listeners import bind
 from node.settings import NodeSettings
 
 

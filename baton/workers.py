@@ -7,10 +7,10 @@ from contextlib import suppress
 
 from baton.signals import RouterBoot
 from metrics.exposition import add
-from node.child import Child, describe_exit
 from node.logs import LogSettings
+from node.process.child import Child, describe_exit
+from node.process.messages import Ready, Stop
 from node.settings import StartupError
-from node.signals import Ready, Stop
 from router.settings import RouterSettings
 from router.workers import Answer, Ask, Line, Share
 

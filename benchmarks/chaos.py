@@ -25,7 +25,7 @@ import psutil
 from PIL import Image
 
 from benchmarks.streams import Stream, session
-from tests.node.image.pipelines import difference, save_stable_diffusion, set_sampler
+from tests.node.diffusion.pipelines import difference, save_stable_diffusion, set_sampler
 from tests.node.text.checkpoints import make_checkpoint
 from tests.processes import Baton, node, router
 

@@ -27,8 +27,8 @@ from baton.bench.plan import Plan
 from baton.bench.rounds import in_turn
 from baton.bench.workloads import image_calls
 from benchmarks.footprint import show
-from node.image.precision import choose_dtype
-from tests.node.image.pipelines import save_stable_diffusion
+from node.diffusion.precision import choose_dtype
+from tests.node.diffusion.pipelines import save_stable_diffusion
 from tests.processes import serve
 
 LAYOUTS = ["mixed=1", "mixed=2", "encode=1,denoise=1,vae=1", "encode=1,denoise=2,vae=1"]

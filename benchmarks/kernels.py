@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from huggingface_hub import snapshot_download
 
+from node.cache.kv_cache import KvCache
+from node.kernels.batch import Batch
 from node.settings import ModelSettings
-from node.text.batch import Batch
-from node.text.cache import KvCache
-from node.text.decoder import Decoder
+from node.text.models.decoder import Decoder
 
 
 class Case(NamedTuple):

@@ -5,13 +5,13 @@ from functools import partial
 from typing import Any, Protocol
 
 from adapter.card import Card
+from adapter.handoff import Chunk, Pending, Pull, Release, Verdict
 from adapter.messages import Dispatch, GetCard, GetPayload, Reply
 from adapter.sockets import address_of, split_address
 from baton.virtual.world import Process, World
-from node.core import RankCore
-from node.handoff.exchange import Copy, SendAnswer, SendAsk
-from node.handoff.messages import Chunk, Pending, Pull, Release, Verdict
-from node.scheduler import Scheduler
+from node.handoff.state import Copy, SendAnswer, SendAsk
+from node.rank.core import RankCore
+from node.scheduling.scheduler import Scheduler
 
 CONTROL_PORT, HANDOFF_PORT = 1, 2
 TICK_SECONDS = 0.25

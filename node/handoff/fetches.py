@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from node.handoff.exchange import SILENCE_SECONDS, Copy
-from node.handoff.messages import Fetched
+from adapter.handoff import Fetched
+from node.handoff.state import SILENCE_SECONDS, Copy
 
 
 @dataclass

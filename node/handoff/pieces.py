@@ -6,7 +6,7 @@ A worker's block is a grid of [layer, KV head] cells, and a cell's bytes are the
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from node.handoff.messages import Cells, Shard
+from adapter.handoff import Cells, Shard
 
 
 class Run(NamedTuple):

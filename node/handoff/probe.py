@@ -3,9 +3,9 @@
 import zmq
 
 from adapter.auth import Keys
+from adapter.handoff import Hello
 from adapter.sockets import address_of
-from node.handoff.caller import Caller
-from node.handoff.messages import Hello
+from node.handoff.transports.caller import Caller
 from node.settings import Transport
 
 PROBE_SECONDS = 2.0
@@ -18,7 +18,7 @@ def probe(host: str, port: str, keys: Keys | None, transport: Transport = "auto"
             greeting, _ = caller.ask(Hello(), Hello)
         if transport != "nixl" or greeting.beacon is None:
             return True
-        from node.handoff.nixl import reads_beacon
+        from node.handoff.transports.nixl import reads_beacon
 
         return reads_beacon(greeting.beacon, PROBE_SECONDS)
     except (ValueError, OSError, zmq.ZMQError):

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from node.handoff.messages import Cells, Shard
+from adapter.handoff import Cells, Shard
 from node.handoff.pages import Pages, Rows
 from node.handoff.pieces import overlap, runs
 
 if TYPE_CHECKING:
-    from node.handoff.nixl import Agent
+    from node.handoff.transports.nixl import Agent
 
 
 class Store:

@@ -1,1 +1,1 @@
-"""The operations of a text step: native and Triton kernels, and their torch twins."""
+"""The operations of a text step, with three back ends: CPU, GPU, and the reference in plain torch."""

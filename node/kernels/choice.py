@@ -5,10 +5,10 @@ import importlib.util
 import torch
 
 from node import settings
+from node.kernels.cpu.backend import NativeKernels
+from node.kernels.cpu.library import Level, Library, Unavailable
 from node.kernels.interface import Kernels
-from node.kernels.library import Level, Library, Unavailable
-from node.kernels.native import NativeKernels
-from node.kernels.twins import TorchKernels
+from node.kernels.reference.backend import TorchKernels
 
 
 def choose_kernels(wish: settings.Kernels, device: str | torch.device, dtype: torch.dtype) -> Kernels:
@@ -33,7 +33,7 @@ def _triton(device: torch.device, dtype: torch.dtype) -> Kernels:
     if importlib.util.find_spec("triton") is None:
         raise Unavailable("Triton is not installed; install Baton's triton extra")
     try:
-        from node.kernels.triton.backend import TritonKernels
+        from node.kernels.gpu.backend import TritonKernels
 
         return TritonKernels.tried_on(device, dtype)
     except Exception as error:  # an old GPU, a missing compiler and a mismatched driver each raise something else

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from node.text.batch import Batch
-from node.text.cache import KvCache
+from node.cache.kv_cache import KvCache
+from node.kernels.batch import Batch
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,1 +1,1 @@
-"""Text ranks: the scheduler, the paged cache, the models and sampling."""
+"""Text ranks: the scheduler, the runner, the models and sampling."""

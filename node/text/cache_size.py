@@ -3,14 +3,14 @@
 import torch
 
 from adapter.work import Sampling
-from node.kernels.twins import TorchKernels
+from node.cache.kv_cache import KvCache
+from node.kernels.batch import Batch
+from node.kernels.reference.backend import TorchKernels
 from node.settings import ModelSettings, StartupError
-from node.text.batch import Batch
-from node.text.cache import KvCache
-from node.text.device_sampler import pick_on_device
-from node.text.model import Model
+from node.text.models.model import Model
+from node.text.sampling.device_sampler import pick_on_device
+from node.text.sampling.logprobs import SCORED_AT_ONCE
 from node.text.scheduler import LEAST_PREFILL
-from node.text.scores import SCORED_AT_ONCE
 
 # What torch's allocator can't show in a profile: the CUDA context, loaded kernels, NCCL's buffers and the graphs. The
 # driver's own figure is for the whole device, where another rank may be loading at this moment.

@@ -9,9 +9,9 @@ from msgspec import Meta, Struct
 
 from adapter.card import TextCard
 from node.settings import ModelSettings, StartupError
-from node.text.folder import Json, read_json, read_text
-from node.text.model import Model
+from node.text.models.model import Model
 from node.text.tokenizer import read_vocabulary
+from node.weights.config_files import Json, read_json, read_text
 
 
 class _Generation(Struct):

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from node.device import pinned
-from node.kernels.index import NOWHERE, Index, StaticBatch, pack_index
-from node.text.batch import Batch
-from node.text.cache import KvCache
-from node.text.model import Model
+from node.cache.kv_cache import KvCache
+from node.kernels.batch import Batch
+from node.kernels.device import pinned
+from node.kernels.gpu.index import NOWHERE, Index, StaticBatch, pack_index
+from node.text.models.model import Model
 
 Replay = Callable[[], Tensor]
 

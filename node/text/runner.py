@@ -11,23 +11,23 @@ from torch import Tensor
 
 from adapter.results import Embedding, Token
 from adapter.work import Sampling, TextWork
-from node.device import download
+from node.cache.kv_cache import KvCache
+from node.kernels.batch import Batch
+from node.kernels.device import download
 from node.settings import ModelSettings, Seat
-from node.text.batch import Batch
-from node.text.cache import KvCache
 from node.text.cache_size import count_blocks
 from node.text.card import read_card
-from node.text.decoder import Decoder
-from node.text.decoder_config import parse_config
-from node.text.device_sampler import pick_on_device
-from node.text.folder import read_json
-from node.text.grammar import GrammarCompiler
 from node.text.graphs import CudaRecorder, DecodeGraphs, Replay
-from node.text.model import Model, load_model
-from node.text.output import Output
-from node.text.sampler import pick_tokens
-from node.text.scores import SCORED_AT_ONCE, read_scores
+from node.text.models.decoder import Decoder
+from node.text.models.decoder_config import parse_config
+from node.text.models.model import Model, load_model
+from node.text.sampling.device_sampler import pick_on_device
+from node.text.sampling.grammar import GrammarCompiler
+from node.text.sampling.logprobs import SCORED_AT_ONCE, read_scores
+from node.text.sampling.output import Output
+from node.text.sampling.sampler import pick_tokens
 from node.text.step import Row, RowResult, TextStep
+from node.weights.config_files import read_json
 
 _NOT_FINITE = "The model gave NaN or infinite values. Check its weights, or serve it with --dtype float32."
 _ALL_MASKED = "min_tokens and stop_token_ids leave no token to pick."

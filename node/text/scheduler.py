@@ -4,19 +4,19 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import structs
 
+from adapter.handoff import Chunk
 from adapter.hashes import HINT_TOKENS
 from adapter.messages import Continue, Offered, Output, Reason, Started, Submit
 from adapter.payload import Payload
 from adapter.results import PromptScores, Token
 from adapter.roles import TEXT_STAGES, Role, Stage
 from adapter.work import TextWork
-from node.handoff.messages import Chunk
-from node.leases import Lease
-from node.leg import Phase
-from node.scheduler import Scheduler
-from node.text.blocks import BlockPool
-from node.text.leg import RESERVE_TOKENS, TextLeg
+from node.cache.block_pool import BlockPool
+from node.scheduling.lease import Lease
+from node.scheduling.scheduler import Scheduler
+from node.scheduling.task import Phase
 from node.text.step import Row, RowResult, TextStep
+from node.text.task import RESERVE_TOKENS, TextLeg
 
 CHUNK_BYTES = 4 * 2**20  # so that reading, sending and writing overlap, and a slow link still shows progress
 LEAST_PREFILL = 8  # tokens in a step, however tight its gap

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from tokenizers import Tokenizer
 
 from node.settings import StartupError
-from node.text.folder import Json, read_json, without_marks
+from node.weights.config_files import Json, read_json, without_marks
 
 _PLAIN = ("PreTrainedTokenizer", "TokenizersBackend")
 # Which rules apply, by model type and declared class. transformers overrules some declarations.

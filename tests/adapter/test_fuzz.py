@@ -8,12 +8,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from msgspec import structs
 
+from adapter.handoff import Answer, Ask, Hello, Pull, Release
 from adapter.messages import Cancel, Claim, Command, Continue, Dispatch, GetPayload, Reply, Source, Submit
 from adapter.payload import Segment
 from adapter.roles import TEXT_STAGES, Stage
 from adapter.wire import BadMessage, Decoder, encode, task_id_of
 from adapter.work import ImageWork, Sampling, TextWork
-from node.handoff.messages import Answer, Ask, Hello, Pull, Release
 from tests.adapter.poller import Poller, handoff_address
 from tests.system.calls import stream
 

@@ -35,7 +35,7 @@ def release(plane, network, tmp_path_factory):
 @pytest.fixture(scope="package")
 def full_release(release):
     """Adds an image model, and a text model whose ranks share a pod's memory."""
-    from tests.node.image.pipelines import save_stable_diffusion
+    from tests.node.diffusion.pipelines import save_stable_diffusion
 
     save_stable_diffusion(release.kubelet.claims["weights"] / "pipeline")
     release.values["models"] |= {

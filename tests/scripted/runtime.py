@@ -20,8 +20,8 @@ from adapter.work import ImageWork, Sampling, TextWork
 from baton.virtual.rank import HANDOFF_PORT, VirtualRank
 from baton.virtual.router import VirtualRouter
 from baton.virtual.world import World
-from node.image.scheduler import ImageScheduler
-from node.leg import Phase
+from node.diffusion.scheduler import ImageScheduler
+from node.scheduling.task import Phase
 from node.text.scheduler import TextScheduler
 from router.request import End, Outcome, Request
 from router.settings import DispatchSettings

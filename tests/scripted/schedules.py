@@ -5,10 +5,10 @@ import random
 import sys
 from contextlib import suppress
 
+from adapter.handoff import Chunk
 from adapter.messages import SetRole
 from adapter.results import Preview
 from adapter.roles import Role
-from node.handoff.messages import Chunk
 from router.flight import LAST_STRIKE
 from router.request import Outcome, Refusal
 from tests.scripted.runtime import Cluster, parts

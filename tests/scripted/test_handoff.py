@@ -4,10 +4,10 @@ import logging
 
 import pytest
 
+from adapter.handoff import Chunk, Pull, Release, Verdict
 from adapter.messages import Offered, Reason, Returned, Submit
 from adapter.roles import Stage
-from node.handoff.messages import Chunk, Pull, Release, Verdict
-from node.leg import Phase
+from node.scheduling.task import Phase
 from router.request import Outcome, Refusal
 from tests.scripted.runtime import scripted
 from tests.scripted.toys import LONG, OTHER

@@ -6,7 +6,7 @@ import pytest
 
 from adapter.messages import SetRole
 from adapter.roles import Role, Stage
-from node.leg import Phase
+from node.scheduling.task import Phase
 from node.text.scheduler import LEAST_PREFILL
 from tests.scripted.runtime import scripted
 from tests.scripted.toys import LONG, OTHER

@@ -5,7 +5,7 @@ import pytest
 from adapter.messages import GetPayload, Output
 from adapter.results import Preview
 from adapter.roles import Stage
-from node.leg import Phase
+from node.scheduling.task import Phase
 from router.flight import LAST_STRIKE
 from router.request import Outcome, Refusal
 from router.watch import HEARTBEAT_SECONDS

@@ -2,8 +2,8 @@
 
 import pytest
 
-from node.core import RankCore
-from node.handoff.exchange import Exchange
+from node.handoff.state import Exchange
+from node.rank.core import RankCore
 from tests.scripted import schedules
 from tests.scripted.runtime import Cluster
 

@@ -3,7 +3,7 @@
 from adapter.card import ImageCard, TextCard
 from adapter.results import Picture, Preview, Score, Token
 from adapter.roles import Stage
-from node.image.step import ImageResult
+from node.diffusion.step import ImageResult
 from node.text.step import RowResult
 
 VOCABULARY = 50

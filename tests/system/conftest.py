@@ -3,7 +3,7 @@ import json
 import pytest
 import zmq
 
-from tests.node.image.pipelines import save_stable_diffusion, set_sampler
+from tests.node.diffusion.pipelines import save_stable_diffusion, set_sampler
 from tests.node.text.checkpoints import CHAT_TEMPLATE, make_checkpoint
 from tests.system.faults import Faults
 

@@ -10,12 +10,12 @@ import pytest
 import zmq
 
 from adapter.auth import Keys
+from adapter.handoff import Hello, Pull, Release
 from adapter.messages import Cancel, Claim, Dispatch, GetPayload, Submit
 from adapter.registration import SIGNATURE_HEADER
 from adapter.roles import Stage
 from adapter.wire import encode
 from adapter.work import TextWork
-from node.handoff.messages import Hello, Pull, Release
 from tests.adapter.poller import Poller, handoff_address
 from tests.processes import free_ports, node, router, until
 from tests.system.calls import stream

@@ -13,7 +13,7 @@ import pytest
 from PIL import Image
 
 from adapter.work import ImageWork
-from tests.node.image.pipelines import difference, reference
+from tests.node.diffusion.pipelines import difference, reference
 from tests.node.text.checkpoints import make_checkpoint
 from tests.processes import node, route_of, router, until
 from tests.system.calls import draw, later, pixels, stream, together

@@ -26,7 +26,7 @@ OFFLINE = {
 FAULTS_IN_ACTORS = f"""
 import sys
 if any(word.endswith("default_worker.py") for word in sys.orig_argv):
-    from node import rank
+    from node.rank import worker as rank
     def run(*arguments, run=rank.run):
         sys.orig_argv.append("node.rank")
         exec(open({str(Path(__file__).with_name("injected") / "sitecustomize.py")!r}).read(), {{}})

@@ -12,9 +12,9 @@ import torch
 import transformers
 import zmq
 
+from tests.node.diffusion.pipelines import difference, reference, save_flux, save_qwen_image, save_stable_diffusion
+from tests.node.diffusion.ranks import work
 from tests.node.handoff.extras import needs
-from tests.node.image.pipelines import difference, reference, save_flux, save_qwen_image, save_stable_diffusion
-from tests.node.image.ranks import work
 from tests.node.text.checkpoints import make_checkpoint
 from tests.processes import PATIENCE, node, router, serve, until, until_gone
 from tests.system.calls import later, pixels, stream, together
@@ -111,7 +111,7 @@ class TestPipelinedPrefillIntoTensorParallelDecode:
 SABOTAGE = """
 import sys
 if "node.rank" in sys.orig_argv:
-    from node.sharding.decoder import ShardedDecoder
+    from node.text.models.sharded_decoder import ShardedDecoder
     enter = ShardedDecoder._enter
     def _enter(self, tokens, hidden):
         if self._part.worker == 1 and list(tokens) == [258] * 5:

@@ -2,10 +2,10 @@
 
 from types import SimpleNamespace
 
+from adapter.handoff import Fetched
 from adapter.messages import Reason
-from node.handoff.exchange import SILENCE_SECONDS
 from node.handoff.fetches import Fetches
-from node.handoff.messages import Fetched
+from node.handoff.state import SILENCE_SECONDS
 from tests.scripted.runtime import scripted
 from tests.scripted.toys import LONG
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from node.handoff import memory
+from node.cache import memory
 from node.handoff.pages import Pages
 
 ROWS = np.random.default_rng(0).integers(1, 256, (3, 4096), np.uint8)

@@ -19,19 +19,19 @@ import zmq
 from msgspec import structs
 
 from adapter.auth import Keys
+from adapter.handoff import Cells, Chunk, Errand, Expose, Exposed, Fetch, Fetched, Read, Served, Shard
 from adapter.messages import Source
 from adapter.server import Server
 from adapter.sockets import listen
 from adapter.wire import Decoder, encode
-from node.handoff import memory
-from node.handoff.caller import Caller
-from node.handoff.messages import Cells, Chunk, Errand, Expose, Exposed, Fetch, Fetched, Read, Served, Shard
+from node.cache import memory
 from node.handoff.pages import Pages
-from node.handoff.porter import Porter
 from node.handoff.probe import probe
 from node.handoff.store import Store
+from node.handoff.transfer_worker import Porter
+from node.handoff.transports.caller import Caller
 from node.settings import Sharding
-from node.text.part import Part
+from node.text.models.part import Part
 from tests.node.handoff.extras import needs
 from tests.processes import PATIENCE, until
 from tests.system.calls import later
@@ -50,7 +50,7 @@ class Worker:
         self.cache = tensor.numpy().reshape(BLOCKS, len(layers), len(heads), CELL)
         self.cache[:] = rank.before[self.index]
         if transport == "nixl":
-            from node.handoff.nixl import Agent
+            from node.handoff.transports.nixl import Agent
 
             agent = Agent(tensor)
         listener = listen("127.0.0.1", 0)

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import node.kernels
-from node.kernels.library import Level, Library, Unavailable
-from node.kernels.native import NativeKernels
+from node.kernels.cpu.backend import NativeKernels
+from node.kernels.cpu.library import Level, Library, Unavailable
 
-SOURCES = Path(node.kernels.__file__).parent / "csrc"
+SOURCES = Path(node.kernels.__file__).parent / "cpu/csrc"
 EMULATION = Path(__file__).with_name("emulation.h")
 VARIANTS = [
     pytest.param(level, dtype, id=f"{level.name.lower()}-{str(dtype).removeprefix('torch.')}")

@@ -6,7 +6,7 @@ import torch
 
 from node.kernels import choice
 from node.kernels.choice import choose_kernels
-from node.kernels.library import Level
+from node.kernels.cpu.library import Level
 from node.settings import StartupError
 from tests.node.kernels.backends import installed_library
 

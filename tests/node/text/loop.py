@@ -9,9 +9,9 @@ from adapter.payload import Payload
 from adapter.results import Token
 from adapter.roles import Role, Stage
 from adapter.work import TextWork
-from node.core import RankCore
-from node.hub import Hub
-from node.steps import run_steps
+from node.rank.core import RankCore
+from node.rank.locked_core import Hub
+from node.rank.step_loop import run_steps
 from node.text.runner import TextRunner
 from node.text.scheduler import TextScheduler
 

@@ -1,10 +1,10 @@
 import pytest
 
+from node.cache.kv_cache import KvCache
+from node.kernels.batch import Batch
 from node.settings import ModelSettings
-from node.text.batch import Batch
-from node.text.cache import KvCache
 from node.text.cache_size import run_largest_step
-from node.text.decoder import Decoder
+from node.text.models.decoder import Decoder
 from node.text.scheduler import LEAST_PREFILL
 from tests.node.text.checkpoints import make_checkpoint
 

@@ -12,11 +12,11 @@ from adapter.messages import Reason
 from adapter.roles import Role
 from adapter.work import Sampling, TextWork
 from node.settings import ModelSettings, Seat
-from node.text import decoder
 from node.text.graphs import batch_sizes
+from node.text.models import decoder
 from node.text.runner import TextRunner
 from node.text.step import Row, TextStep
-from tests.node.kernels.triton.devices import triton_kernels
+from tests.node.kernels.gpu.devices import triton_kernels
 from tests.node.text.checkpoints import FAMILIES, make_checkpoint
 from tests.node.text.driver import make_runner
 from tests.node.text.loop import serve

@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from transformers import AutoTokenizer
 
 from node.text import tokenizer as reading
-from node.text.folder import read_json
+from node.weights.config_files import read_json
 from tests.node.text.checkpoints import smollm_folder
 
 TEXTS = [

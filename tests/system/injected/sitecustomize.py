@@ -47,7 +47,7 @@ class FaultyRunner:
 
 
 if "node.rank" in sys.orig_argv:
-    from node import steps
+    from node.rank import step_loop
 
-    run_steps = steps.run_steps
-    steps.run_steps = lambda hub, runner: run_steps(hub, FaultyRunner(runner, Path(os.environ["FAULTS_FOLDER"])))
+    run_steps = step_loop.run_steps
+    step_loop.run_steps = lambda hub, runner: run_steps(hub, FaultyRunner(runner, Path(os.environ["FAULTS_FOLDER"])))

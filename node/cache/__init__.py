@@ -1,0 +1,1 @@
+"""The paged KV cache: its memory, who holds each block, and the prefix cache."""

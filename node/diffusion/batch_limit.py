@@ -1,0 +1,75 @@
+"""Finds how far batching pays, by timing the denoiser.
+
+A call costs a fixed time (reading the weights, launching each operation) plus a time per row. Once the fixed part is
+a small share, a larger batch gains little and only makes each step longer.
+"""
+
+from collections.abc import Callable
+from time import perf_counter
+
+import torch
+
+from adapter.work import ImageWork
+from node.diffusion.families.family import Family
+
+_BUDGET = 4.0  # seconds, roughly, for all the timing
+_FIXED_SHARE = 0.05
+_SHORT_STEP = 0.5  # seconds
+_GROWTH = 4
+
+
+def paying_rows(seconds: Callable[[int], float], most: int) -> int:
+    """`seconds` times a call with that many rows. The answer may exceed `most`, which only bounds the trials."""
+
+    def best(rows: int) -> float:
+        # Short calls are repeated, since other processes disturb them.
+        times = [seconds(rows)]
+        while len(times) < 3 and sum(times) + times[-1] < _BUDGET / 8:
+            times.append(seconds(rows))
+        return min(times)
+
+    rows = 1
+    alone = together = best(1)
+    while rows < most and together < 3 * alone and together * _GROWTH < _BUDGET:
+        rows = min(rows * _GROWTH, most)
+        together = best(rows)
+    if rows == 1:
+        # Too slow to time again. A model so large spends much of a small call reading its weights.
+        return _GROWTH
+    per_row = max((together - alone) / (rows - 1), 1e-9)
+    paying = min((alone - per_row) / per_row / _FIXED_SHARE, rows * _GROWTH)  # not far beyond what was timed
+    # On a busy machine the fixed part can vanish in the noise, so a step that is short anyway is always allowed.
+    return max(1, int(paying), int(_SHORT_STEP * rows / together))
+
+
+def measure_batch_tokens(family: Family, max_batch: int, memory: int) -> int:
+    """Also warms the denoiser up."""
+    device = family.device
+    side = min(16 if device.type == "cpu" else 32, family.card.width // family.token_side)
+    first = _time_call(family, side=8, rows=1)  # also pages the weights in, and picks kernels
+    if device.type == "cpu" and first > _BUDGET:
+        return side**2 * _GROWTH
+    if device.type != "cuda":
+        return side**2 * paying_rows(lambda rows: _time_call(family, side, rows), max_batch)
+    held = torch.cuda.memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    _time_call(family, side, rows=1)
+    # Half of what is left, for fragmentation and for prompts longer than the blank one.
+    fitting = max(1, (memory - held) // 2 // (torch.cuda.max_memory_allocated(device) - held))
+    return side**2 * min(fitting, paying_rows(lambda rows: _time_call(family, side, rows), min(max_batch, fitting)))
+
+
+def _time_call(family: Family, side: int, rows: int) -> float:
+    """`side` is in latent tokens."""
+    pixels = side * family.token_side
+    work = ImageWork("", pixels, pixels, steps=1, seed=0, guidance_scale=2.0)
+    condition = {name: torch.zeros(shape, dtype=family.dtype) for name, shape in family.blank_shapes().items()}
+    condition = {name: each.to(family.device) for name, each in (condition | family.condition(work)).items()}
+    _, channels, height, width = family.latent_shape(work)
+    count = rows if family.cfg_scale(work) is None else 2 * rows
+    shape = (count, 2 * channels + 1 if family.reads_mask else channels, height, width)
+    latents = torch.zeros(shape, dtype=family.dtype, device=family.device)
+    start = perf_counter()
+    prediction = family.denoise(latents, torch.full((count,), 500.0, device=family.device), [condition] * count)
+    prediction[0, 0, 0, 0].item()  # waits for the device
+    return perf_counter() - start

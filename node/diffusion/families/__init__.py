@@ -1,0 +1,30 @@
+"""Which diffusers pipelines are split into stages. Importing this needs no torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from node.diffusion.families.family import Family
+
+# `_class_name` in model_index.json -> the family's module and class
+_FAMILIES = {
+    "StableDiffusionPipeline": ("stable_diffusion", "StableDiffusion"),
+    "StableDiffusionInpaintPipeline": ("stable_diffusion", "StableDiffusion"),
+    "LatentConsistencyModelPipeline": ("lcm", "LatentConsistency"),
+    "StableDiffusionXLPipeline": ("sdxl", "StableDiffusionXL"),
+    "StableDiffusionXLInpaintPipeline": ("sdxl", "StableDiffusionXL"),
+    "StableDiffusion3Pipeline": ("sd3", "StableDiffusion3"),
+    "FluxPipeline": ("flux", "Flux"),
+    "QwenImagePipeline": ("qwen_image", "QwenImage"),
+}
+
+
+def is_staged(class_name: object) -> bool:
+    """Takes `_class_name` as model_index.json gives it, which is a list for a pipeline with its own code."""
+    return isinstance(class_name, str) and class_name in _FAMILIES
+
+
+def family_of(class_name: str) -> "type[Family]":
+    module, name = _FAMILIES[class_name]
+    family: type[Family] = getattr(import_module(f"{__name__}.{module}"), name)
+    return family

@@ -1,0 +1,59 @@
+"""Runs the image scheduler's steps on a diffusers checkpoint."""
+
+from pathlib import Path
+
+import torch
+
+from adapter.roles import Role
+from node.diffusion.arguments import objection
+from node.diffusion.families import family_of, is_staged
+from node.diffusion.loading import load_stages, load_whole
+from node.diffusion.precision import choose_dtype
+from node.diffusion.staged import StagedPipeline
+from node.diffusion.step import ImageResult, ImageStep
+from node.diffusion.whole import WholePipeline, check_class
+from node.settings import ModelSettings, Seat, StartupError
+from node.weights.pipeline_folder import PipelineFolder
+
+
+class ImageRunner:
+    def __init__(self, folder: Path, settings: ModelSettings, seat: Seat) -> None:
+        source = PipelineFolder(folder)
+        source.check(settings.trust_remote_code)
+        device = torch.device(seat.device)
+        self.pipeline: StagedPipeline | WholePipeline
+        if is_staged(source.class_name) and not source.own_code():
+            family = family_of(source.class_name)
+            dtype = choose_dtype(settings.dtype, device, family.half)
+            stages = load_stages(source, family, seat.role, device, dtype)
+            self.pipeline = StagedPipeline(stages, seat, settings.max_batch)
+        else:
+            check_class(source)
+            if seat.role is not Role.MIXED:
+                raise StartupError(
+                    f"This {source.class_name} is not split into stages, so it has no {seat.role} role. "
+                    "Serve it with --ranks mixed=1."
+                )
+            dtype = choose_dtype(settings.dtype, device, torch.bfloat16)
+            self.pipeline = WholePipeline(load_whole(source, device, dtype, settings.trust_remote_code))
+        self.card = self.pipeline.card
+        self.dtype_name = str(dtype).removeprefix("torch.")
+        self.summary = f"{self.pipeline.name}, {self.dtype_name}"
+        self.batch_tokens = 1  # the most latent tokens worth one denoising step; `warm_up` measures it
+        self._role = seat.role
+
+    @torch.inference_mode()
+    def warm_up(self) -> None:
+        self.batch_tokens = max(1, self.pipeline.warm_up())
+
+    @torch.inference_mode()
+    def run(self, step: ImageStep) -> list[ImageResult]:
+        if not self._role.runs(step.stage):
+            raise ValueError(f"a rank with the role {self._role} has no weights for the {step.stage} stage")
+        errors = [objection(row.work, self.card) for row in step.rows]
+        rows = [row for row, error in zip(step.rows, errors, strict=True) if error is None]
+        results = iter(self.pipeline.run(step.stage, rows))
+        return [next(results) if error is None else ImageResult(error=error) for error in errors]
+
+    def release(self, leg: str) -> None:
+        self.pipeline.release(leg)

@@ -1,0 +1,150 @@
+"""Shares each call of a denoiser among workers. Samplers, generators and checkpoints stay with the lead.
+
+The rows of a call are dealt to `cfg_parallel` groups, so one guided image's two rows run at once. The `cp` workers of
+a group each take some of a row's tokens, through diffusers' context parallelism.
+"""
+
+import copy
+import math
+from collections.abc import Callable
+from itertools import groupby
+from pathlib import Path
+from unittest import mock
+
+import diffusers
+import torch
+import torch.distributed as dist
+from msgspec import structs
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+
+from adapter.roles import Role
+from node.diffusion.families import family_of
+from node.diffusion.families.family import Family
+from node.diffusion.runner import ImageRunner
+from node.diffusion.stage_output import Tensors
+from node.diffusion.staged import StagedPipeline
+from node.parallel.calls import Call, Done, Predict, Spec
+from node.parallel.group import join_group
+from node.parallel.lead import Lead
+from node.process.messages import Boot
+from node.settings import Seat, Sharding, StartupError
+from node.weights.pipeline_folder import PipelineFolder
+
+
+class _Share:
+    """One worker's part in a call."""
+
+    def __init__(self, family: Family, sharding: Sharding) -> None:
+        self.family, self._sharding = family, sharding
+        self._whole = family  # for rows whose tokens the group can't share
+        if sharding.cp > 1:
+            self._whole = copy.copy(family)
+            weights = {id(each): each for each in (*family.denoiser.parameters(), *family.denoiser.buffers())}
+            self._whole.denoiser = copy.deepcopy(family.denoiser, weights)
+            _split_tokens(family, sharding)
+
+    def predict(self, latents: Tensor, timesteps: Tensor, conditions: list[Tensors]) -> tuple[Tensor, str | None]:
+        """All rows' predictions on the lead, and the model's refusal, if any."""
+        family, groups, cp = self.family, self._sharding.cfg_parallel, self._sharding.cp
+        group, place = divmod(dist.get_rank(), cp)
+        predictions = latents.new_zeros(len(latents), family.channels, *latents.shape[2:])
+        shares, refusal = torch.arange(len(latents)).tensor_split(groups), None
+        try:
+            # Only texts of one length go together, since diffusers misplaces a mask that its workers hold unevenly.
+            for _, alike in groupby(shares[group].tolist(), lambda row: cp > 1 and _text_tokens(conditions[row])):
+                rows = list(alike)
+                model = family if self._splits(latents, conditions[rows[0]]) else self._whole
+                predictions[rows] = model.predict(latents[rows], timesteps[rows], [conditions[row] for row in rows])
+        except ValueError as error:  # a check of the shapes, which the whole group fails at the same point
+            refusal = str(error)
+        for other, rows_of in enumerate(predictions.tensor_split(groups)):
+            if other and len(rows_of) and not place:
+                if group == 0:
+                    dist.recv(rows_of, other * cp)
+                elif group == other:
+                    dist.send(rows_of, 0)
+        return predictions, refusal
+
+    def _splits(self, latents: Tensor, condition: Tensors) -> bool:
+        cp, family = self._sharding.cp, self.family
+        tokens = math.prod(side * family.vae_scale // family.token_side for side in latents.shape[2:])
+        # NCCL gathers shares of different sizes, and gloo doesn't.
+        return min(tokens, _text_tokens(condition)) >= cp and (latents.is_cuda or tokens % cp == 0)
+
+
+def lead_image(boot: Boot) -> tuple[ImageRunner, Lead]:
+    runner, share = _load(boot, boot.seat)
+    lead = Lead(boot)
+
+    def predict(latents: Tensor, timesteps: Tensor, conditions: list[Tensors]) -> Tensor:
+        specs = [{name: _spec(tensor) for name, tensor in condition.items()} for condition in conditions]
+        tensors = [latents, timesteps, *(tensor for condition in conditions for tensor in condition.values())]
+        with lead.calling(Predict(_spec(latents), _spec(timesteps), specs)):
+            dist.broadcast(torch.cat([tensor.contiguous().view(-1).view(torch.uint8) for tensor in tensors]), 0)
+            predictions, refusal = share.predict(latents, timesteps, conditions)
+        if refusal:
+            raise ValueError(f"worker 0: {refusal}")
+        return predictions
+
+    share.family.shared_predict = predict
+    return runner, lead
+
+
+def follow_image(boot: Boot) -> Callable[[Call], Done]:
+    _, share = _load(boot, structs.replace(boot.seat, role=Role.DENOISE))
+
+    @torch.inference_mode()
+    def handle(call: Call) -> Done:
+        assert isinstance(call, Predict)
+        specs = [call.latents, call.timesteps, *(spec for row in call.conditions for spec in row.values())]
+        sizes = [math.prod(spec.shape) * getattr(torch, spec.dtype).itemsize for spec in specs]
+        dist.broadcast(data := torch.empty(sum(sizes), dtype=torch.uint8, device=boot.seat.device), 0)
+        tensors = (
+            piece.clone().view(getattr(torch, spec.dtype)).view(spec.shape)  # a copy is aligned for its type
+            for piece, spec in zip(data.split(sizes), specs, strict=True)
+        )
+        latents, timesteps = next(tensors), next(tensors)
+        _, refusal = share.predict(
+            latents, timesteps, [{name: next(tensors) for name in row} for row in call.conditions]
+        )
+        return Done(refusal)
+
+    return handle
+
+
+def _load(boot: Boot, seat: Seat) -> tuple[ImageRunner, _Share]:
+    folder, sharding = PipelineFolder(Path(boot.folder)), boot.settings.sharding
+    folder.check(boot.settings.model.trust_remote_code)
+    if folder.own_code():
+        raise StartupError(f"A pipeline with its own code can't be sharded. Serve it without {sharding}.")
+    family = family_of(folder.class_name)
+    if sharding.cp > 1:
+        if not getattr(getattr(diffusers, folder.components[family.denoiser_name][1]), "_cp_plan", None):
+            raise StartupError(f"diffusers has no context parallelism for {family.name}. Use --cfg-parallel 2 instead.")
+        if (heads := folder.config(family.denoiser_name)["num_attention_heads"]) % sharding.cp:
+            fitting = ", ".join(str(ways) for ways in range(1, heads + 1) if heads % ways == 0)
+            raise StartupError(
+                f"--cp {sharding.cp} doesn't divide the model's {heads} heads. These would: --cp {fitting}."
+            )
+    join_group(boot)
+    runner = ImageRunner(folder.path, boot.settings.model, seat)
+    assert isinstance(runner.pipeline, StagedPipeline)
+    return runner, _Share(runner.pipeline.family, sharding)
+
+
+def _split_tokens(family: Family, sharding: Sharding) -> None:
+    sizes, names = (sharding.cfg_parallel, 1, sharding.cp), ("cfg", "ring", "ulysses")
+    mesh = init_device_mesh(family.device.type, sizes, mesh_dim_names=names)
+    config = diffusers.ContextParallelConfig(ulysses_degree=sharding.cp, ulysses_anything=True, mesh=mesh)
+    # diffusers divides by the number of GPUs, for a device index that it then has no use for.
+    with mock.patch.object(torch.accelerator, "device_count", return_value=max(1, torch.accelerator.device_count())):
+        family.denoiser.enable_parallelism(config=config)
+
+
+def _text_tokens(condition: Tensors) -> int:
+    return min(tensor.shape[1] for tensor in condition.values() if tensor.dim() == 3)
+
+
+def _spec(tensor: Tensor) -> Spec:
+    return Spec(str(tensor.dtype).removeprefix("torch."), list(tensor.shape))

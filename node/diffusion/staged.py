@@ -1,0 +1,45 @@
+"""A pipeline of a known family, of which a rank holds the stages of its role."""
+
+from adapter.roles import Stage
+from node.diffusion.batch_limit import measure_batch_tokens
+from node.diffusion.families.family import Family
+from node.diffusion.stages.denoise import Denoiser
+from node.diffusion.stages.encode import Encoder
+from node.diffusion.stages.vae import Vae
+from node.diffusion.step import ImageResult, ImageRow
+from node.settings import Seat
+
+
+class StagedPipeline:
+    def __init__(self, family: Family, seat: Seat, max_batch: int) -> None:
+        self.family = family
+        self.name = family.name
+        self.card = family.card
+        self._seat = seat
+        self._max_batch = max_batch
+        self._encoder = Encoder(family)
+        self._denoiser = Denoiser(family)
+        self._vae = Vae(family)
+
+    def warm_up(self) -> int:
+        """Gives the most latent tokens that are worth one denoising step."""
+        role = self._seat.role
+        if role.runs(Stage.ENCODE):
+            self._encoder.warm_up()
+        if role.runs(Stage.VAE):
+            self._vae.warm_up()
+        if role.runs(Stage.DENOISE):
+            return measure_batch_tokens(self.family, self._max_batch, self._seat.memory)
+        return 0
+
+    def run(self, stage: Stage, rows: list[ImageRow]) -> list[ImageResult]:
+        stages = {
+            Stage.VAE_ENCODE: self._vae.encode,
+            Stage.ENCODE: self._encoder.run,
+            Stage.DENOISE: self._denoiser.run,
+            Stage.VAE: self._vae.decode,
+        }
+        return stages[stage](rows)
+
+    def release(self, leg: str) -> None:
+        self._denoiser.release(leg)

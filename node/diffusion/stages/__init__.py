@@ -1,0 +1,1 @@
+"""The stages of an image: encode, denoise and vae."""

@@ -1,0 +1,134 @@
+"""Any other text-to-image pipeline. Its own call is the one denoising step, and the other stages pass things on."""
+
+import logging
+import re
+from inspect import Parameter
+from typing import Any
+
+import diffusers
+import numpy as np
+import torch
+
+from adapter.card import ImageCard
+from adapter.results import Picture
+from adapter.roles import Stage
+from adapter.work import ImageWork
+from node.diffusion.families.family import call_defaults
+from node.diffusion.stage_output import pack, unpack
+from node.diffusion.step import ImageResult, ImageRow
+from node.settings import StartupError
+from node.weights.pipeline_folder import PipelineFolder
+
+log = logging.getLogger(__name__)
+
+_OPTIONS = ("negative_prompt", "guidance_scale", "true_cfg_scale")
+_NEEDED = {"prompt", "width", "height", "num_inference_steps", "generator"}
+# Arguments and class names that show a call to make something else, or to need more than text
+_FOREIGN = {"num_frames", "video", "video_length", "control_image", "mask_image", "strength"}
+_FOREIGN_NAMES = re.compile("Control|Edit|Prior|Video")
+_FLAGS = ("nsfw_content_detected", "nsfw_detected")
+
+
+def check_class(folder: PipelineFolder) -> None:
+    """Refuse a pipeline before its weights are read. One with its own code is checked once it is loaded."""
+    if folder.has_own_class:
+        return
+    if (pipeline_class := getattr(diffusers, folder.class_name, None)) is None:
+        raise StartupError(f"diffusers {diffusers.__version__} has no {folder.class_name}. Upgrade diffusers.")
+    _check_call(pipeline_class)
+
+
+def _check_call(pipeline_class: Any) -> None:
+    from diffusers.pipelines.auto_pipeline import AUTO_TEXT2IMAGE_PIPELINES_MAPPING  # imports every pipeline
+
+    defaults = call_defaults(pipeline_class)
+    # Some text-to-image calls take an optional picture; diffusers' list tells them from editors.
+    edits = "image" in defaults and pipeline_class not in AUTO_TEXT2IMAGE_PIPELINES_MAPPING.values()
+    required = {name for name, default in defaults.items() if default is Parameter.empty} - {"self", "args", "kwargs"}
+    foreign = _FOREIGN & defaults.keys() or _FOREIGN_NAMES.search(pipeline_class.__name__)
+    if edits or foreign or not required <= _NEEDED <= defaults.keys():
+        raise StartupError(
+            f"{pipeline_class.__name__} is not a text-to-image pipeline. "
+            "Serve one whose call makes a picture from a prompt, a size and a number of steps."
+        )
+
+
+class WholePipeline:
+    def __init__(self, pipeline: Any) -> None:
+        _check_call(type(pipeline))
+        self.name = f"{type(pipeline).__name__}, unstaged"
+        self.card = _describe(pipeline)
+        self._pipeline = pipeline
+
+    def warm_up(self) -> int:
+        side = 4 * self.card.size_multiple
+        # Some pipelines round any size up to a trained one, which is too much to ask of a CPU at start-up.
+        rounds = "use_resolution_binning" in call_defaults(self._pipeline.__class__)
+        extra = {"use_resolution_binning": False} if rounds else {}
+        if error := self._draw(ImageWork("warm-up", side, side, steps=2, seed=0), **extra).error:
+            log.warning("The warm-up at %dx%d failed, which may be only for its size: %s", side, side, error)
+        return 0  # nothing is batched
+
+    def run(self, stage: Stage, rows: list[ImageRow]) -> list[ImageResult]:
+        if stage is Stage.DENOISE:
+            return [self._draw(row.work) for row in rows]
+        if stage is Stage.VAE:
+            return [_unwrap(row.parcel) for row in rows]
+        return [ImageResult(parcel=pack({})) for _ in rows]
+
+    def release(self, leg: str) -> None:
+        """No leg has state between steps."""
+
+    def _draw(self, work: ImageWork, **extra: Any) -> ImageResult:
+        options = {name: value for name in _OPTIONS if (value := getattr(work, name)) is not None}
+        try:
+            output = self._pipeline(
+                prompt=work.prompt,
+                width=work.width,
+                height=work.height,
+                num_inference_steps=work.steps,
+                generator=torch.Generator("cpu").manual_seed(work.seed),
+                **options,
+                **extra,
+            )
+        except (torch.OutOfMemoryError, torch.AcceleratorError):
+            raise  # the rank's trouble, not the request's
+        except (ValueError, IndexError, RuntimeError) as error:  # its own checks, too many steps, an unfit size
+            return ImageResult(error=f"{type(self._pipeline).__name__} refuses these arguments: {error}")
+        pixels = torch.from_numpy(np.array(output.images[0].convert("RGB")))
+        flagged = any(any(getattr(output, name, None) or ()) for name in _FLAGS)
+        return ImageResult(parcel=pack({"pixels": pixels, "flagged": torch.tensor(flagged)}), done=1)
+
+
+def _unwrap(parcel: bytes | None) -> ImageResult:
+    try:
+        tensors = unpack(parcel)
+    except ValueError as error:
+        return ImageResult(error=str(error))
+    height, width, _ = tensors["pixels"].shape
+    return ImageResult(picture=Picture(width, height, tensors["pixels"].numpy().tobytes(), bool(tensors["flagged"])))
+
+
+def _describe(pipeline: Any) -> ImageCard:
+    """Pipelines follow conventions for their sizes, and no rule; each guess falls back on the usual value."""
+    defaults = call_defaults(pipeline.__class__)
+    denoiser = getattr(pipeline, "transformer", None) or getattr(pipeline, "unet", None)
+    config = getattr(denoiser, "config", {})
+    scale = _number(getattr(pipeline, "vae_scale_factor", None), 8)
+    token_side = max(
+        scale * _number(config.get("patch_size"), 1),
+        _number(getattr(getattr(pipeline, "image_processor", None), "config", {}).get("vae_scale_factor"), 1),
+    )
+    latent_side = _number(getattr(pipeline, "default_sample_size", config.get("sample_size")), 1024 // scale)
+    return ImageCard(
+        width=_number(defaults["width"], latent_side * scale),
+        height=_number(defaults["height"], latent_side * scale),
+        steps=_number(defaults["num_inference_steps"], 50),
+        size_multiple=max(8, token_side),
+        pixels_per_token=token_side**2,
+        options=[name for name in _OPTIONS if name in defaults],
+    )
+
+
+def _number(value: object, otherwise: int) -> int:
+    return value if isinstance(value, int) and value > 0 else otherwise

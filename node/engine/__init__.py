@@ -1,0 +1,1 @@
+"""Starts, watches, restarts and stops a node's ranks."""

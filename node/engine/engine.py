@@ -1,0 +1,127 @@
+"""A node's engine: it starts, watches, drains and stops the ranks."""
+
+import asyncio
+import secrets
+import socket
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.util import find_spec
+from itertools import islice
+
+from adapter.auth import Keys
+from adapter.sockets import address_of, reachable
+from metrics.node import NodeMetrics
+from node.engine.launchers.launcher import Launcher
+from node.engine.launchers.local import LocalLauncher
+from node.engine.supervisor import Supervisor
+from node.engine.worker_specs import plan_ray_seats, plan_seats
+from node.process.listeners import bind, bind_each
+from node.process.machine import survey
+from node.process.messages import Boot
+from node.settings import NodeSettings, Seat, StartupError
+from node.weights.checkpoint import Checkpoint
+
+
+class Engine:
+    """It holds the ranks' listening sockets, so a rank that restarts keeps its addresses. Call `stop` in any case."""
+
+    def __init__(self, settings: NodeSettings, checkpoint: Checkpoint) -> None:
+        self.settings = settings
+        self.model_name = settings.served_name or settings.source
+        self.metrics = NodeMetrics()
+        self.keys = Keys(settings.rank.secret) if settings.rank.secret else None
+        self.draining = False
+        self.on_change: Callable[[], None] = lambda: None
+        self._changed = asyncio.Event()
+        self._keepers: list[asyncio.Task[None]] = []
+
+        for flag, extra in (("--launcher", settings.launcher), ("--transport", settings.rank.transport)):
+            if extra in ("ray", "nixl") and not find_spec(extra):
+                raise StartupError(f"{flag} {extra} needs an extra. In Baton's folder, run: pip install '.[{extra}]'")
+        if settings.launcher == "ray":
+            from node.engine.launchers.ray import connect
+
+            seats = plan_ray_seats(settings, checkpoint, gpus=connect(settings.ray_address))
+        else:
+            seats = plan_seats(settings, checkpoint, survey(gpus=settings.devices != ("cpu",)))
+        control = bind_each(settings.host, settings.control_ports, len(seats), "--control-ports")
+        self._listeners = list(control)
+        self.control_ports: list[int] = [listener.getsockname()[1] for listener in control]
+        handoff_ports = iter(_handoff_ports(settings, seats))
+        node_id = secrets.token_hex(3)
+        self.ranks = [
+            Supervisor(
+                Boot(
+                    rank_id=f"{node_id}-{index}",
+                    model_name=self.model_name,
+                    folder=str(checkpoint.folder),
+                    seat=seat,
+                    settings=settings.rank,
+                    host=settings.host,
+                    sibling_ports=self.control_ports[:index] + self.control_ports[index + 1 :],
+                ),
+                self._launcher(control[index], list(islice(handoff_ports, 1 + len(seat.followers)))),
+                self.metrics,
+                self._notify,
+            )
+            for index, seat in enumerate(seats)
+        ]
+
+    def _launcher(self, control: socket.socket, handoff_ports: list[int]) -> Launcher:
+        if self.settings.launcher == "ray":
+            from node.engine.launchers.ray import RayLauncher
+
+            return RayLauncher(self.settings, control, handoff_ports)
+        handoffs = [bind(self.settings.host, port, "--handoff-ports") for port in handoff_ports]
+        self._listeners += handoffs
+        return LocalLauncher(control, handoffs)
+
+    @property
+    def addresses(self) -> list[str]:
+        """Where this host reaches the ranks' control sockets."""
+        return [address_of(reachable(self.settings.host), port) for port in self.control_ports]
+
+    def _notify(self) -> None:
+        self._changed.set()
+        self.on_change()
+
+    async def start(self) -> None:
+        """Returns once every rank is warm. The first that dies instead raises StartupError."""
+
+        async def start(rank: Supervisor) -> None:
+            await rank.start()
+            self._keepers.append(asyncio.create_task(rank.keep()))
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                for rank in self.ranks:
+                    group.create_task(start(rank))
+        except* StartupError as errors:
+            raise errors.exceptions[0] from None
+
+    async def drain(self) -> None:
+        """Stops admission, and waits until the ranks are idle or the grace period is over."""
+        self.draining = True
+        for rank in self.ranks:
+            rank.drain()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self.settings.grace_period):
+                # All at once and twice over, since an idle rank may yet be handed a request by a busy one.
+                while any(rank.up and rank.drained_pulses < 2 for rank in self.ranks):
+                    self._changed.clear()
+                    await self._changed.wait()
+
+    async def stop(self) -> None:
+        for keeper in self._keepers:
+            keeper.cancel()
+        await asyncio.gather(*(rank.stop() for rank in self.ranks))
+        for listener in self._listeners:
+            listener.close()
+
+
+def _handoff_ports(settings: NodeSettings, seats: list[Seat]) -> tuple[int, ...]:
+    ports, workers = settings.handoff_ports, sum(1 + len(seat.followers) for seat in seats)
+    if ports and len(ports) < workers:
+        whose = "ranks" if workers == len(seats) else "workers"
+        raise StartupError(f"--handoff-ports lists {len(ports)} of the {workers} ports that {workers} {whose} need.")
+    return ports or (0,) * workers

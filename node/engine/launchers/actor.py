@@ -1,0 +1,98 @@
+"""A worker inside a Ray actor. Everything that it takes or gives is msgpack."""
+
+import socket
+import threading
+from multiprocessing.connection import Connection
+from typing import Any
+
+import ray
+from msgspec import Struct
+
+from adapter.auth import is_loopback
+from adapter.wire import Decoder, encode
+from node.engine.launchers.launcher import Berth, Listener
+from node.process.child import Channel
+from node.process.listeners import bind
+from node.process.machine import survey
+from node.process.messages import Failed, ToRank
+from node.rank import worker
+from node.settings import NodeSettings, Seat, StartupError
+from node.weights.checkpoint import locate
+
+LAST_WORD_SECONDS = 1.0  # for Ray to carry a failure's cause to the engine
+
+
+class Handshake(Struct, frozen=True):
+    settings: NodeSettings
+    seat: Seat  # but for its memory
+    lead: bool
+    handoff_port: int
+    engine_ip: str  # as Ray knows it
+
+
+class Actor:
+    """Its calls may overlap, since `receive` waits."""
+
+    def __init__(self) -> None:
+        ours, theirs = socket.socketpair()
+        self._relay: Connection[Any, Any] = Connection(ours.detach())
+        self._channel = Channel[ToRank](theirs.detach(), ToRank)
+
+    def info(self, handshake: bytes) -> bytes:
+        """Gives a Berth, and then waits for the Boot as a local worker does. Or it gives a Failed."""
+        try:
+            berth = _berth(Decoder[Handshake](Handshake)(handshake))
+        except StartupError as error:
+            return encode((None, Failed(str(error))))
+        threading.Thread(target=worker.run, args=[self._channel, LAST_WORD_SECONDS], name="worker", daemon=True).start()
+        return encode((berth, None))
+
+    def send(self, message: bytes) -> None:
+        self._relay.send_bytes(message)
+
+    def receive(self) -> bytes:
+        return self._relay.recv_bytes()
+
+
+def _berth(handshake: Handshake) -> Berth:
+    settings, host = handshake.settings, ray.util.get_node_ip_address()
+    advertise_host: str | None = host
+    if is_loopback(settings.host):
+        if host != handshake.engine_ip:
+            raise StartupError(
+                f"Ray put this worker on {host}, but the ranks may listen only on {settings.host}. "
+                "Give a --host that other hosts can reach, and a --cluster-secret."
+            )
+        host, advertise_host = settings.host, settings.rank.advertise_host
+
+    def listener(port: int = 0) -> Listener:
+        listening = bind(host, port, "--handoff-ports")
+        made = Listener.of(listening)
+        listening.detach()  # ZMQ or torch takes it over
+        return made
+
+    leads = {name: listener() for name in ("control", "calls", "rendezvous") if handshake.lead}
+    checkpoint = locate(settings.source, settings.revision, with_code=settings.rank.model.trust_remote_code)
+    return Berth(
+        seat=_seat(handshake.seat, settings),
+        folder=str(checkpoint.folder),
+        host=host,
+        advertise_host=advertise_host,
+        crew_host=host,
+        handoff=listener(handshake.handoff_port),
+        **leads,
+    )
+
+
+def _seat(asked: Seat, settings: NodeSettings) -> Seat:
+    machine = survey(gpus=asked.device != "cpu")
+    if asked.device == "cpu":
+        memory = machine.memory * settings.cpu_memory_utilization * min(1, asked.threads / machine.quota)
+    elif machine.gpus:  # Ray hides all but the one that it assigned
+        memory = machine.gpus[0] * settings.gpu_memory_utilization
+    else:
+        raise StartupError(
+            f"Ray assigned GPU {ray.get_gpu_ids()[0]}, but torch sees none on that host. "
+            "Install a CUDA build of torch there, or pass --devices cpu."
+        )
+    return Seat(role=asked.role, device=asked.device, threads=asked.threads, memory=int(memory))

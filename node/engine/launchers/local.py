@@ -1,0 +1,54 @@
+"""Starts a rank's workers as children of the engine, which lends them its listening sockets."""
+
+import asyncio
+import socket
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+
+from msgspec import structs
+
+from adapter.sockets import listen
+from node.engine.launchers.launcher import Berth, Listener, assign
+from node.process.child import Child
+from node.process.messages import Boot, ToEngine
+
+_LOOPBACK = "127.0.0.1"  # workers that share a host need nothing wider, whatever --host says
+
+
+class LocalLauncher:
+    def __init__(self, control: socket.socket, handoffs: Sequence[socket.socket]) -> None:
+        self._control, self._handoffs = control, handoffs
+        self._children: list[Child[ToEngine]] = []
+
+    async def launch(self, boot: Boot, progress: Callable[[str], None]) -> Sequence[Child[ToEngine]]:
+        lead, *followers = (
+            Berth(
+                seat=seat,
+                folder=boot.folder,
+                host=boot.host,
+                advertise_host=boot.settings.advertise_host,
+                crew_host=_LOOPBACK,
+                handoff=Listener.of(handoff),
+            )
+            for seat, handoff in zip((boot.seat, *boot.seat.followers), self._handoffs, strict=True)
+        )
+        lead = structs.replace(lead, control=Listener.of(self._control))
+        with ExitStack() as opened:
+            if followers:
+                calls, rendezvous = (Listener.of(opened.enter_context(listen(_LOOPBACK, 0))) for _ in range(2))
+                lead = structs.replace(lead, calls=calls, rendezvous=rendezvous)
+            berths = [lead, *followers]
+            for berth, own in zip(berths, assign(boot, berths), strict=True):
+                fds = [each.fd for each in (berth.handoff, berth.control, berth.calls, berth.rendezvous) if each.port]
+                self._children.append(child := Child[ToEngine]("node.rank", ToEngine, fds))
+                child.send(own)
+        return self._children
+
+    async def stop(self, request: object | None) -> None:
+        if self._children:
+            await self._children[0].stop(request)
+        await self.kill()
+
+    async def kill(self) -> None:
+        children, self._children = self._children, []
+        await asyncio.gather(*(asyncio.to_thread(child.kill) for child in children))

@@ -1,0 +1,116 @@
+"""Which ranks a node runs, and each worker's share of the machine."""
+
+import re
+from collections import Counter
+from itertools import islice
+
+from msgspec import structs
+
+from adapter.roles import IMAGE_STAGES, TEXT_STAGES, Role
+from node.process.machine import Machine
+from node.settings import NodeSettings, Seat, StartupError
+from node.weights.checkpoint import Checkpoint
+
+_BRIEF = (Role.ENCODE, Role.VAE)  # they work for a moment for each image, so they get no device to themselves
+
+
+def plan_seats(settings: NodeSettings, checkpoint: Checkpoint, machine: Machine) -> list[Seat]:
+    """Each rank's lead's seat, which holds those of its followers."""
+    devices, workers = _devices(settings.devices, machine), settings.rank.sharding.workers
+    memory = machine.memory
+    if "cpu" not in devices:
+        memory = sum(machine.gpus[int(device.removeprefix("cuda:"))] for device in devices[:workers])
+    roles = _roles(settings, checkpoint, max(1, len(devices) // workers), memory)
+    seats = iter(_share_out(settings, [role for role in roles for _ in range(_size(role, workers))], devices, machine))
+    planned = []
+    for role in roles:
+        lead, *followers = crew = list(islice(seats, _size(role, workers)))
+        used = {seat.device for seat in crew}
+        if used != {"cpu"} and len(used - {"cpu"}) < len(crew):
+            raise StartupError(
+                f"{settings.rank.sharding} gives a rank {workers} workers, and each needs a GPU of its own, "
+                f"but the devices are {', '.join(devices)}. Use fewer workers, or --launcher ray for more hosts."
+            )
+        planned.append(structs.replace(lead, followers=tuple(followers)))
+    return planned
+
+
+def plan_ray_seats(settings: NodeSettings, checkpoint: Checkpoint, *, gpus: bool) -> list[Seat]:
+    """What to ask of Ray. A worker finds out its memory once it has been placed."""
+    if settings.devices not in ((), ("cpu",), ("cuda",)):
+        raise StartupError(f"Ray picks the GPUs, so --devices takes cpu or cuda, not {','.join(settings.devices)!r}.")
+    device = "cuda:0" if settings.devices == ("cuda",) or (gpus and not settings.devices) else "cpu"
+    seats = [Seat(role=role, device=device, threads=settings.ray_cpus) for role in _roles(settings, checkpoint, 1, 0)]
+    workers = settings.rank.sharding.workers
+    return [structs.replace(seat, followers=(seat,) * (_size(seat.role, workers) - 1)) for seat in seats]
+
+
+def _size(role: Role, workers: int) -> int:
+    return 1 if role in _BRIEF else workers
+
+
+def _roles(settings: NodeSettings, checkpoint: Checkpoint, places: int, memory: int) -> tuple[Role, ...]:
+    """`places` is how many ranks can have devices to themselves, and `memory` what one of them would have."""
+    roles, sharding = settings.roles or _default_roles(checkpoint, places, memory), settings.rank.sharding
+    allowed = [stage.role for stage in (IMAGE_STAGES if checkpoint.draws else TEXT_STAGES)] + [Role.MIXED]
+    kind = "an image" if checkpoint.draws else "a text"
+    if wrong := [role for role in roles if role not in allowed]:
+        raise StartupError(f"{settings.source} is {kind} model, whose roles are {', '.join(allowed)}; not {wrong[0]}.")
+    if (sharding.tp * sharding.pp if checkpoint.draws else sharding.cfg_parallel * sharding.cp) > 1:
+        flags = "--cfg-parallel and --cp" if checkpoint.draws else "--tp, --pp and --ep"
+        raise StartupError(f"{settings.source} is {kind} model, which is sharded by {flags}; not by {sharding}.")
+    if checkpoint.draws and sharding.workers > 1 and not checkpoint.staged:
+        raise StartupError(f"Only a pipeline that Baton splits into stages can be sharded. Leave out {sharding}.")
+    return roles
+
+
+def _share_out(settings: NodeSettings, roles: list[Role], devices: list[str], machine: Machine) -> list[Seat]:
+    """Takes each worker's role."""
+    busy = [index for index, role in enumerate(roles) if role not in _BRIEF] or list(range(len(roles)))
+    order = range(len(roles)) if len(devices) == len(roles) else busy + [i for i in range(len(roles)) if i not in busy]
+    device_of = {index: devices[place % len(devices)] for place, index in enumerate(order)}
+    sharing = Counter(device_of.values())
+    seats = []
+    for index, role in enumerate(roles):
+        device = device_of[index]
+        if device == "cpu":
+            memory = machine.memory * settings.cpu_memory_utilization
+        else:
+            memory = machine.gpus[int(device.removeprefix("cuda:"))] * settings.gpu_memory_utilization
+        cores, threads = _cores(machine, busy.index(index), len(busy)) if index in busy else ((), machine.quota)
+        cores = cores if device == "cpu" else ()
+        seats.append(Seat(role=role, device=device, cores=cores, threads=threads, memory=int(memory / sharing[device])))
+    return seats
+
+
+def _devices(asked: tuple[str, ...], machine: Machine) -> list[str]:
+    gpus = [f"cuda:{index}" for index in range(len(machine.gpus))]
+    devices = []
+    for device in asked:
+        if device != "cpu" and not re.fullmatch(r"cuda(:\d+)?", device):
+            raise StartupError(f"--devices takes cpu, cuda or cuda:N, not {device!r}.")
+        if device != "cpu" and (not gpus or device not in ("cuda", *gpus)):
+            raise StartupError(f"--devices names {device}, but torch sees {len(gpus)} GPUs.")
+        devices += gpus if device == "cuda" else [device]
+    return devices or gpus or ["cpu"]
+
+
+def _default_roles(checkpoint: Checkpoint, places: int, memory: int) -> tuple[Role, ...]:
+    if checkpoint.draws:
+        if not checkpoint.staged:
+            return (Role.MIXED,) * places
+        return (Role.ENCODE, *(Role.DENOISE,) * places, Role.VAE)
+    if places > 1:
+        prefills = max(1, places // 3)
+        return (Role.PREFILL,) * prefills + (Role.DECODE,) * (places - prefills)
+    # Two ranks in one place hold the weights twice, which must leave most of its memory to the caches.
+    return (Role.PREFILL, Role.DECODE) if 6 * checkpoint.weight_bytes < memory else (Role.MIXED,)
+
+
+def _cores(machine: Machine, place: int, ranks: int) -> tuple[tuple[int, ...], int]:
+    """The hardware threads that a worker is pinned to, and how many it keeps busy."""
+    start, end = place * machine.quota // ranks, (place + 1) * machine.quota // ranks
+    # Under a quota, other containers see the same cores, and all would pin themselves to the first few.
+    if machine.quota < len(machine.cores) or ranks > machine.quota:
+        return (), max(1, end - start)
+    return tuple(cpu for core in machine.cores[start:end] for cpu in core), end - start

@@ -1,0 +1,121 @@
+"""What every worker does for the handoff: it lets other ranks' workers read its cells, and fetches its own."""
+
+import hashlib
+import hmac
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from adapter.auth import Keys
+from adapter.handoff import Errand, Expose, Fetch, Fetched, Hello, Read, Served, Shard
+from adapter.messages import Peer, Reply
+from adapter.server import Server
+from adapter.wire import MAX_FRAME
+from node.handoff.pieces import suppliers
+from node.handoff.store import Landing
+from node.handoff.transports.choice import Transport, fastest
+from node.process.mailbox import Mailbox
+from node.settings import Transport as Choice
+
+if TYPE_CHECKING:
+    from node.handoff.store import Store
+
+log = logging.getLogger("baton.handoff")
+
+IDLE_SECONDS = 30.0  # then a link is closed, since an open one keeps a dead peer's memory alive
+
+_Job = tuple[Fetch, Callable[[Fetched], None], float]  # with when it was queued
+
+
+class Porter:
+    """Each source gets a thread, so that a slow one holds up neither another nor this worker's socket."""
+
+    def __init__(
+        self, server: Server[Any], store: "Store | None", key: bytes, keys: Keys | None, choice: Choice
+    ) -> None:
+        """`key` is known to the rank's workers alone. An image rank has no `store`."""
+        self.ticket = hashlib.sha256(key).digest()[:16]
+        self.finished = Mailbox[tuple[Peer, Fetched]]()  # for `report`
+        self._server, self._store, self._key, self._keys, self._choice = server, store, key, keys, choice
+        self._queues: dict[str, queue.SimpleQueue[_Job]] = {}  # by the source's boot id
+        self._lock = threading.Lock()
+
+    def serve(self, peer: Peer, errand: Errand) -> None:
+        store, send = self._store, partial(self._server.send, peer)
+        match errand:
+            case Hello():
+                send(Hello(store.agent.beacon if store and store.agent else None))
+            case Fetch() if store and hmac.compare_digest(errand.key, self._key):
+                self.fetch(errand, lambda fetched: self.finished.put([(peer, fetched)]))
+            case Expose() if store and store.agent and hmac.compare_digest(errand.ticket, self.ticket):
+                send(store.agent.exposed)
+            case Read() if store and hmac.compare_digest(errand.ticket, self.ticket):
+                try:
+                    if len(errand.blocks) * store.block_bytes > MAX_FRAME:
+                        raise ValueError(f"{len(errand.blocks)} blocks are more than a chunk has")
+                    send(Served(), store.read(errand.blocks, errand.cells))
+                except ValueError as error:
+                    send(Reply(None, error=str(error)))
+            case _:
+                send(Reply(None, error="that is not for this worker, or not for this boot"))
+
+    def report(self) -> None:
+        """Tells the lead of the fetches that have ended."""
+        for peer, fetched in self.finished.take():
+            self._server.send(peer, fetched)
+
+    def fetch(self, fetch: Fetch, done: Callable[[Fetched], None]) -> None:
+        """Calls `done` from another thread, once nothing more can land in the blocks."""
+        boot_id = fetch.source.boot_id
+        with self._lock:
+            if boot_id not in self._queues:
+                self._queues[boot_id] = queue.SimpleQueue()
+                threading.Thread(target=self._work, args=[boot_id], name="fetch", daemon=True).start()
+            self._queues[boot_id].put((fetch, done, time.monotonic()))
+
+    def _work(self, boot_id: str) -> None:
+        jobs, transports, failed_at = self._queues[boot_id], dict[Shard, Transport](), 0.0
+        while True:
+            try:
+                fetch, done, queued_at = jobs.get(timeout=IDLE_SECONDS)
+            except queue.Empty:
+                _close(transports)
+                with self._lock:
+                    if jobs.empty():
+                        del self._queues[boot_id]
+                        return
+                continue
+            used = None
+            if queued_at > failed_at:  # or each chunk behind a failed one would wait out its own silence
+                try:
+                    used = self._copy(fetch, transports)
+                except Exception as error:  # whatever it is, the blocks must not stay pinned
+                    log.warning("can't copy from rank %s: %s", fetch.source.rank_id, error)
+                    failed_at = time.monotonic()
+                    _close(transports)
+            done(Fetched(fetch.number, used))
+
+    def _copy(self, fetch: Fetch, transports: dict[Shard, Transport]) -> str:
+        store, chunk = self._store, fetch.chunk
+        assert store is not None
+        landing, shards = Landing(store, fetch.into), suppliers(chunk.shards, store.shard.cells)
+        for shard in shards:
+            if shard not in transports:
+                transports[shard] = fastest(fetch.source, shard, chunk.ticket, store, self._keys, self._choice)
+            transports[shard].read(shard, chunk.blocks, landing)
+        landing.commit()
+        return slowest([transports[shard].name for shard in shards])
+
+
+def slowest(transports: list[str]) -> str:
+    """What a copy is said to have used, when its pieces went different ways."""
+    return max(transports, key=("nixl", "shm", "tcp").index)
+
+
+def _close(transports: dict[Shard, Transport]) -> None:
+    while transports:
+        transports.popitem()[1].close()

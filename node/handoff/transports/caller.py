@@ -1,0 +1,43 @@
+"""Asks a worker's handoff socket, and waits for the answer."""
+
+from contextlib import suppress
+from typing import Self, TypeVar
+
+import zmq
+
+from adapter.auth import Keys
+from adapter.handoff import Exposed, Hello, Served
+from adapter.sockets import address_of, dial, split_address
+from adapter.wire import BadMessage, Decoder, encode
+from node.handoff.state import SILENCE_SECONDS
+
+T = TypeVar("T")
+_decode = Decoder[object](Hello | Exposed | Served)
+
+
+class Caller:
+    """It raises ValueError or OSError, and must then be closed: a late answer would pass for the next one."""
+
+    def __init__(self, address: str, keys: Keys | None, patience: float = SILENCE_SECONDS) -> None:
+        self._address, self._patience = address_of(*split_address(address)), patience
+        self._dealer = dial(zmq.Context.instance(), self._address, keys)
+
+    def ask(self, question: object, kind: type[T]) -> tuple[T, memoryview]:
+        """The answer, and the bytes that came with it."""
+        self._dealer.send_multipart((b"", encode(question)))
+        if not self._dealer.poll(int(1000 * self._patience)):
+            raise TimeoutError(f"{self._address} has not answered for {self._patience:g} s")
+        _, body, *data = self._dealer.recv_multipart(copy=False)
+        with suppress(BadMessage):
+            if isinstance(answer := _decode(body.bytes), kind):
+                return answer, data[0].buffer if data else memoryview(b"")
+        raise ValueError(f"{self._address} turned a {type(question).__name__} down")
+
+    def close(self) -> None:
+        self._dealer.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

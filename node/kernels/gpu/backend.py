@@ -1,0 +1,164 @@
+"""Launches the Triton kernels. Nothing here waits for the device, so a CUDA graph can record all of it."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import triton
+from torch import Tensor
+from torch.nn import functional
+
+from node.cache.kv_cache import TILE, KvCache
+from node.kernels.batch import Batch
+from node.kernels.device import upload
+from node.kernels.gpu import attention, linear
+from node.kernels.gpu.index import DeviceTokens, Index, StaticBatch
+from node.kernels.interface import Kernels, Matrix, Norm, Rotary
+
+MOST_SPLITS = 32
+ENDLESS = 2**30  # a window that hides nothing
+KEY_BYTES = 16 * 2**10  # of keys in one round of attention, so that it fits the 99 KiB of the smallest shared memory
+
+
+class TritonKernels(Kernels):
+    name = "triton"
+    recordable = True
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, processors: int) -> None:
+        super().__init__(device, dtype)
+        self._processors = processors
+        self._indexed: tuple[tuple[Batch, KvCache, int], Index] | None = None
+
+    @classmethod
+    def tried_on(cls, device: torch.device, dtype: torch.dtype) -> "TritonKernels":
+        """Raises unless a kernel can be compiled for this GPU, and launched."""
+        if not isinstance(linear.normalize, triton.JITFunction):
+            raise RuntimeError("TRITON_INTERPRET is set")
+        gpu = torch.cuda.get_device_properties(device)
+        if gpu.major < 8:
+            raise RuntimeError(f"it needs compute capability 8.0, and the {gpu.name} has {gpu.major}.{gpu.minor}")
+        kernels, x = cls(device, dtype, gpu.multi_processor_count), torch.ones(1, 16, device=device)
+        kernels.normalize(x, Norm(x[0], 1.0), torch.empty_like(x))
+        torch.cuda.synchronize(device)
+        return kernels
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        rows, inputs = weight.shape
+        bias = None if bias is None else bias.to(self.device, self.dtype).contiguous()
+        data = weight.to(self.device, self.dtype).contiguous()
+        return Matrix(data, bias, inputs, rows // 2 if gated else rows, gated)
+
+    def embed(self, matrix: Matrix, tokens: Sequence[int], out: Tensor) -> None:
+        if isinstance(tokens, DeviceTokens):
+            ids = tokens.ids
+        elif 0 <= min(tokens) <= max(tokens) < matrix.outputs:  # on the device, a stray one would be a sticky error
+            ids = upload(np.array(tokens, np.int32), self.device)
+        else:
+            raise IndexError(f"Tokens run from {min(tokens)} to {max(tokens)}, but there are {matrix.outputs}.")
+        out.copy_(matrix.data.index_select(0, ids))
+
+    def normalize(self, x: Tensor, norm: Norm, out: Tensor) -> None:
+        tokens, width = x.shape
+        block = _power_of_two(width)
+        warps = min(max(block // 512, 1), 16)
+        linear.normalize[(tokens,)](*_rows(x), *_norm(norm), *_rows(out), width, block, num_warps=warps)
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, *, norm: Norm | None = None, add: bool = False) -> None:
+        tokens, inputs, outputs = len(x), matrix.inputs, matrix.outputs
+        if x.shape != (tokens, inputs) or out.shape != (tokens, outputs):
+            raise ValueError(f"A matrix of {inputs} by {outputs} can't take {list(x.shape)} to {list(out.shape)}.")
+        if tokens == 1:
+            block = min(_power_of_two(inputs), 1024)
+            rows = (2048 if matrix.gated else 4096) // block
+            tensors = _rows(x)[0], matrix.data, matrix.bias, *_norm(norm), _rows(out)[0]
+            linear.matvec[(-(-outputs // rows),)](*tensors, inputs, outputs, matrix.gated, add, rows, block)
+            return
+        if norm:
+            rounded = x.new_empty(x.shape, dtype=self.dtype)
+            self.normalize(x, norm, rounded)
+        else:
+            rounded = x.to(self.dtype)
+        y = functional.linear(rounded, matrix.data, matrix.bias)
+        if matrix.gated:
+            linear.gate[tokens, -(-outputs // 1024)](y, *_rows(out), outputs, add, 1024)
+        elif add:
+            out.add_(y)
+        else:
+            out.copy_(y)
+
+    def attend_into(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        out: Tensor,
+        batch: Batch,
+        cache: KvCache,
+        layer: int,
+        scale: float,
+        window: int | None = None,
+        rotary: Rotary | None = None,
+    ) -> None:
+        shape, dim = cache.shape, cache.shape.head_dim
+        group, uneven = divmod(query.shape[1], shape.kv_heads * dim)
+        if uneven or not 0 <= layer < shape.layers:
+            raise ValueError(f"Layer {layer} with queries of width {query.shape[1]} does not fit a cache of {shape}.")
+        width, heads = _power_of_two(shape.padded_dim), group * shape.kv_heads
+        sizes = shape.layers, shape.kv_heads, shape.block_size, shape.padded_dim, cache.pair, group, dim, width
+        keys = min(max(KEY_BYTES // (width * self.dtype.itemsize), TILE), 128 // self.dtype.itemsize)
+        members = _power_of_two(group)
+        run_rows = max(keys, members)
+        index = self._index(batch, cache, run_rows // group)
+
+        pages, queries = cache.pages.view(shape.dtype), query.new_empty(query.shape, dtype=self.dtype)
+        turns, norms = (rotary.turns, (rotary.query_norm, rotary.key_norm)) if rotary else (None, (None, None))
+        attention.store[len(batch), shape.kv_heads](
+            *_rows(query), *_rows(key), *_rows(value), queries, pages, index.positions, index.blocks, layer,
+            turns, *_norm(norms[0]), *_norm(norms[1]), *sizes, members, num_warps=2,
+        )  # fmt: skip
+
+        how = layer, min(window or ENDLESS, ENDLESS), scale * math.log2(math.e), *sizes
+        if runs := len(index.runs):
+            attention.attend[runs, shape.kv_heads, 1](
+                queries, pages, index.runs, index.tables, *_rows(out), None, *how, run_rows, keys, num_stages=2
+            )
+        if singles := len(index.singles):
+            # A graph fixes the grid, so it can't depend on how long the contexts are.
+            splits = min(-(-4 * self._processors // (singles * shape.kv_heads)), MOST_SPLITS)
+            parts, masses = out.new_empty(singles, heads, splits, dim), out.new_empty(singles, heads, splits)
+            attention.attend[singles, shape.kv_heads, splits](
+                queries,
+                pages,
+                index.singles,
+                index.tables,
+                parts,
+                0,
+                masses,
+                *how,
+                max(members, 16),
+                keys,
+                num_stages=2,
+            )
+            attention.merge[singles, heads](parts, masses, index.singles, *_rows(out), splits, dim, width, MOST_SPLITS)
+
+    def _index(self, batch: Batch, cache: KvCache, run_length: int) -> Index:
+        if isinstance(batch, StaticBatch):
+            return batch.index
+        if self._indexed is None or self._indexed[0] != (batch, cache, run_length):
+            self._indexed = (batch, cache, run_length), Index.of(batch, cache, run_length)
+        return self._indexed[1]
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def _rows(x: Tensor) -> tuple[Tensor, int]:
+    if x.stride(1) != 1 and x.shape[1] > 1:
+        raise ValueError(f"Got {list(x.shape)} with strides {x.stride()}. The Triton kernels need contiguous rows.")
+    return x, x.stride(0)
+
+
+def _norm(norm: Norm | None) -> tuple[Tensor | None, float]:
+    return (norm.weight, float(norm.eps)) if norm else (None, 0.0)

@@ -1,0 +1,79 @@
+"""Paged attention in plain torch: gather each row's pages, then call torch's own attention."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from node.cache.kv_cache import TILE, KvCache
+from node.kernels.batch import Batch
+
+
+class Group(NamedTuple):
+    """Rows that share a call."""
+
+    tokens: Tensor  # [rows, length]: indices into the batch
+    positions: Tensor  # [rows, length]
+    tables: Tensor  # [rows, blocks], padded
+
+
+class PagedAttention:
+    """The index tensors of one batch, which all its layers share."""
+
+    def __init__(self, batch: Batch, cache: KvCache) -> None:
+        self.batch = batch
+        self.cache = cache
+        size, device = cache.shape.block_size, cache.device
+        tables = batch.tables(size, cache.blocks)
+        self.positions = positions = torch.tensor(batch.positions, device=device)
+        blocks = [span.blocks[at // size] for span in batch.spans for at in range(span.start, span.end)]
+        self._block = torch.tensor(blocks, device=device)
+        self._tile = positions % size // TILE
+        self._slot = positions % TILE
+
+        # Rows of one length go together if their contexts are within a factor of two, which bounds the padding.
+        alike: dict[tuple[int, int], list[int]] = defaultdict(list)
+        for row, span in enumerate(batch.spans):
+            alike[span.length, max(span.end, 255).bit_length()].append(row)
+        self._groups = []
+        for (length, _), rows in alike.items():
+            width = max(len(tables[row]) for row in rows)
+            padded = [[*tables[row], *[tables[row][0]] * (width - len(tables[row]))] for row in rows]
+            firsts = torch.tensor([batch.spans[row].first for row in rows], device=device)
+            tokens = firsts[:, None] + torch.arange(length, device=device)
+            self._groups.append(Group(tokens, positions[tokens], torch.tensor(padded, device=device)))
+
+    def write(self, layer: int, key: Tensor, value: Tensor) -> None:
+        """Store [tokens, kv heads, head_dim]."""
+        cache, shape, pair = self.cache, self.cache.shape, self.cache.pair
+        key, value = (functional.pad(x, (0, shape.padded_dim - shape.head_dim)).to(shape.dtype) for x in (key, value))
+        block, tile, slot = self._block, self._tile, self._slot
+        cache.keys[:, layer][block, :, tile, :, slot] = key.unflatten(2, (-1, pair))
+        cache.values[:, layer][block, :, tile, :, slot // pair, :, slot % pair] = value.unflatten(2, (-1, TILE))
+
+    def attend(self, layer: int, query: Tensor, out: Tensor, scale: float, window: int | None) -> None:
+        """`query` and `out` are [tokens, heads, head_dim]."""
+        for group in self._groups:
+            key, value = self._gather(layer, group.tables)
+            behind = group.positions[:, None, :, None] - torch.arange(key.shape[2], device=key.device)
+            visible = behind >= 0  # [rows, 1, length, context]
+            # A mask alone would not do: a stale NaN times a weight of zero is still NaN.
+            stale = ~visible[:, :, -1, :, None]
+            key, value = key.masked_fill(stale, 0), value.masked_fill(stale, 0)
+            if window:
+                visible &= behind < window
+            queries = query[group.tokens].transpose(1, 2).to(key.dtype)
+            attended = functional.scaled_dot_product_attention(
+                queries, key, value, visible, scale=scale, enable_gqa=True
+            )
+            out[group.tokens] = attended.transpose(1, 2).to(out.dtype)
+
+    def _gather(self, layer: int, tables: Tensor) -> tuple[Tensor, Tensor]:
+        """Keys and values as [rows, kv heads, context, head_dim]."""
+        shape = self.cache.shape
+        flat = (len(tables), shape.kv_heads, -1, shape.padded_dim)
+        key = self.cache.keys[:, layer][tables].permute(0, 2, 1, 3, 5, 4, 6).reshape(flat)
+        value = self.cache.values[:, layer][tables].permute(0, 2, 1, 3, 5, 7, 4, 6).reshape(flat)
+        return key[..., : shape.head_dim], value[..., : shape.head_dim]

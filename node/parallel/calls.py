@@ -1,0 +1,46 @@
+"""What a lead and its followers say to each other. Tensors go by torch.distributed, right behind their call."""
+
+from msgspec import Struct
+
+from adapter.handoff import Shard
+from adapter.payload import Process
+
+
+class Forward(Struct, frozen=True, tag=True, array_like=True):
+    rows: list[tuple[list[int], int, list[int]]]  # tokens, start and block table
+    wanted: list[int]
+
+
+class Logits(Struct, frozen=True, tag=True, array_like=True):
+    rows: int
+
+
+class Spec(Struct, frozen=True, array_like=True):
+    dtype: str
+    shape: list[int]
+
+
+class Predict(Struct, frozen=True, tag=True, array_like=True):
+    latents: Spec
+    timesteps: Spec
+    conditions: list[dict[str, Spec]]
+
+
+class Joined(Struct, frozen=True, tag=True):
+    """A follower has loaded its shard."""
+
+    worker: int
+    key: bytes
+    process: Process
+    fingerprint: str
+    address: str  # of its handoff socket
+    shard: Shard | None
+
+
+class Done(Struct, frozen=True, tag=True):
+    """The call has ended, on the device too."""
+
+    refusal: str | None = None  # the model turned the input down, and is none the worse for it
+
+
+Call = Forward | Logits | Predict

@@ -1,0 +1,1 @@
+"""What every process of a node needs: children, their messages, listening sockets and the machine's limits."""

@@ -1,0 +1,1 @@
+"""Loads a rank's model, warms it up, and gives it a scheduler."""

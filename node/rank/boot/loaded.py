@@ -1,0 +1,30 @@
+"""A model that is loaded and warm, with the scheduler that suits it."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from adapter.card import Card
+from adapter.wire import encode
+from node.handoff.store import Store
+from node.rank.locked_core import Runner
+from node.scheduling.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from node.parallel.calls import Joined
+
+
+@dataclass
+class Loaded:
+    runner: Runner
+    scheduler: Scheduler[Any, Any, Any]
+    card: Card
+    summary: str
+    store: Store | None = None
+    prepare: Callable[[str, Any], None] | None = None
+    followers: Sequence["Joined"] = ()
+
+
+def card_id(card: Card) -> str:
+    return hashlib.sha256(encode(card)).hexdigest()[:16]

@@ -1,0 +1,73 @@
+"""Loads a text rank, and warms it up."""
+
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec import structs
+
+from adapter.handoff import Cells
+from adapter.payload import Payload
+from adapter.roles import Stage
+from adapter.work import TextWork
+from node.handoff.cache_memory import CacheMemory
+from node.process.messages import Boot
+from node.rank.boot.loaded import Loaded, card_id
+from node.settings import StartupError
+from node.text.runner import TextRunner
+from node.text.scheduler import TextScheduler
+from node.text.step import Row, TextStep
+
+WARM_UP_TOKENS = 32
+
+
+def load(boot: Boot, identity: Payload, progress: Callable[[str], None]) -> Loaded:
+    folder, settings, memory = Path(boot.folder), boot.settings.model, CacheMemory(boot)
+    if boot.crew:
+        from node.text.sharded import lead_text
+
+        model, lead, blocks = lead_text(boot)
+        runner = TextRunner(folder, settings, boot.seat, memory.allocate, model, blocks)
+        whole, cells, followers = model.whole_shape, model.cells, lead.followers
+    else:
+        runner = TextRunner(folder, settings, boot.seat, memory.allocate)
+        whole, followers = runner.cache.shape, []
+        cells = Cells((0, whole.layers), (0, whole.kv_heads))
+    store, blocks = memory.store(runner.cache, cells), runner.cache.blocks
+    # Peers see the unsharded cache, so that ranks pair however each is split.
+    identity = structs.replace(
+        identity,
+        block_size=settings.block_size,
+        max_block_num=blocks,
+        block_bytes=whole.block_bytes,
+        max_input_token_num=runner.card.context_length,
+        layout=whole.layout,
+        card_id=card_id(runner.card),
+        segment=None if followers else store.shard.segment,
+    )
+    progress("warming up")
+    speeds = _warm_up(runner, identity)
+    scheduler = TextScheduler(identity, settings.max_batch, speeds, settings.max_batch_tokens)
+    summary = f"{runner.summary}, cache of {blocks * settings.block_size:,} tokens"
+    return Loaded(runner, scheduler, runner.card, summary, store, runner.prepare, followers)
+
+
+def _warm_up(runner: TextRunner, identity: Payload) -> dict[Stage, float]:
+    """Runs a dummy request, and gives the first measure of the rank's speeds."""
+    room = min(identity.max_input_token_num, identity.max_block_num * identity.block_size)
+    prompt = [token % runner.card.vocab_size for token in range(min(WARM_UP_TOKENS, room))]
+    blocks = list(range(identity.blocks_for(len(prompt))))
+
+    def time_step(tokens: list[int]) -> float:
+        work = TextWork(tokens, max_tokens=1, embed=not runner.card.generates)
+        began = time.perf_counter()
+        (result,) = runner.run(TextStep([Row("warm-up", work, tokens, 0, blocks, last=True)]))
+        seconds = time.perf_counter() - began
+        runner.release("warm-up")
+        if result.error:
+            raise StartupError(f"The warm-up request failed: {result.error}")
+        return seconds
+
+    time_step(prompt[:2])  # pays for whatever happens only once
+    many, one = time_step(prompt), time_step(prompt[:1])
+    return {Stage.PREFILL: len(prompt) / max(many - one, many / 2), Stage.DECODE: 1 / one}

@@ -1,0 +1,124 @@
+"""A rank's adapter thread: it serves the control socket, keeps time, and answers to the engine."""
+
+import math
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import zmq
+
+from adapter.auth import Keys
+from adapter.card import Card
+from adapter.messages import (
+    Command,
+    ConnectRdma,
+    Dispatch,
+    GetCard,
+    GetImage,
+    GetMetrics,
+    GetPayload,
+    Peer,
+    PutImage,
+    Reply,
+)
+from adapter.server import Server
+from metrics.exposition import render
+from metrics.payload import PayloadGauges
+from node.handoff.probe import probe
+from node.process.child import Channel
+from node.process.messages import Drain, Pulse, ToRank
+from node.rank.image_store import Shelf
+from node.rank.locked_core import Hub
+from node.rank.watchdog import Watchdog
+from node.settings import Transport
+
+TICK_SECONDS = 0.25
+
+
+class Control:
+    def __init__(
+        self,
+        hub: Hub,
+        server: Server[Command],
+        engine: Channel[ToRank],
+        card: Card,
+        watchdog: Watchdog,
+        keys: Keys | None,
+        transport: Transport = "auto",
+    ) -> None:
+        self._hub, self._server, self._engine, self._card, self._watchdog = hub, server, engine, card, watchdog
+        self._probe = partial(probe, keys=keys, transport=transport)
+        self._probers = ThreadPoolExecutor(4, "probe")
+        self._shelf = Shelf()
+        self._next_tick = 0.0
+        with hub.turn() as (core, _):
+            self._registry = core.scheduler.metrics.registry
+            self._registry.register(PayloadGauges("baton_rank", lambda: [self._payload]))
+            self._payload = core.payload()
+
+    def run(self) -> None:
+        """Returns when the rank is to exit."""
+        poller = zmq.Poller()
+        for watched in (self._server.socket, self._hub.replies.fd, self._engine.fileno()):
+            poller.register(watched, zmq.POLLIN)
+        running = True
+        while running:
+            ready = dict(poller.poll(math.ceil(1000 * min(self._hub.pace or TICK_SECONDS, TICK_SECONDS))))
+            if self._server.socket in ready:
+                for peer, command in self._server.receive():
+                    self._answer(peer, command)
+            if self._engine.fileno() in ready:
+                running = self._obey(self._engine.receive())
+            if time.monotonic() >= self._next_tick:
+                self._tick()
+            elif not ready:
+                with self._hub.turn(wake=False):
+                    pass  # a turn ends by telling routers what has changed
+            for peer, reply in self._hub.replies.take():
+                self._server.send(peer, reply)
+        self._server.close()
+
+    def _answer(self, peer: Peer, command: Command) -> None:
+        task_id = command.task_id
+        match command:
+            case Dispatch():
+                with self._hub.turn() as (core, now):
+                    core.on_dispatch(peer, command, now)
+            case GetPayload() if command.claim:
+                with self._hub.turn() as (core, now):
+                    core.on_claim(peer, task_id, command.claim, now)
+            case GetPayload() | GetMetrics():
+                with self._hub.turn(wake=False) as (core, _):
+                    self._payload = core.payload()
+                result = self._payload if isinstance(command, GetPayload) else render(self._registry)
+                self._server.send(peer, Reply(task_id, result))
+            case ConnectRdma():
+                self._probers.submit(self._connect, peer, command)
+            case GetCard():
+                self._server.send(peer, Reply(task_id, card=self._card))
+            case PutImage():
+                self._server.send(peer, Reply(task_id, self._shelf.put(command.image, self._hub.now)))
+            case GetImage():
+                image = self._shelf.get(command.key)
+                self._server.send(peer, Reply(task_id, image, None if image else "no such image"))
+
+    def _connect(self, peer: Peer, command: ConnectRdma) -> None:
+        ports = command.rdma_ports if isinstance(command.rdma_ports, list) else str(command.rdma_ports).split(",")
+        success = all(self._probe(command.ip, str(port).strip()) for port in ports)
+        self._hub.replies.put([(peer, Reply(command.task_id, {"task_id": command.task_id, "success": success}))])
+
+    def _obey(self, signal: ToRank | None) -> bool:
+        with self._hub.turn() as (core, _):
+            core.drain()
+            if not isinstance(signal, Drain):
+                core.evict()
+        return isinstance(signal, Drain)
+
+    def _tick(self) -> None:
+        with self._hub.turn() as (core, now):
+            self._next_tick = time.monotonic() + TICK_SECONDS
+            core.tick(now)
+            core.stuck = self._watchdog.stuck(self._hub.step_began, now)
+            pulse = Pulse(core.draining and not core.scheduler.legs, core.stuck)
+        self._shelf.expire(now)
+        self._engine.send(pulse)

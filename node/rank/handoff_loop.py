@@ -1,0 +1,198 @@
+"""A rank's handoff thread: it serves the handoff socket, dials other ranks, and has their blocks copied."""
+
+import logging
+import secrets
+import time
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NoReturn
+
+import numpy as np
+import zmq
+from msgspec import structs
+
+from adapter.auth import Keys
+from adapter.handoff import Answer, Ask, Chunk, Errand, Fetch, Fetched, Pull, Shard
+from adapter.messages import Source
+from adapter.server import Server
+from adapter.sockets import address_of, dial, split_address
+from adapter.wire import BadMessage, Decoder, encode
+from node.cache import memory
+from node.handoff.fetches import Fetches
+from node.handoff.state import SILENCE_SECONDS, Copy, SendAnswer, SendAsk
+from node.handoff.store import Landing, Store
+from node.handoff.transfer_worker import IDLE_SECONDS, Porter, slowest
+from node.handoff.transports.choice import SharedMemory
+from node.process.mailbox import Mailbox
+from node.rank.locked_core import Hub
+from node.settings import RankSettings
+
+log = logging.getLogger("baton.handoff")
+_decode, _decode_fetched = Decoder[Answer](Answer), Decoder[Fetched](Fetched)
+
+
+@dataclass
+class _Link:
+    dealer: zmq.Socket[bytes]
+    memory: SharedMemory | None  # the peer's whole cache
+    used: float
+    unanswered_since: float | None = None
+
+
+class Courier:
+    """Between two unsharded ranks it copies blocks itself, by shared memory or from the chunk's own message.
+
+    Any other copy is a fetch, of which each of the rank's workers does its share.
+    """
+
+    def __init__(
+        self,
+        hub: Hub,
+        server: Server[Ask | Errand],
+        store: Store | None,
+        keys: Keys | None,
+        settings: RankSettings,
+        followers: Sequence[tuple[str, Shard]] = (),  # each one's handoff socket and share
+        key: bytes | None = None,  # what they know the lead by
+    ) -> None:
+        self._hub, self._server, self._store, self._keys, self._choice = hub, server, store, keys, settings.transport
+        self._key = key or secrets.token_bytes(16)
+        self._porter = Porter(server, store, self._key, keys, settings.transport)
+        self._shards = [store.shard, *(shard for _, shard in followers)] if store else []
+        handoff_keys = keys if settings.handoff_encryption else None
+        self._followers = [dial(server.context, address, handoff_keys) for address, _ in followers]
+        self._copies_itself = not followers and settings.transport != "nixl"
+        self._fetches = Fetches(1 + len(followers))
+        self._fetched = Mailbox[Fetched]()
+        self._links: dict[tuple[str, str], _Link] = {}  # by the peer's address and boot id
+        self._poller = zmq.Poller()
+        self._fresh: deque[int] = deque()  # blocks that a chunk will go into; page faults take longer than its copy
+
+    def run(self) -> NoReturn:
+        for watched in (self._server.socket, self._hub.effects.fd, self._fetched.fd, *self._followers):
+            self._poller.register(watched, zmq.POLLIN)
+        while True:
+            ready = dict(self._poller.poll(0 if self._fresh else 1000 if self._links or self._fetches else None))
+            if self._fresh and self._store and not ready:
+                self._store.pages.commit(self._fresh.popleft())
+            if self._server.socket in ready:
+                self._serve()
+            for link in self._links.values():
+                if link.dealer in ready:
+                    self._listen(link)
+            for follower in self._followers:
+                if follower in ready:
+                    self._on_fetched(_decode_fetched(follower.recv_multipart()[1]))
+            for fetched in self._fetched.take() if self._fetched.fd in ready else ():
+                self._on_fetched(fetched)
+            for effect in self._hub.effects.take():
+                match effect:
+                    case SendAsk():
+                        self._ask(effect)
+                    case SendAnswer():
+                        self._answer(effect)
+                    case Copy():
+                        self._copy(effect)
+            self._prune()
+
+    def _serve(self) -> None:
+        for peer, message in self._server.receive():
+            if isinstance(message, Errand):
+                self._porter.serve(peer, message)
+            else:
+                with self._hub.turn() as (core, now):
+                    core.exchange.on_ask(peer, message, now)
+
+    def _answer(self, effect: SendAnswer) -> None:
+        answer, data = effect.answer, None
+        if isinstance(answer, Chunk) and answer.blocks and self._store:
+            if effect.inline and not self._followers:
+                data = self._store.read(answer.blocks, self._store.shard.cells)
+            answer = structs.replace(answer, shards=self._shards, ticket=self._porter.ticket)
+        self._server.send(effect.peer, answer, data)
+
+    def _ask(self, effect: SendAsk) -> None:
+        if self._store:
+            self._fresh += self._store.pages.fresh(effect.awaited)
+        # A failure here shows as silence, which the exchange times out.
+        with suppress(zmq.ZMQError, ValueError):
+            link, ask = self._link(effect.source), effect.ask
+            link.used = time.monotonic()
+            link.unanswered_since = link.unanswered_since or link.used
+            if isinstance(ask, Pull):
+                ask = structs.replace(ask, inline=self._copies_itself and not link.memory)
+            link.dealer.send_multipart((b"", encode(ask)), zmq.NOBLOCK)
+
+    def _listen(self, link: _Link) -> None:
+        link.used, link.unanswered_since = time.monotonic(), None
+        # It raises if a frame is missing, or if the poller woke for a message that ZMQ then dropped.
+        with suppress(BadMessage, ValueError, zmq.Again):
+            _, body, *data = link.dealer.recv_multipart(zmq.NOBLOCK, copy=False)
+            answer = _decode(body.bytes)
+            with self._hub.turn() as (core, now):
+                core.exchange.on_answer(answer, data[0].buffer if data else None, now)
+
+    def _copy(self, copy: Copy) -> None:
+        store, source, used = self._store, copy.intake.source, None
+        assert store is not None
+        try:
+            if copy.data is not None and self._copies_itself:
+                rows = np.frombuffer(copy.data, np.uint8).reshape(len(copy.into), store.block_bytes)
+                store.pages.write(copy.into, rows)
+                used = "tcp"
+            elif shared := self._link(source).memory:
+                shared.read(store.shard, copy.chunk.blocks, landing := Landing(store, copy.into))
+                landing.commit()
+                used = shared.name
+            else:
+                return self._fetch(copy)
+        except (ValueError, OSError) as error:
+            log.warning("can't copy from rank %s: %s", source.rank_id, error)
+        with self._hub.turn() as (core, now):
+            core.exchange.copied(copy, used, now)
+
+    def _fetch(self, copy: Copy) -> None:
+        fetch = Fetch(self._key, self._fetches.begin(copy, time.monotonic()), copy.intake.source, copy.chunk, copy.into)
+        for follower in self._followers:
+            follower.send_multipart((b"", encode(fetch)))
+        self._porter.fetch(fetch, lambda fetched: self._fetched.put([fetched]))
+
+    def _on_fetched(self, fetched: Fetched) -> None:
+        if ended := self._fetches.on_fetched(fetched, time.monotonic()):
+            copy, transports = ended
+            used = None if None in transports else slowest(list(filter(None, transports)))
+            with self._hub.turn() as (core, now):
+                core.exchange.copied(copy, used, now)
+
+    def _link(self, source: Source) -> _Link:
+        key = source.address, source.boot_id
+        if key not in self._links:
+            for old in [old for old in self._links if old[0] == source.address]:
+                self._close(old)
+            address = address_of(*split_address(source.address))
+            dealer = dial(self._server.context, address, self._keys if source.encrypted else None)
+            self._poller.register(dealer, zmq.POLLIN)
+            segment = source.segment if self._copies_itself and self._choice == "auto" else None
+            fd = memory.open_peer(segment, source.boot_id) if segment else None
+            self._links[key] = _Link(dealer, None if fd is None else SharedMemory(fd), time.monotonic())
+        return self._links[key]
+
+    def _prune(self) -> None:
+        """A link that has gone silent is dialled afresh too: TCP may be slow to notice that a partition has healed."""
+        now = time.monotonic()
+        for key, link in list(self._links.items()):
+            if now - link.used > IDLE_SECONDS or now - (link.unanswered_since or now) > SILENCE_SECONDS:
+                self._close(key)
+        if stalled := self._fetches.stalled(now):
+            with self._hub.turn() as (core, _):
+                for copy in stalled:
+                    core.exchange.stalled(copy)
+
+    def _close(self, key: tuple[str, str]) -> None:
+        link = self._links.pop(key)
+        self._poller.unregister(link.dealer)
+        link.dealer.close()
+        if link.memory:
+            link.memory.close()

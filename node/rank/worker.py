@@ -1,0 +1,161 @@
+"""A worker's process: it takes its seat, loads its model, warms up, and only then answers on its sockets."""
+
+import gc
+import logging
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from msgspec import structs
+
+from adapter.auth import Keys
+from adapter.messages import Command
+from adapter.payload import Payload, Process
+from adapter.server import Server
+from node.logs import start_logging
+from node.process.child import Channel
+from node.process.messages import Boot, Failed, Progress, RankFailure, Ready, ToRank
+from node.settings import Seat, StartupError
+from node.weights.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from node.rank.boot.loaded import Loaded
+
+log = logging.getLogger("baton.rank")
+
+
+Duties = dict[str, Callable[[], None]]  # by their threads' names
+
+
+def run(engine: Channel[ToRank], linger: float = 0.0) -> NoReturn:
+    """Ends the process in any case. After a failure it first waits `linger` seconds, for the cause to get through."""
+    boot = engine.receive()
+    if not isinstance(boot, Boot):
+        os._exit(1)
+    worker = boot.crew.worker if boot.crew else 0
+    start_logging(boot.settings.logs, f"rank {boot.rank_id}" + (f" worker {worker}" if worker else ""))
+
+    def exit_after(duty: Callable[[], None]) -> NoReturn:
+        """The process ends with any of its threads, and doesn't wait for a step that is under way."""
+        try:
+            duty()
+        except StartupError as error:
+            engine.send(Failed(str(error)))
+        except BaseException as error:
+            log.exception("the rank can't go on")
+            engine.send(Failed(str(error) if isinstance(error, RankFailure) else f"{type(error).__name__}: {error}"))
+        else:
+            os._exit(0)
+        time.sleep(linger)
+        os._exit(1)
+
+    def work() -> None:
+        _take_seat(boot.seat)
+        steps, others = _follow(boot, engine) if worker else _lead(boot, engine)
+        for name, duty in others.items():
+            threading.Thread(target=exit_after, args=[duty], name=name, daemon=True).start()
+        steps()
+
+    exit_after(work)
+
+
+def _take_seat(seat: Seat) -> None:
+    """This comes before torch is imported, since its threads take their number and cores from here."""
+    if seat.cores and sys.platform == "linux":
+        os.sched_setaffinity(0, seat.cores)
+    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(seat.threads)
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    # The default spins for milliseconds after each operation, on cores that the router and other ranks need.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    sys.setswitchinterval(0.001)  # how long the adapter may wait for the GIL
+    gc.disable()  # importing torch makes a million objects, none of them garbage
+    import torch
+
+    if seat.device != "cpu":
+        torch.cuda.set_device(seat.device)
+
+
+def _load(boot: Boot, progress: Callable[[str], None]) -> "Loaded":
+    progress("loading weights")
+    checkpoint = Checkpoint(Path(boot.folder))
+    identity = Payload(
+        splitwise_role=boot.seat.role,
+        block_size=0,
+        max_input_token_num=0,
+        rank_id=boot.rank_id,
+        boot_id=boot.boot_id,
+        host=boot.settings.advertise_host or socket.gethostname(),
+        pid=os.getpid(),
+        model=boot.model_name,
+        fingerprint="",
+        layout="",
+        card_id="",
+        handoff_host=boot.settings.advertise_host,
+        handoff_port=boot.handoff_port,
+        handoff_encrypted=bool(boot.settings.secret) and boot.settings.handoff_encryption,
+        sibling_ports=boot.sibling_ports,
+    )
+    if checkpoint.draws:
+        from node.rank.boot.diffusion import load
+    else:
+        from node.rank.boot.text import load
+    loaded = load(boot, identity, progress)
+    # After loading, which has the better message for a broken file.
+    identity = structs.replace(loaded.scheduler.identity, fingerprint=checkpoint.fingerprint())
+    for joined in loaded.followers:
+        if joined.fingerprint != identity.fingerprint:
+            raise StartupError(f"Worker {joined.worker}, on {joined.process.host}, has other weights than worker 0.")
+    if loaded.followers:
+        lead = Process(identity.host, identity.pid, boot.seat.device)
+        identity = structs.replace(identity, workers=[lead, *(joined.process for joined in loaded.followers)])
+    loaded.scheduler.identity = identity
+    return loaded
+
+
+def _settle() -> None:
+    gc.collect(1)
+    gc.freeze()  # or each full collection would hold up the adapter while it walks torch's objects
+    gc.enable()
+
+
+def _lead(boot: Boot, engine: Channel[ToRank]) -> tuple[Callable[[], None], Duties]:
+    loaded = _load(boot, lambda doing: engine.send(Progress(doing)))
+    _settle()
+
+    from adapter.handoff import Ask, Errand
+    from node.rank.control_loop import Control
+    from node.rank.core import RankCore
+    from node.rank.handoff_loop import Courier
+    from node.rank.locked_core import Hub
+    from node.rank.step_loop import run_steps
+    from node.rank.watchdog import Watchdog
+
+    settings, crew = boot.settings, boot.crew
+    keys = Keys(settings.secret) if settings.secret else None
+    handoff_keys = keys if settings.handoff_encryption else None
+    hub = Hub(RankCore(loaded.scheduler), loaded.prepare)
+    handoff = Server[Ask | Errand](boot.handoff_fd, handoff_keys, Ask | Errand)
+    followers = [(joined.address, joined.shard) for joined in loaded.followers if joined.shard]
+    courier = Courier(hub, handoff, loaded.store, keys, settings, followers, crew.key if crew else None)
+    server = Server[Command](boot.control_fd, keys, Command)
+    # A lead that waits for its followers uses no CPU. One of them that freezes falls silent, which the engine sees.
+    watched = structs.replace(settings, freeze_timeout=settings.step_timeout) if crew else settings
+    watchdog = Watchdog(watched, boot.seat.device)
+    probed = settings.transport if loaded.store else "tcp"  # an image rank's tensors go in its messages
+    control = Control(hub, server, engine, loaded.card, watchdog, handoff_keys, probed)
+    engine.send(Ready(loaded.summary + (f", {settings.sharding}" if crew else "")))
+    return partial(run_steps, hub, loaded.runner), {"adapter": control.run, "handoff": courier.run}
+
+
+def _follow(boot: Boot, engine: Channel[ToRank]) -> tuple[Callable[[], None], Duties]:
+    from node.rank.follower import Follower
+
+    follower = Follower(boot)
+    _settle()
+    return follower.obey, {"handoff": partial(follower.serve, engine)}

@@ -1,0 +1,151 @@
+"""Turns a checkpoint's tensors into the decoder's packed layers: all of them, or one worker's part."""
+
+import ctypes
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from node.kernels.interface import Kernels, Matrix, Norm
+from node.text.layers.experts import Experts, Mlp
+from node.text.models.decoder_config import DecoderConfig
+from node.text.models.part import WHOLE, Part
+from node.weights.tensor_files import TensorFiles
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    index: int  # in the cache of the worker that holds it
+    window: int | None
+    attention_norm: Norm
+    qkv: Matrix
+    query_norm: Norm | None
+    key_norm: Norm | None
+    output: Matrix
+    mlp_norm: Norm
+    mlp: Mlp | Experts
+
+
+class _Channels(NamedTuple):
+    total: int
+    own: range
+
+    def cut(self, tensor: Tensor) -> Tensor:
+        """Along the second axis."""
+        return tensor[:, self.own.start : self.own.stop].contiguous()
+
+
+class DecoderWeights:
+    def __init__(self, folder: Path, config: DecoderConfig, kernels: Kernels, part: Part = WHOLE) -> None:
+        self._files = TensorFiles(folder)
+        self._config = config
+        self._kernels = kernels
+        self._part = part
+        self.nbytes = 0
+        # A checkpoint saved from the bare model, as embedding models are, has no prefix and no head.
+        bare = "embed_tokens.weight" in self._files
+        root = "" if bare else "model."
+        self.embedding: Matrix | None = None
+        self.head: Matrix | None = None
+        if part.first:
+            self.embedding, self.head = self._vocabulary(f"{root}embed_tokens.weight", bare)
+        layers = part.layers(config.num_hidden_layers)
+        self.layers = [self._layer(f"{root}layers.{number}", number, index) for index, number in enumerate(layers)]
+        self.norm = self._norm(f"{root}norm", config.hidden_size) if part.last else None
+        elsewhere = [f"{root}layers.{number}." for number in range(config.num_hidden_layers) if number not in layers]
+        elsewhere += [f"{root}embed_tokens.", "lm_head."] * (not part.first) + [f"{root}norm."] * (not part.last)
+        self._files.skip(*elsewhere)
+        self._files.check_all_taken()
+        _return_freed_memory()
+
+    def _vocabulary(self, name: str, bare: bool) -> tuple[Matrix, Matrix | None]:
+        files, tied, head_name = self._files, self._config.tie_word_embeddings, "lm_head.weight"
+        shape, rows = (self._config.vocab_size, self._config.hidden_size), self._part.share(self._config.vocab_size)
+        table = files.take(head_name if tied and name not in files and head_name in files else name, *shape, rows=rows)
+        embedding = self._pack(table)
+        if head_name not in files and (bare or tied):
+            return embedding, None if bare else embedding
+        head = files.take(head_name, *shape, rows=rows)
+        return embedding, embedding if tied and torch.equal(head, table) else self._pack(head)
+
+    def _layer(self, path: str, number: int, index: int) -> Layer:
+        config, part, attention = self._config, self._part, f"{path}.self_attn"
+        hidden, size, inner = config.hidden_size, config.head_size, config.intermediate_size
+        heads, kv_heads = part.share(config.num_attention_heads), part.kv_heads(config.kv_heads)
+        queries = _Channels(config.num_attention_heads * size, range(heads.start * size, heads.stop * size))
+        keys = _Channels(config.kv_heads * size, range(kv_heads.start * size, kv_heads.stop * size))
+        return Layer(
+            index=index,
+            window=config.window(number),
+            attention_norm=self._norm(f"{path}.input_layernorm", hidden),
+            qkv=self._from_hidden(attention, {"q_proj": queries, "k_proj": keys, "v_proj": keys}),
+            query_norm=self._norm(f"{attention}.q_norm", size) if config.has_head_norms else None,
+            key_norm=self._norm(f"{attention}.k_norm", size) if config.has_head_norms else None,
+            output=self._to_hidden(attention, "o_proj", queries),
+            mlp_norm=self._norm(f"{path}.post_attention_layernorm", hidden),
+            mlp=self._experts(f"{path}.mlp")
+            if config.has_experts(number)
+            else self._mlp(f"{path}.mlp", _Channels(inner, part.share(inner))),
+        )
+
+    def _mlp(self, path: str, inner: _Channels) -> Mlp:
+        gate_up = self._from_hidden(path, {"gate_proj": inner, "up_proj": inner}, gated=True)
+        return Mlp(gate_up, self._to_hidden(path, "down_proj", inner))
+
+    def _experts(self, path: str) -> Experts:
+        config, files = self._config, self._files
+        count, hidden, width = config.num_experts, config.hidden_size, config.moe_intermediate_size
+        held, inner = self._part.experts(count), _Channels(width, self._part.expert_channels(width))
+        router = self._pack(files.take(f"{path}.gate.weight", count, hidden))
+        if f"{path}.experts.gate_up_proj" in files:
+            gate_ups = files.take(f"{path}.experts.gate_up_proj", count, 2 * width, hidden, rows=held)
+            downs = files.take(f"{path}.experts.down_proj", count, hidden, width, rows=held)
+            experts = [
+                Mlp(
+                    self._pack(inner.cut(gate_up.unflatten(0, (2, width))).flatten(0, 1), gated=True),
+                    self._pack(inner.cut(down)),
+                )
+                for gate_up, down in zip(gate_ups, downs, strict=True)
+            ]
+        else:
+            experts = [self._mlp(f"{path}.experts.{number}", inner) for number in held]
+            files.skip(*(f"{path}.experts.{number}." for number in range(count) if number not in held))
+        return Experts(router, dict(zip(held, experts, strict=True)), config.num_experts_per_tok, config.norm_topk_prob)
+
+    def _from_hidden(self, path: str, outputs: dict[str, _Channels], *, gated: bool = False) -> Matrix:
+        """Stack the projections that read the hidden state."""
+        files, hidden = self._files, self._config.hidden_size
+        weights = [
+            files.take(f"{path}.{name}.weight", count, hidden, rows=own) for name, (count, own) in outputs.items()
+        ]
+        biases = [
+            files.take(f"{path}.{name}.bias", count, rows=own)
+            for name, (count, own) in outputs.items()
+            if self._config.has_bias(name)
+        ]
+        return self._pack(torch.cat(weights), torch.cat(biases) if biases else None, gated=gated)
+
+    def _to_hidden(self, path: str, name: str, inputs: _Channels) -> Matrix:
+        """The workers' products are summed, so one of them has the bias."""
+        hidden = self._config.hidden_size
+        weight = inputs.cut(self._files.take(f"{path}.{name}.weight", hidden, inputs.total))
+        bias = self._files.take(f"{path}.{name}.bias", hidden) if self._config.has_bias(name) else None
+        return self._pack(weight, None if inputs.own.start else bias)
+
+    def _pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        matrix = self._kernels.pack(weight, bias, gated=gated)
+        self.nbytes += matrix.nbytes
+        return matrix
+
+    def _norm(self, path: str, width: int) -> Norm:
+        weight = self._files.take(f"{path}.weight", width).to(self._kernels.device, torch.float32)
+        self.nbytes += weight.nbytes
+        return Norm(weight, self._config.rms_norm_eps)
+
+
+def _return_freed_memory() -> None:
+    """glibc would otherwise keep the holes that the unpacked tensors left, for as long as the rank lives."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

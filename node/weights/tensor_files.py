@@ -1,0 +1,76 @@
+"""Reads a folder's safetensors one tensor at a time, and checks them against what config.json implies."""
+
+from pathlib import Path
+
+import msgspec
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from node.settings import StartupError
+from node.weights.config_files import read_json
+
+_DTYPES = ("F32", "BF16", "F16")
+_AGAIN = "Download the checkpoint again."
+
+
+class TensorFiles:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._unread: dict[str, tuple[Path, safe_open]] = {}
+        for path in _shards(folder):
+            file = _open(path)
+            for name in file.offset_keys():
+                if name in self._unread:
+                    raise StartupError(f"Both {self._unread[name][0]} and {path.name} hold {name}. {_AGAIN}")
+                self._unread[name] = path, file
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._unread
+
+    def take(self, name: str, *shape: int, rows: range | None = None) -> Tensor:
+        """With `rows`, it gives only that much of the first axis."""
+        if name not in self._unread:
+            raise StartupError(f"{self._folder} lacks the tensor {name}, which its config.json calls for. {_AGAIN}")
+        path, file = self._unread.pop(name)
+        stored = file.get_slice(name)
+        if (dtype := stored.get_dtype()) not in _DTYPES:
+            raise StartupError(f"{name} in {path} is {dtype}. Use a checkpoint that is not quantized.")
+        if (found := tuple(stored.get_shape())) != shape:
+            raise StartupError(f"{name} in {path} has shape {found}, but config.json implies {shape}. {_AGAIN}")
+        tensor: Tensor = stored[:] if rows is None else stored[rows.start : rows.stop]
+        return tensor
+
+    def skip(self, *prefixes: str) -> None:
+        """For tensors that another worker reads."""
+        if prefixes:
+            self._unread = {name: where for name, where in self._unread.items() if not name.startswith(prefixes)}
+
+    def check_all_taken(self) -> None:
+        # Older checkpoints saved the rotary frequencies, which the config determines.
+        if left := sorted(name for name in self._unread if not name.endswith("rotary_emb.inv_freq")):
+            raise StartupError(
+                f"{self._folder} holds {len(left)} tensors that its config.json does not explain, such as {left[0]}. "
+                "Check that the config belongs to these weights."
+            )
+
+
+def _shards(folder: Path) -> list[Path]:
+    """The files that transformers would load. Others, such as consolidated.safetensors, repeat them."""
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists():
+        return [single]
+    if not index.exists():
+        raise StartupError(f"{folder} has neither {single.name} nor {index.name}. Save the weights as safetensors.")
+    try:
+        names = msgspec.convert(read_json(index).get("weight_map"), dict[str, str]).values()
+    except msgspec.ValidationError as error:
+        raise StartupError(f"{index} has a bad weight_map: {error}. {_AGAIN}") from None
+    return [folder / name for name in sorted(set(names))]
+
+
+def _open(path: Path) -> safe_open:
+    try:
+        # Tensors are repacked as they are read, and a mapping would keep the whole file resident beside them.
+        return safe_open(path, "pt", backend="pread")
+    except (OSError, SafetensorError) as error:
+        raise StartupError(f"Can't read {path}: {error}. {_AGAIN}") from None

@@ -1,0 +1,75 @@
+from types import SimpleNamespace
+
+import pytest
+
+from baton import lists
+from node.engine.worker_specs import plan_seats
+from node.process.machine import Machine
+from node.settings import NodeSettings, StartupError
+
+GIB = 2**30
+CORES = [(core, core + 4) for core in range(4)]
+TEXT = SimpleNamespace(draws=False, weight_bytes=GIB)
+LARGE = SimpleNamespace(draws=False, weight_bytes=6 * GIB)
+STAGED = SimpleNamespace(draws=True, staged=True)
+WHOLE = SimpleNamespace(draws=True, staged=False)
+
+
+def plan(checkpoint, ranks=None, *, devices=(), gpus=0, quota=4):
+    shares = {"cpu_memory_utilization": 0.5, "gpu_memory_utilization": 0.75}
+    settings = NodeSettings(source="model", roles=lists.roles(ranks), devices=devices, **shares)
+    return plan_seats(settings, checkpoint, Machine(CORES, quota, 16 * GIB, [80 * GIB] * gpus))
+
+
+@pytest.mark.parametrize(
+    ("checkpoint", "gpus", "roles"),
+    [
+        (TEXT, 0, "prefill,decode"),
+        (LARGE, 0, "mixed"),
+        (LARGE, 1, "prefill,decode"),
+        (TEXT, 8, "prefill=2,decode=6"),
+        (STAGED, 0, "encode,denoise,vae"),
+        (STAGED, 2, "encode,denoise=2,vae"),
+        (WHOLE, 2, "mixed=2"),
+    ],
+)
+def test_the_default_roles_suit_the_model_and_the_hardware(checkpoint, gpus, roles):
+    assert tuple(seat.role for seat in plan(checkpoint, gpus=gpus)) == lists.roles(roles)
+
+
+def test_ranks_on_a_cpu_split_its_cores_and_memory():
+    seats = [(seat.cores, seat.threads, seat.memory) for seat in plan(TEXT, "prefill,decode")]
+    assert seats == [((0, 4, 1, 5), 2, 4 * GIB), ((2, 6, 3, 7), 2, 4 * GIB)]
+
+
+@pytest.mark.parametrize(("ranks", "quota"), [(2, 2), (6, 4)])
+def test_ranks_are_not_pinned_under_a_quota_or_when_they_outnumber_the_cores(ranks, quota):
+    assert [(seat.cores, seat.threads) for seat in plan(TEXT, f"mixed={ranks}", quota=quota)] == [((), 1)] * ranks
+
+
+def test_encode_and_vae_take_no_cores_from_denoise():
+    assert [seat.threads for seat in plan(STAGED) if seat.role == "denoise"] == [4]
+
+
+def test_each_denoise_rank_has_its_own_gpu_and_ranks_that_share_one_split_its_memory():
+    seats = plan(STAGED, "encode,denoise=2", gpus=2)
+    assert [(seat.device, seat.memory // GIB) for seat in seats] == [("cuda:0", 30), ("cuda:0", 30), ("cuda:1", 60)]
+
+
+def test_a_device_for_each_rank_is_taken_in_order():
+    devices = ("cpu", "cuda:1", "cuda:0")
+    assert tuple(seat.device for seat in plan(STAGED, "encode,denoise,vae", devices=devices, gpus=2)) == devices
+
+
+@pytest.mark.parametrize(
+    ("device", "gpus", "cause"),
+    [("gpu", 1, "not 'gpu'"), ("cuda", 0, "sees 0 GPUs"), ("cuda:2", 2, "cuda:2, but torch sees 2 GPUs")],
+)
+def test_a_device_that_is_not_there_is_refused(device, gpus, cause):
+    with pytest.raises(StartupError, match=cause):
+        plan(TEXT, devices=(device,), gpus=gpus)
+
+
+def test_a_role_of_the_other_kind_of_model_is_refused():
+    with pytest.raises(StartupError, match="an image model, whose roles are encode, denoise, vae, mixed; not decode"):
+        plan(STAGED, "decode")
