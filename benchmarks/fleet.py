@@ -82,8 +82,8 @@ async def stand_in(count):
 def timed_router():
     """`baton router`, with stopwatches around each request's admission and placement, and around its sending too."""
     from baton.cli import app
-    from router.cluster import Cluster
-    from router.dispatcher import Dispatcher
+    from router.dispatch.dispatcher import Dispatcher
+    from router.runtime import Cluster
 
     submit, flush, placed, times = Cluster.submit, Dispatcher.flush, [0.0], []
 

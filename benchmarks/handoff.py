@@ -21,7 +21,7 @@ from adapter.sockets import dial
 from adapter.wire import Decoder, encode
 from adapter.work import TextWork
 from benchmarks.streams import Stream, session
-from router.link import Link
+from router.ranks.state import Link
 from tests.processes import Baton, serve
 
 SECRET = "a secret for this benchmark"

@@ -13,12 +13,12 @@ from aiohttp.typedefs import Handler
 
 from adapter.auth import Keys
 from router.api.app import make_app
-from router.api.errors import ApiError
-from router.cluster import Cluster
-from router.journal import Journal
-from router.membership import Membership
-from router.operations import Operations
-from router.page.status import in_flight_of
+from router.api.operator_routes import Operations
+from router.errors import ApiError
+from router.observe.page.status import in_flight_of
+from router.observe.request_log import Journal
+from router.ranks.discovery import Membership
+from router.runtime import Cluster
 from router.settings import RouterSettings
 from router.workers import Line
 
@@ -33,7 +33,7 @@ class Router:
         self._membership = Membership(self.cluster, settings.ranks, settings.rank_names)
         self._tracing = None
         if settings.otlp_endpoint:
-            from router.tracing import Tracing
+            from router.observe.tracing import Tracing
 
             self._tracing = Tracing(settings.otlp_endpoint)
         journal = Journal(self.cluster, self._tracing.trace if self._tracing else None)

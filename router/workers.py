@@ -10,7 +10,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from router.timeline import Record
+from router.dispatch.timeline import Record
 
 Topic = Literal["metrics", "ranks", "status"]
 Slots = dict[int, dict[str, dict[str, float]]]  # by slot of time, then by model: what was counted in it

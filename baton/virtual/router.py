@@ -6,7 +6,7 @@ from typing import Any
 from adapter.messages import Reply
 from baton.virtual.rank import Hangup
 from baton.virtual.world import Process, World
-from router.dispatcher import Dispatcher
+from router.dispatch.dispatcher import Dispatcher
 from router.settings import DispatchSettings
 
 

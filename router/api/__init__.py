@@ -1,1 +1,1 @@
-"""OpenAI's HTTP API, on top of a gateway to the ranks."""
+"""The HTTP server: access, bodies, streams, and the routes for clients and for operators."""

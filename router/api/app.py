@@ -5,11 +5,12 @@ import logging
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
-from router.api import chat, completions, embeddings, images, limits, models, tokens
+from router import limits
+from router.api.access import has_key, needs_key
 from router.api.backend import BACKEND, Backend
-from router.api.errors import ApiError, failure, unexpected
-from router.api.guard import has_key, needs_key
+from router.api.openai import chat, completions, embeddings, images, models, tokens
 from router.api.origin import origin_of
+from router.errors import ApiError, failure, unexpected
 from router.gateway import Gateway
 from router.request import Refusal
 

@@ -7,12 +7,12 @@ from typing import Any
 from aiohttp import web
 
 from adapter.card import ImageCard, TextCard
-from router.api.errors import ApiError, invalid
-from router.api.grammar_check import GrammarCheck
-from router.api.lanes import Lane
 from router.api.sse import EventStream
-from router.api.text_model import TextModel
+from router.api.thread_pools import Lane
+from router.errors import ApiError, invalid
 from router.gateway import Gateway
+from router.generate.grammar_check import GrammarCheck
+from router.generate.text_model import TextModel
 from router.request import Model, Request
 
 _SMALL_BODY = 64 * 1024  # tokenizes in some tens of milliseconds

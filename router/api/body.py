@@ -8,9 +8,9 @@ import msgspec
 import orjson
 from aiohttp import web
 
-from router.api import limits
+from router import limits
 from router.api.backend import BACKEND
-from router.api.errors import ApiError, invalid
+from router.errors import ApiError, invalid
 
 _INLINE_BYTES = 16 * 1024  # parsing this much costs less than a hop to a thread
 _LOCATION = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$\.?(.*)`)?", re.DOTALL)

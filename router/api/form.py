@@ -3,9 +3,9 @@
 from aiohttp import BodyPartReader, web
 from aiohttp.http import HttpProcessingError
 
-from router.api import limits
+from router import limits
 from router.api.body import check_length
-from router.api.errors import ApiError, invalid
+from router.errors import ApiError, invalid
 
 _FIELD_BYTES = 4 * limits.IMAGE_PROMPT_LENGTH
 _FILE_ALIASES = {"mask_image": "mask"}

@@ -4,7 +4,7 @@ import re
 
 from aiohttp import web
 
-from router.api.ids import new_id
+from router.ids import new_id
 from router.request import Origin
 
 _SANE_ID = re.compile(r"[!-~]{1,128}")

@@ -8,8 +8,8 @@ from typing import Generic, TypeVar
 
 from aiohttp import web
 
-from router.api.errors import ApiError, unexpected
-from router.api.exchange import route_header
+from router.api.submission import route_header
+from router.errors import ApiError, unexpected
 from router.request import Request
 
 T = TypeVar("T")

@@ -3,9 +3,9 @@
 from adapter.card import ImageCard
 from adapter.roles import Stage
 from adapter.work import ImageWork
-from router.fleet import Pool
-from router.link import Booking, Link
 from router.placement.route import Chooser, Route, Stop
+from router.ranks.registry import Pool
+from router.ranks.state import Booking, Link
 
 JOINING = 0.45  # a row that joins a batch waits for nobody, and shares each step's fixed cost
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from msgspec import Struct
 
 from adapter.roles import Stage
-from router.link import Booking, Link
+from router.ranks.state import Booking, Link
 from router.settings import DispatchSettings
 
 # Up to FEW ranks are all compared. Of more, the best of a small random sample is nearly as good as the best of all.

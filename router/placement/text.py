@@ -4,10 +4,10 @@ from operator import itemgetter
 
 from adapter.roles import TEXT_STAGES, Role, Stage
 from adapter.work import TextWork
-from router.fleet import Pool, capacity, pool_key
-from router.link import Booking, Link
 from router.placement.route import SHUNNED, Chooser, Route, Stop
-from router.prefixes import PrefixIndex, cached_tokens
+from router.ranks.prefix_index import PrefixIndex, cached_tokens
+from router.ranks.registry import Pool, capacity, pool_key
+from router.ranks.state import Booking, Link
 
 PREFILL, DECODE = TEXT_STAGES
 OWN_WEIGHT = 3  # of a request's uncached work, which delays later requests too

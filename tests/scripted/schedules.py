@@ -9,7 +9,7 @@ from adapter.handoff import Chunk
 from adapter.messages import SetRole
 from adapter.results import Preview
 from adapter.roles import Role
-from router.flight import LAST_STRIKE
+from router.dispatch.request_state import LAST_STRIKE
 from router.request import Outcome, Refusal
 from tests.scripted.runtime import Cluster, parts
 

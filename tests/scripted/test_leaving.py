@@ -5,7 +5,7 @@ import pytest
 from adapter.messages import Cancel, Output, Submit
 from node.scheduling.lease import LEASE_SECONDS
 from node.scheduling.task import Phase
-from router.watch import HEARTBEAT_SECONDS
+from router.ranks.monitor import HEARTBEAT_SECONDS
 from tests.scripted.runtime import scripted
 from tests.scripted.toys import LONG, OTHER
 

@@ -3,7 +3,7 @@
 import pytest
 from msgspec import structs
 
-from router.watch import HEARTBEAT_SECONDS
+from router.ranks.monitor import HEARTBEAT_SECONDS
 from tests.scripted.runtime import scripted
 
 

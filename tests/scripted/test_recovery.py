@@ -6,9 +6,9 @@ from adapter.messages import GetPayload, Output
 from adapter.results import Preview
 from adapter.roles import Stage
 from node.scheduling.task import Phase
-from router.flight import LAST_STRIKE
+from router.dispatch.request_state import LAST_STRIKE
+from router.ranks.monitor import HEARTBEAT_SECONDS
 from router.request import Outcome, Refusal
-from router.watch import HEARTBEAT_SECONDS
 from tests.scripted.runtime import scripted
 from tests.scripted.toys import LONG, OTHER
 

@@ -8,7 +8,7 @@ from contextlib import closing
 import openai
 import pytest
 
-from router.api import limits
+from router import limits
 from router.api.backend import BACKEND
 from tests.router.api import cards
 from tests.router.api.gateway import Server

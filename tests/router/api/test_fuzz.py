@@ -7,13 +7,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from router.api.chat import ChatBody
-from router.api.completions import CompletionBody
-from router.api.embeddings import EmbeddingBody
-from router.api.image_body import ImageBody
-from router.api.tokens import DetokenizeBody, TokenizeBody
-from tests.router.api.test_chat import HI, TOOLS
-from tests.router.api.test_images import saved
+from router.api.openai.chat import ChatBody
+from router.api.openai.completions import CompletionBody
+from router.api.openai.embeddings import EmbeddingBody
+from router.api.openai.image_body import ImageBody
+from router.api.openai.tokens import DetokenizeBody, TokenizeBody
+from tests.router.api.openai.test_chat import HI, TOOLS
+from tests.router.api.openai.test_images import saved
 from tests.router.api.wire import send
 
 seeded = settings(

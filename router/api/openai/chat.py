@@ -1,0 +1,147 @@
+"""/v1/chat/completions."""
+
+from typing import Any, ClassVar, Literal
+
+from aiohttp import web
+from msgspec import Struct
+
+from adapter.card import TextCard
+from router import limits
+from router.api.backend import BACKEND
+from router.api.body import read_body
+from router.api.openai.chat_writer import ChatWriter
+from router.api.openai.generation import Generation, Strand, make_strands
+from router.api.openai.text_body import TextBody, TopLogprobs
+from router.api.openai.writer import Envelope, Writer
+from router.errors import invalid
+from router.generate.chat_format import CALL, END_CALL, END_THINK, THINK, CallFormat, Thinking
+from router.generate.constraint import constraint_of
+from router.generate.conversation import Function, Messages, Tools, functions_of, render
+from router.generate.grammar import checked_grammar
+from router.generate.output_parser import Splitter
+from router.generate.text_model import TextModel
+from router.generate.tool_calls import Calling
+
+
+class NamedChoice(Struct):
+    function: Function
+    type: Literal["function"] | None = None
+
+
+class ChatBody(TextBody, kw_only=True):
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = TextBody.unsupported | {
+        "audio": (),
+        "chat_template": (),
+        "echo": (False,),
+        "function_call": ("none",),
+        "functions": ([],),
+        "include_reasoning": (True,),
+        "modalities": (["text"], []),
+        "moderation": (),
+        "separate_reasoning": (True,),
+        "verbosity": ("medium",),
+        "web_search_options": (),
+    }
+
+    messages: Messages
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+    tools: Tools = []
+    tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    documents: list[dict[str, Any]] | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool = False  # templates write their own
+
+
+class Prompt(Struct):
+    ids: list[int]
+    thinking: Thinking
+    calling: Calling | None
+
+
+async def complete(http: web.Request) -> web.StreamResponse:
+    backend = http.app[BACKEND]
+    body = await read_body(http, ChatBody)
+    if body.top_logprobs and not body.logprobs:
+        raise invalid("top_logprobs", "needs `logprobs` to be true.")
+    model = backend.find(body.model, TextCard)
+    backend.gateway.check_room()
+    text_model = await backend.text_model(model)
+    answer = constraint_of(body)
+    prompt = await backend.lane(http).admit(_prompt, body, text_model, model.max_tokens)
+    grammar, calling = None, prompt.calling
+    if answer or (calling and (calling.required or any(function.strict for function in calling.functions))):
+        added = text_model.vocabulary.added
+        grammar = await backend.grammars.admit(
+            checked_grammar, backend.check_grammar, answer, calling, prompt.thinking, added
+        )
+    envelope = Envelope("chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion", model.name, body)
+    strands = await backend.lane(http).run(_plan, body, text_model, model.max_tokens, prompt, grammar, envelope)
+    return await Generation(http, model, body, envelope, strands).respond()
+
+
+def _prompt(body: ChatBody, model: TextModel, limit: int) -> Prompt:
+    calling, continued = _calling(body, model), body.continue_final_message
+    variables = {"documents": body.documents} | _effort(body.reasoning_effort, model) | body.chat_template_kwargs
+    text = render(
+        model,
+        body.messages,
+        body.tools,
+        variables,
+        add_generation_prompt=body.add_generation_prompt,
+        continued=continued,
+    )
+    ids = model.prompt_ids(text, "messages", limit=limit, special=body.add_special_tokens)
+    if (total := body.n * len(ids)) > limits.PROMPT_TOKENS:
+        raise invalid("n", f"makes {total} prompt tokens over all choices, and the limit is {limits.PROMPT_TOKENS}.")
+    return Prompt(ids, model.dialect.thinking(text, continued=continued), calling)
+
+
+def _effort(effort: str | None, model: TextModel) -> dict[str, Any]:
+    template = model.card.chat_template or ""
+    if effort is None or (effort == "none" and not model.dialect.thinks):
+        return {}
+    if "reasoning_effort" not in template and "enable_thinking" not in template:
+        raise invalid("reasoning_effort", "has no effect on this model. Leave it out.", "unsupported_parameter")
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+
+
+def _calling(body: ChatBody, model: TextModel) -> Calling | None:
+    functions, choice = functions_of(body.tools), body.tool_choice
+    if choice == "none" or (choice == "auto" and not functions):
+        return None
+    if isinstance(choice, NamedChoice):
+        functions = [function for function in functions if function.name == choice.function.name]
+    if not functions:
+        raise invalid("tool_choice", "asks for a function that `tools` does not list.")
+    form = model.dialect.calls
+    if form is None and choice == "auto":
+        problem = (
+            "can't be left to this model: its chat template has neither the Hermes nor the Llama 3 tool format. "
+            'Set `tool_choice` to "required" or to a function, or start the node with --chat-template.'
+        )
+        raise invalid("tools", problem, "unsupported_parameter")
+    # A model with no format of its own can still be made to write one call, as bare JSON.
+    parallel = body.parallel_tool_calls and form is not None and not isinstance(choice, NamedChoice)
+    return Calling(form or CallFormat.LLAMA, functions, required=choice != "auto", parallel=parallel)
+
+
+def _plan(
+    body: ChatBody, model: TextModel, limit: int, prompt: Prompt, grammar: str | None, envelope: Envelope
+) -> list[Strand]:
+    logprobs = body.top_logprobs if body.logprobs else None
+    works = body.works(model, [prompt.ids], limit=limit, default_length=limit, grammar=grammar, logprobs=logprobs)
+    vocabulary = model.vocabulary
+    parsed = prompt.calling is not None or prompt.thinking is not Thinking.NO
+    hidden = vocabulary.special if body.skip_special_tokens else frozenset()
+    tags = [CALL, END_CALL] * (prompt.calling is not None) + [THINK, END_THINK] * (prompt.thinking is not Thinking.NO)
+    hidden -= {vocabulary.added.get(tag) for tag in tags}
+    writers: list[Writer] = []
+    for index in range(body.n):
+        splitter = Splitter(prompt.thinking, prompt.calling) if parsed else None
+        writers.append(ChatWriter(envelope, index, prompt.ids, vocabulary, splitter, scored=body.logprobs))
+    return make_strands(body, works, writers, vocabulary, hidden=hidden, fresh=not body.continue_final_message)

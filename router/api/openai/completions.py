@@ -1,0 +1,122 @@
+"""/v1/completions."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from aiohttp import web
+
+from adapter.card import TextCard
+from adapter.results import Score
+from router import limits
+from router.api.backend import BACKEND
+from router.api.body import read_body
+from router.api.openai.generation import Generation, Strand, make_strands
+from router.api.openai.text_body import TextBody, TopLogprobs
+from router.api.openai.writer import Envelope, Json, Step, Writer, finite
+from router.errors import invalid
+from router.generate.chat_format import Thinking
+from router.generate.constraint import constraint_of
+from router.generate.detokenizer import Detokenizer
+from router.generate.grammar import checked_grammar
+from router.generate.text_model import Prompts, TextModel, split_prompts
+from router.generate.vocabulary import Vocabulary
+
+_DEFAULT_LENGTH = 16
+
+
+class CompletionBody(TextBody, kw_only=True):
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = TextBody.unsupported | {"suffix": ("",)}
+
+    prompt: Prompts
+    echo: bool = False
+    logprobs: TopLogprobs | None = None
+    add_special_tokens: bool = True
+
+
+async def complete(http: web.Request) -> web.StreamResponse:
+    backend = http.app[BACKEND]
+    body = await read_body(http, CompletionBody)
+    model = backend.find(body.model, TextCard)
+    backend.gateway.check_room()
+    text_model = await backend.text_model(model)
+    grammar = None
+    if answer := constraint_of(body):
+        grammar = await backend.grammars.admit(checked_grammar, backend.check_grammar, answer, None, Thinking.NO, {})
+    envelope = Envelope("cmpl", "text_completion", model.name, body)
+    strands = await backend.lane(http).admit(_plan, body, text_model, model.max_tokens, grammar, envelope)
+    return await Generation(http, model, body, envelope, strands).respond()
+
+
+def _plan(body: CompletionBody, model: TextModel, limit: int, grammar: str | None, envelope: Envelope) -> list[Strand]:
+    given = split_prompts(body.prompt, "prompt")
+    prompts = [model.prompt_ids(prompt, "prompt", limit=limit, special=body.add_special_tokens) for prompt in given]
+    if (total := body.n * sum(map(len, prompts))) > limits.PROMPT_TOKENS:
+        raise invalid("prompt", f"has {total} tokens over all choices, and the limit is {limits.PROMPT_TOKENS}.")
+    works = body.works(
+        model,
+        prompts,
+        limit=limit,
+        default_length=_DEFAULT_LENGTH,
+        grammar=grammar,
+        logprobs=body.logprobs,
+        prompt_logprobs=body.logprobs if body.echo else None,
+    )
+    vocabulary = model.vocabulary
+    hidden = vocabulary.special if body.skip_special_tokens else frozenset()
+    writers: list[Writer] = []
+    for prompt, ids in zip(given, prompts, strict=True):
+        echoed = ""
+        if body.echo:
+            echoed = prompt if isinstance(prompt, str) else vocabulary.decode([id for id in ids if id not in hidden])
+        for _ in range(body.n):
+            writers.append(CompletionWriter(envelope, len(writers), ids, echoed, vocabulary, body.logprobs is not None))
+    return make_strands(body, works, writers, vocabulary, hidden=hidden, fresh=False)
+
+
+class CompletionWriter(Writer):
+    def __init__(
+        self, envelope: Envelope, index: int, prompt: list[int], echoed: str, vocabulary: Vocabulary, scored: bool
+    ) -> None:
+        super().__init__(envelope, index, prompt, scored=scored)
+        self._vocabulary = vocabulary
+        self._scored = scored
+        self._echoed = echoed  # until it is written
+        self._rows: list[tuple[int, Score | None, int]] = []  # token, score and offset, until they are written
+        self._offset = len(echoed)
+        self._ruler = Detokenizer(vocabulary, frozenset(), fresh=False)  # offsets ignore what stop strings hold back
+
+    def echo(self, scores: list[Score]) -> None:
+        shown = {id for id in self._vocabulary.special & set(self._prompt) if self._vocabulary.name(id) in self._echoed}
+        ruler = Detokenizer(self._vocabulary, self._vocabulary.special - shown, fresh=True)
+        offset = 0
+        for id, score in zip(self._prompt, [None, *scores], strict=True):
+            self._rows.append((id, score, min(offset, len(self._echoed))))
+            offset += len(ruler.push(id))
+
+    def _fields(self, steps: Sequence[Step], *, streamed: bool) -> Json | None:
+        text, self._echoed = self._echoed + "".join(step.text for step in steps), ""
+        if not self._scored:
+            return {"text": text, "logprobs": None} if text or steps[-1].finish or self._detailed else None
+        rows, self._rows = self._rows, []
+        for step in steps:
+            if step.token:
+                rows.append((step.token.id, step.token.score, self._offset))
+                self._offset += len(self._ruler.push(step.token.id))
+        logprobs = {
+            "tokens": [self._label(id) for id, _, _ in rows],
+            "token_logprobs": [score and finite(score.logprob) for _, score, _ in rows],
+            "top_logprobs": [score and self._top(id, score) for id, score, _ in rows],
+            "text_offset": [offset for _, _, offset in rows],
+        }
+        return {"text": text, "logprobs": logprobs}
+
+    def _top(self, id: int, score: Score) -> dict[str, float]:
+        """The likeliest tokens and the chosen one. Of two that read alike the likelier stays: harnesses compare it."""
+        top: dict[str, float] = {}
+        for other, logprob in [*score.top, (id, score.logprob)]:
+            top.setdefault(self._label(other), finite(logprob))
+        return top
+
+    def _label(self, id: int) -> str:
+        piece = self._vocabulary.piece(id)
+        return piece if isinstance(piece, str) else "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)

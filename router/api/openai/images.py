@@ -1,0 +1,58 @@
+"""/v1/images/generations and /v1/images/edits, and the files that their URLs name."""
+
+import re
+
+from aiohttp import web
+
+from adapter.card import ImageCard
+from router.api.backend import BACKEND
+from router.api.body import check_fields, read_body
+from router.api.form import read_form
+from router.api.openai import pictures
+from router.api.openai.image_body import ImageBody
+from router.api.openai.image_generation import Drawing
+from router.errors import ApiError, invalid
+
+FILES = "/v1/images/files/"
+
+_HOST = re.compile(r"[A-Za-z0-9._:\[\]-]{1,260}")
+_KEY = re.compile(r"[!-~]{1,512}")
+
+
+async def generate(http: web.Request) -> web.StreamResponse:
+    backend = http.app[BACKEND]
+    body = await read_body(http, ImageBody)
+    model = backend.find(body.model, ImageCard)
+    assert isinstance(model.card, ImageCard)
+    drawing = Drawing(http, model, body, body.works(model.card, {}))
+    return await (drawing.stream("image_generation") if body.stream else drawing.reply(_files_url(http)))
+
+
+async def edit(http: web.Request) -> web.StreamResponse:
+    backend = http.app[BACKEND]
+    fields, uploads = await read_form(http, files=("image", "mask"))
+    body = check_fields(fields, ImageBody, strict=False)
+    if "image" not in uploads:
+        raise invalid("image", "is required.", "missing_required_parameter")
+    model = backend.find(body.model, ImageCard)
+    assert isinstance(model.card, ImageCard)
+    backend.gateway.check_room()
+    drawing = Drawing(http, model, body, await backend.pictures.admit(body.works, model.card, uploads))
+    uploads.clear()  # the files can be far larger than their pixels, and drawing takes a while
+    return await (drawing.stream("image_edit") if body.stream else drawing.reply(_files_url(http)))
+
+
+async def fetch(http: web.Request) -> web.Response:
+    key = http.match_info["key"]
+    file = await http.app[BACKEND].gateway.fetch_image(key) if _KEY.fullmatch(key) else None
+    if file is None:
+        raise ApiError(404, "There is no such image, or it has expired.", code="image_not_found")
+    return web.Response(body=file, content_type=pictures.media_type(file))
+
+
+def _files_url(http: web.Request) -> str:
+    """As the client reached us, which may be through a proxy that ends TLS."""
+    if not _HOST.fullmatch(http.host):
+        return FILES
+    scheme = "https" if http.headers.get("X-Forwarded-Proto") == "https" else http.scheme
+    return f"{scheme}://{http.host}{FILES}"

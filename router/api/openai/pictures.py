@@ -1,0 +1,59 @@
+"""Image files to pixels, and back. Pillow releases the GIL while it codes, and these run on a lane."""
+
+import io
+
+from PIL import Image, ImageChops, ImageOps
+
+from adapter.results import Picture
+from router import limits
+from router.errors import invalid
+
+_FORMATS = ("PNG", "JPEG", "WEBP")
+
+
+def encode(picture: Picture, format: str, quality: int) -> bytes:
+    image = Image.frombytes("RGB", (picture.width, picture.height), picture.pixels)
+    file = io.BytesIO()
+    # Generated images are noisy: harder PNG compression takes several times as long and saves little.
+    image.save(file, format, quality=quality, compress_level=1)
+    return file.getvalue()
+
+
+def media_type(file: bytes) -> str:
+    """Of a file that `encode` wrote."""
+    return {b"\x89P": "image/png", b"\xff\xd8": "image/jpeg", b"RI": "image/webp"}[file[:2]]
+
+
+def decode(file: bytes, param: str) -> Image.Image:
+    """An upload, upright and with 8 bits a channel."""
+    too_large = f"has more than {limits.UPLOAD_PIXELS} pixels. Scale it down."
+    try:
+        image: Image.Image = Image.open(io.BytesIO(file), formats=_FORMATS)  # this reads only the header
+        fits = image.width * image.height <= limits.UPLOAD_PIXELS
+        if fits:
+            image.load()
+            ImageOps.exif_transpose(image, in_place=True)
+    except Image.DecompressionBombError:
+        raise invalid(param, too_large) from None
+    except Exception:  # Pillow's decoders raise many kinds of error on a damaged file
+        raise invalid(param, "is not a whole PNG, JPEG or WebP file.") from None
+    if not fits:
+        raise invalid(param, too_large)
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip rather than scale
+        image = image.point(lambda value: value / 257).convert("L")
+    return image.convert("RGBA" if image.has_transparency_data else "RGB")
+
+
+def is_transparent(image: Image.Image) -> bool:
+    return image.mode == "RGBA" and image.getchannel("A").histogram()[0] > 0
+
+
+def rgb(image: Image.Image, size: tuple[int, int]) -> bytes:
+    return image.convert("RGB").resize(size, Image.Resampling.LANCZOS).tobytes()
+
+
+def repaint(mask: Image.Image, size: tuple[int, int]) -> bytes:
+    """255 where alpha is 0, as OpenAI has it. A mask with no such pixel marks with white, as diffusers has it."""
+    marks = ImageChops.invert(mask.getchannel("A")) if is_transparent(mask) else mask.convert("L")
+    threshold = 255 if is_transparent(mask) else 128
+    return marks.resize(size, Image.Resampling.NEAREST).point(lambda value: 255 * (value >= threshold)).tobytes()

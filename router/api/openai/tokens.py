@@ -1,0 +1,76 @@
+"""/tokenize and /detokenize, in vLLM's shapes."""
+
+from typing import Annotated, Any, ClassVar
+
+import orjson
+from aiohttp import web
+from msgspec import Meta
+
+from adapter.card import TextCard
+from router import limits
+from router.api.backend import BACKEND
+from router.api.body import Body, json_reply, read_body
+from router.errors import invalid
+from router.generate.conversation import Messages, Tools, render
+from router.generate.text_model import TextModel
+from router.generate.vocabulary import too_long
+
+
+class TokenizeBody(Body, kw_only=True):
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {"chat_template": ()}
+
+    prompt: str | None = None
+    messages: Messages | None = None
+    tools: Tools = []
+    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body, kw_only=True):
+    tokens: Annotated[list[int], Meta(max_length=limits.TOKENIZE_TOKENS)]
+
+
+async def tokenize(http: web.Request) -> web.Response:
+    backend = http.app[BACKEND]
+    body = await read_body(http, TokenizeBody)
+    model = backend.find(body.model, TextCard)
+    text_model = await backend.text_model(model)
+    return json_reply(await backend.lane(http).admit(_tokenize, body, text_model, model.max_tokens))
+
+
+async def detokenize(http: web.Request) -> web.Response:
+    backend = http.app[BACKEND]
+    body = await read_body(http, DetokenizeBody)
+    text_model = await backend.text_model(backend.find(body.model, TextCard))
+    return json_reply(await backend.lane(http).admit(_detokenize, body.tokens, text_model))
+
+
+def _tokenize(body: TokenizeBody, model: TextModel, context: int) -> bytes:
+    if body.messages is not None and body.prompt is None:
+        param = "messages"
+        text = render(
+            model,
+            body.messages,
+            body.tools,
+            body.chat_template_kwargs,
+            add_generation_prompt=body.add_generation_prompt,
+            continued=body.continue_final_message,
+        )
+    elif body.prompt is not None and body.messages is None:
+        param, text = "prompt", body.prompt
+    else:
+        raise invalid("prompt", "or `messages` is required, and only one of them.")
+    special = param == "prompt" if body.add_special_tokens is None else body.add_special_tokens
+    ids = model.vocabulary.encode(text, param, limit=limits.TOKENIZE_TOKENS, special=special)
+    if len(ids) > limits.TOKENIZE_TOKENS:
+        raise too_long(param, len(ids), limits.TOKENIZE_TOKENS)
+    names = [model.vocabulary.name(id) for id in ids] if body.return_token_strs else None
+    return orjson.dumps({"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": names})
+
+
+def _detokenize(ids: list[int], model: TextModel) -> bytes:
+    model.vocabulary.check(ids, "tokens")
+    return orjson.dumps({"prompt": model.vocabulary.decode(ids)})

@@ -1,0 +1,190 @@
+"""The routes for operators and nodes: health, readiness, metrics, ranks and the status page."""
+
+import asyncio
+import re
+from collections import Counter
+from typing import Any, Literal
+
+import msgspec
+from aiohttp import web
+
+from adapter.auth import Keys, is_loopback
+from adapter.card import TextCard
+from adapter.registration import SIGNATURE_HEADER, Registration
+from adapter.roles import Role
+from adapter.sockets import address_of, split_address
+from metrics.exposition import CONTENT_TYPE, add, join, page_of, render
+from metrics.payload import PayloadGauges
+from metrics.vllm import as_vllm
+from router.api.access import has_key
+from router.errors import ApiError
+from router.observe.history import History
+from router.observe.page.shell import shell
+from router.observe.page.status import in_flight_of, status
+from router.observe.request_log import Journal
+from router.ranks.discovery import Membership
+from router.ranks.state import Link
+from router.runtime import Cluster
+from router.settings import RouterSettings
+from router.workers import Line, Share, Topic, Workers
+
+
+def _json(body: object, status: int = 200) -> web.Response:
+    return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")
+
+
+class _RoleChange(msgspec.Struct):
+    role: Literal["prefill", "decode", "mixed"]
+
+
+class Operations:
+    def __init__(
+        self,
+        cluster: Cluster,
+        membership: Membership,
+        journal: Journal,
+        settings: RouterSettings,
+        keys: Keys | None,
+        line: Line | None,
+    ) -> None:
+        self.draining = False
+        self.history = History(cluster.dispatcher)
+        self.workers = Workers(line, self._share, membership.register)
+        self._cluster, self._journal, self._settings, self._keys = cluster, journal, settings, keys
+        self._dispatcher, self._fleet = cluster.dispatcher, cluster.dispatcher.fleet
+        live = PayloadGauges("baton_payload", lambda: [link.payload for link in cluster.links.values() if _live(link)])
+        self._dispatcher.metrics.fleet.register(live)
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/", self.page),
+            web.get("/status", self.status),
+            web.get("/health", self.health),
+            web.get("/ready", self.ready),
+            web.get("/metrics", self.metrics),
+            web.get("/ranks", self.ranks),
+            web.post("/ranks", self.register),
+            web.post("/ranks/{id}/role", self.set_role),
+        ]
+
+    def _share(self, topic: Topic, since: int) -> Share:
+        in_flight = {address: len(link.legs) for address, link in self._cluster.links.items() if _live(link)}
+        if topic == "ranks":
+            return Share(in_flight=in_flight)
+        metrics = self._dispatcher.metrics
+        flights = Counter(request.model.name for request in self._dispatcher.flights)
+        waiting = {name: len(self._dispatcher.waitlists.get(name, ())) for name in self._fleet.models}
+        running = {name: flights[name] - count for name, count in waiting.items()}
+        if topic == "status":
+            return Share("", in_flight, waiting, running, self._journal.records(), self.history.since(since))
+        for name in waiting:
+            self._dispatcher.relay.timing(name)  # which starts the model's series at zero
+            metrics.waiting.labels(name).set(waiting[name])
+            metrics.running.labels(name).set(running[name])
+        return Share(render(metrics.registry))
+
+    async def page(self, request: web.Request) -> web.Response:
+        return shell(admitted=has_key(request, self._settings.api_key))
+
+    async def status(self, request: web.Request) -> web.Response:
+        if not re.fullmatch(r"[0-9]{1,12}", since := request.query.get("since", "0")):
+            raise ApiError(400, "`since` is the number of a slot.", "since")
+        shares = await self.workers.gather("status", int(since))
+        return _json(status(self._fleet, shares, draining=self.draining))
+
+    async def health(self, request: web.Request) -> web.Response:
+        return _json({"status": "ok"})
+
+    async def ready(self, request: web.Request) -> web.Response:
+        if self.draining:
+            raise ApiError(503, "This router is shutting down.")
+        if not (models := [name for name in self._fleet.models if self._fleet.routable(name)]):
+            raise ApiError(503, "No model has a whole route yet. /ranks shows each rank's state.")
+        return _json({"status": "ready", "models": models})
+
+    async def metrics(self, request: web.Request) -> web.Response:
+        pages = [share.metrics for share in await self.workers.gather("metrics")]
+        page = pages[0] if len(pages) == 1 else await asyncio.to_thread(add, pages)
+        if self._settings.vllm_metrics:
+            page += page_of(as_vllm(page, self._cache_usage()))
+        self._read_gauges()
+        page += render(self._dispatcher.metrics.fleet)
+        if self._settings.rank_metrics:
+            page = await asyncio.to_thread(join, [page, *await self._cluster.rank_metrics()])
+        return web.Response(body=page.encode(), headers={"Content-Type": CONTENT_TYPE})
+
+    def _cache_usage(self) -> dict[str, float]:
+        """Of each text model."""
+        free, blocks = Counter[str](), Counter[str]()
+        for link in filter(_live, self._cluster.links.values()):
+            free[link.payload.model] += link.payload.block_num
+            blocks[link.payload.model] += link.payload.max_block_num
+        names = [name for name, model in self._fleet.models.items() if isinstance(model.card, TextCard)]
+        return {name: 1 - free[name] / blocks[name] if blocks[name] else 0.0 for name in names}
+
+    def _read_gauges(self) -> None:
+        metrics = self._dispatcher.metrics
+        for name in self._fleet.models:
+            metrics.routable.labels(name).set(self._fleet.routable(name))
+        metrics.ranks.clear()
+        for link in self._cluster.links.values():
+            if link.known:
+                metrics.ranks.labels(link.payload.model, link.payload.splitwise_role, link.state).inc()
+
+    async def ranks(self, request: web.Request) -> web.Response:
+        in_flight = in_flight_of(await self.workers.gather("ranks"))
+        links = self._cluster.links.values()
+        return _json({"ranks": [self._describe(link, in_flight[link.address]) for link in links]})
+
+    def _describe(self, link: Link, in_flight: int) -> dict[str, Any]:
+        payload = link.payload if link.known else None
+        return {
+            "id": payload and payload.rank_id,
+            "model": payload and payload.model,
+            "role": payload and payload.splitwise_role,
+            "state": link.state,
+            "address": link.address,
+            "host": payload and payload.host,
+            "pid": payload and payload.pid,
+            "in_flight": in_flight,
+            "payload": payload,
+            "payload_age": payload and round(self._cluster.clock() - link.updated, 3),
+            "note": link.problem or self._fleet.notes.get(link),
+        }
+
+    async def register(self, request: web.Request) -> web.Response:
+        body, sender = await request.read(), request.remote or ""
+        if self._keys:
+            if not self._keys.verify(body, request.headers.get(SIGNATURE_HEADER, "")):
+                raise ApiError(403, "The registration is not signed with this cluster's secret, or the clocks differ.")
+        elif self._settings.api_key and not has_key(request, self._settings.api_key):
+            raise ApiError(401, "This router has an API key and no cluster secret, so a node needs --api-key too.")
+        elif not self._settings.insecure and not is_loopback(sender):
+            raise ApiError(403, "To register from another host, give both sides --cluster-secret, or both --insecure.")
+        elif request.content_type != "application/json":  # which a web page can't send here unasked
+            raise ApiError(415, "A registration must have the content type application/json.")
+        try:
+            registration = msgspec.json.decode(body, type=Registration)
+            addresses = [address_of(registration.host or sender, port) for port in registration.ports]
+            self.workers.register([address_of(*split_address(address)) for address in addresses])
+        except (ValueError, msgspec.DecodeError, RecursionError) as error:
+            raise ApiError(400, f"Bad registration: {error}") from None
+        return _json({"registered": addresses})
+
+    async def set_role(self, request: web.Request) -> web.Response:
+        try:
+            role = Role(msgspec.json.decode(await request.read(), type=_RoleChange).role)
+        except (ValueError, msgspec.DecodeError, RecursionError):
+            raise ApiError(400, 'Send {"role": "prefill"}, "decode" or "mixed".', "role") from None
+        link = self._dispatcher.watch.rank(request.match_info["id"])
+        if link is None:
+            raise ApiError(404, "No rank with that id is up. /ranks lists them.")
+        if not isinstance(self._fleet.cards.get(link.payload.card_id), TextCard):
+            raise ApiError(400, "Only text ranks can change roles: an image rank has only its own stage's weights.")
+        if not await self._cluster.set_role(link, role):
+            raise ApiError(503, "The rank did not confirm its new role. /ranks shows its state.")
+        return _json({"id": link.payload.rank_id, "role": role})
+
+
+def _live(link: Link) -> bool:
+    return link.lease is not None and not link.problem

@@ -1,0 +1,158 @@
+"""Chat messages and tools, and the prompt that a model's template makes of them."""
+
+from collections import deque
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, ValidationError, convert
+
+from router import limits
+from router.api.body import load_json
+from router.errors import invalid
+from router.generate.chat_format import CallFormat
+from router.generate.text_model import TextModel
+
+_CURSOR = "\ue000baton\ue000"  # marks where a continued message ends, whatever the template puts after it
+_RESERVED = frozenset({"messages", "tools"})
+
+
+class Part(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class Invocation(Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class PastCall(Struct):
+    function: Invocation
+    id: str | None = None
+
+
+class Message(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Part] | None = None
+    name: str | None = None
+    tool_calls: list[PastCall] | None = None
+    tool_call_id: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+
+class Function(Struct):
+    name: Annotated[str, Meta(min_length=1, max_length=256)]
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Struct):
+    function: Function
+    type: Literal["function"] | None = None
+
+
+Messages = Annotated[list[Message], Meta(min_length=1, max_length=limits.MESSAGES)]
+# Tools stay as they were sent, since templates print them key by key.
+Tools = Annotated[list[dict[str, Any]], Meta(max_length=limits.TOOLS)]
+
+
+def functions_of(tools: Tools) -> list[Function]:
+    try:
+        return [tool.function for tool in convert(tools, list[Tool])]
+    except ValidationError as error:
+        raise invalid("tools", f"must be a list of function tools: {error}.") from None
+
+
+def render(
+    model: TextModel,
+    messages: list[Message],
+    tools: Tools,
+    variables: dict[str, Any],
+    *,
+    add_generation_prompt: bool,
+    continued: bool,
+) -> str:
+    """With `continued`, the prompt ends inside the last message, for the model to go on with it."""
+    if clash := sorted(_RESERVED & variables.keys()):
+        raise invalid("chat_template_kwargs", f"can't set {clash[0]!r}. Use the request's own field.")
+    turns = [_turn(message, f"messages[{place}]") for place, message in enumerate(messages)]
+    if model.dialect.calls is CallFormat.LLAMA:
+        turns = _one_call_each(turns)
+    if continued:
+        turns[-1]["content"] += _CURSOR
+    template = model.template
+    context = {"documents": None, "add_generation_prompt": add_generation_prompt and not continued}
+    try:
+        text = template.render(context | model.card.special_tokens | variables, messages=turns, tools=tools or None)
+    except Exception as error:  # a template is a program, and an odd conversation can fail it in any way
+        raise invalid("messages", f"were refused by the model's chat template: {error}") from None
+    if not continued:
+        return text
+    if _CURSOR not in text:
+        raise invalid("continue_final_message", "can't be honoured: the chat template drops the last message.")
+    return text[: text.rindex(_CURSOR)]
+
+
+def _one_call_each(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Llama 3's templates take one call in a turn, so each call gets its own, followed by its result."""
+    rest, split = deque(turns), []
+    while rest:
+        turn = rest.popleft()
+        calls = turn.get("tool_calls", ())
+        if len(calls) < 2:
+            split.append(turn)
+            continue
+        places = {call["id"]: place for place, call in enumerate(calls) if call["id"]}
+        if len(places) < len(calls):  # the ids don't tell the calls apart, so results go by their order
+            places = {}
+        groups = [[turn | {"tool_calls": calls[:1]}]]
+        groups += [[{"role": turn["role"], "content": "", "tool_calls": [call]}] for call in calls[1:]]
+        order = 0
+        while rest and rest[0]["role"] == "tool":
+            result = rest.popleft()
+            groups[places.get(result.get("tool_call_id"), min(order, len(calls) - 1))].append(result)
+            order += 1
+        split += [each for group in groups for each in group]
+    return split
+
+
+def _turn(message: Message, path: str) -> dict[str, Any]:
+    if message.content is None and message.role != "assistant":
+        raise invalid(f"{path}.content", f"is required in a {message.role} message.")
+    turn: dict[str, Any] = {
+        "role": "system" if message.role == "developer" else message.role,
+        "content": _text(message.content or "", f"{path}.content"),
+    }
+    # Templates test whether a key is there, so an absent field must not become a null.
+    reasoning = message.reasoning_content or message.reasoning
+    optional = {
+        "name": message.name,
+        "tool_call_id": message.tool_call_id,
+        "reasoning": reasoning,
+        "reasoning_content": reasoning,
+        "tool_calls": [_call(call) for call in message.tool_calls or ()],
+    }
+    return turn | {key: value for key, value in optional.items() if value}
+
+
+def _text(content: str | list[Part], path: str) -> str:
+    if isinstance(content, str):
+        return content
+    texts = []
+    for place, part in enumerate(content):
+        text = {"text": part.text, "refusal": part.refusal}.get(part.type)
+        if text is None:
+            raise invalid(f"{path}[{place}]", f"is a {part.type[:40]!r} part with no text. Only text parts are served.")
+        texts.append(text)
+    return "\n".join(texts)
+
+
+def _call(call: PastCall) -> dict[str, Any]:
+    """OpenAI sends arguments as a string of JSON, where templates expect the object."""
+    arguments = call.function.arguments or {}
+    if isinstance(arguments, str):
+        with suppress(ValueError):  # a model may have streamed them broken, and the conversation must go on
+            arguments = load_json(arguments)
+    return {"id": call.id or "", "type": "function", "function": {"name": call.function.name, "arguments": arguments}}

@@ -1,0 +1,57 @@
+"""A text card, made ready for use."""
+
+from functools import cached_property
+
+from jinja2 import Template, TemplateSyntaxError
+
+from adapter.card import TextCard
+from router import limits
+from router.errors import invalid
+from router.generate.chat_format import Dialect
+from router.generate.template import SANDBOX
+from router.generate.vocabulary import Vocabulary, too_long
+
+Prompts = str | list[int | str | list[int]]
+
+
+class TextModel:
+    """Its methods take long enough to belong on a lane."""
+
+    def __init__(self, card: TextCard) -> None:
+        self.card = card
+        self.vocabulary = Vocabulary(card)
+        self.dialect = Dialect.of(card.chat_template or "")
+
+    @cached_property
+    def template(self) -> Template:
+        advice = "Use /v1/completions, or start the node with --chat-template."
+        if not self.card.chat_template:
+            raise invalid("messages", f"need a chat template, and this model has none. {advice}")
+        try:
+            return SANDBOX.from_string(self.card.chat_template)
+        except TemplateSyntaxError as error:
+            raise invalid("messages", f"need a chat template, and this model's is broken ({error}). {advice}") from None
+
+    def prompt_ids(self, prompt: str | list[int], param: str, *, limit: int, special: bool) -> list[int]:
+        """The ids of a prompt that leaves room for a token within `limit`."""
+        ids = self.vocabulary.encode(prompt, param, limit=limit, special=special) if isinstance(prompt, str) else prompt
+        if not ids:
+            raise invalid(param, "is empty. Give at least one token.")
+        if len(ids) >= limit:
+            raise too_long(param, len(ids), limit)
+        self.vocabulary.check(ids, param)
+        return ids
+
+
+def split_prompts(given: Prompts, param: str) -> list[str | list[int]]:
+    """Tells one prompt from a batch of them."""
+    if isinstance(given, str):
+        return [given]
+    ids = [item for item in given if isinstance(item, int)]
+    if len(ids) == len(given):
+        return [ids]
+    if ids:
+        raise invalid(param, "mixes token ids with whole prompts. Put each prompt's ids in a list of their own.")
+    if len(given) > limits.SEQUENCES:
+        raise invalid(param, f"has {len(given)} entries, and the limit is {limits.SEQUENCES}. Send several requests.")
+    return [item for item in given if not isinstance(item, int)]

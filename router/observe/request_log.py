@@ -1,0 +1,78 @@
+"""What becomes of a request's timeline: a log line, spans, and a row of the status page."""
+
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from itertools import islice
+
+from msgspec import structs
+
+from adapter.work import TextWork
+from router.dispatch.request_state import Flight
+from router.dispatch.timeline import RECOVERY, Record, micro
+from router.request import Origin, Outcome
+from router.runtime import Cluster
+
+log = logging.getLogger("baton.router")
+
+RECENT = 60
+RUNNING = 20
+TROUBLED = 20
+
+
+class Journal:
+    def __init__(self, cluster: Cluster, trace: Callable[[Record, Origin], None] | None) -> None:
+        self._cluster, self._trace = cluster, trace
+        self._recent: deque[Record] = deque(maxlen=RECENT)
+        self._troubled: deque[Record] = deque(maxlen=TROUBLED)  # apart, or a busy router would push them out at once
+        cluster.dispatcher.relay.on_end = self._add
+
+    def records(self) -> list[Record]:
+        running = islice(reversed(self._cluster.dispatcher.flights.values()), RUNNING)
+        ended = {record.id: record for record in (*self._troubled, *self._recent)}
+        return [*ended.values(), *(self._record(flight, "running", self._cluster.clock()) for flight in running)]
+
+    def _add(self, flight: Flight, outcome: Outcome, now: float) -> None:
+        record = self._record(flight, str(outcome), now)
+        self._recent.append(record)
+        level = logging.WARNING if (failed := outcome.is_error) else logging.INFO
+        if failed or RECOVERY in [part.name for part in record.parts]:
+            self._troubled.append(record)
+        if log.isEnabledFor(level):
+            log.log(level, _sentence(record), extra={"request_id": record.request_id, "fields": structs.asdict(record)})
+        if self._trace:
+            self._trace(record, flight.request.origin)
+
+    @staticmethod
+    def _record(flight: Flight, outcome: str, now: float) -> Record:
+        request, timeline = flight.request, flight.timeline
+        prompt = len(request.work.prompt) if isinstance(request.work, TextWork) else None
+        age = timeline.age(now)
+        return Record(
+            id=request.id,
+            request_id=request.log_id,
+            model=request.model.name,
+            outcome=outcome,
+            arrived=micro(time.time() - age),
+            seconds=age,
+            first_token_seconds=timeline.first_token,
+            prompt_tokens=prompt,
+            cached_tokens=prompt and request.cached_tokens,
+            output_tokens=prompt and len(flight.output),
+            attempts=flight.attempts,
+            route={str(stage): rank for stage, rank in request.route.items()},
+            parts=timeline.parts,
+        )
+
+
+def _sentence(record: Record) -> str:
+    tokens = ""
+    if record.prompt_tokens:
+        tokens = f", {record.prompt_tokens} tokens in ({record.cached_tokens} cached) and {record.output_tokens} out"
+    parts = ", ".join(
+        f"{part.name} {(part.end or 0) - part.start:.3f}"
+        + (f" ({detail})" if (detail := part.cause or part.transport or part.rank) else "")
+        for part in record.parts
+    )
+    return f"{record.model}: {record.outcome} after {record.seconds:.3f} s{tokens}: {parts}"

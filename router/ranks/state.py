@@ -1,0 +1,146 @@
+"""A router's view of one rank: its lease, its latest payload, and the work booked since."""
+
+from collections import Counter
+from enum import StrEnum
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
+
+from adapter.messages import Claim, Dispatch, GetPayload, Order, Source, Submit
+from adapter.payload import Payload, State
+from adapter.roles import Stage
+from adapter.sockets import address_of, split_address
+
+if TYPE_CHECKING:
+    from router.dispatch.request_state import Leg
+
+
+class Loss(StrEnum):
+    """Why a lease ended."""
+
+    CRASH = "crash"
+    SILENCE = "silence"  # frozen, stuck or cut off
+    GAP = "gap"  # a message was lost, or this router was away for too long
+    REMOVED = "removed"
+
+
+class Booking(Struct):
+    """What a leg will take from its rank."""
+
+    slots: int = 0
+    blocks: int = 0
+    decoding: int = 0
+    work: dict[Stage, int] = {}
+
+    def add(self, other: "Booking", sign: int) -> None:
+        self.slots += sign * other.slots
+        self.blocks += sign * other.blocks
+        self.decoding += sign * other.decoding
+        for stage, units in other.work.items():
+            self.work[stage] = self.work.get(stage, 0) + sign * units
+
+
+class Link:
+    payload: Payload  # only once `known`
+
+    def __init__(self, address: str, now: float) -> None:
+        self.address = address
+        self.known = False
+        self.problem: str | None = None  # why it is not used although it answers
+        self.heard = self.updated = now  # any message, and a payload
+        self.lease: str | None = None
+        self.lead = False
+        self.volunteers = False  # it sends its payload whenever that changes
+        self.legs: dict[str, Leg] = {}  # planned or sent
+        self.booked = Booking()  # legs that the payload doesn't include yet
+        self._bookings: dict[str, Booking] = {}
+        self.hints: set[int] = set()  # that it has reported; `PrefixIndex` keeps these two
+        self.expected: Counter[int] = Counter()  # that this router's legs are about to cache there
+        self.orders: list[list[Order]] = []  # the dispatches still to go out
+        self.sent = self.received = 0  # dispatches, and reports with events
+        self.acknowledged = 0
+        self._abandoned = ""
+        self.polls = 0
+        self.told_of_queue = False  # by the latest poll
+        self.first_poll = 1  # answers to earlier ones speak of an earlier lease
+        self.next_poll = self.polled = now
+
+    @property
+    def state(self) -> str:
+        if self.lease is None:
+            return "stuck" if self.known and self.payload.state is State.STUCK else "down"
+        return "unusable" if self.problem else self.payload.state.value
+
+    @property
+    def ready(self) -> bool:
+        return self.lease is not None and not self.problem and self.payload.state is State.READY
+
+    # The lease.
+
+    def poll(self, now: float, wants_lead: bool, wants_room: bool, every: float) -> GetPayload:
+        self.polls += 1
+        self.polled, self.told_of_queue = now, wants_room
+        lease = self.lease or self._abandoned
+        claim = Claim(lease, self.sent, self.lease is None, wants_lead, wants_room, every)
+        return GetPayload(str(self.polls), claim)
+
+    def adopt(self, lease: str | None) -> None:
+        self._abandoned = self.lease or self._abandoned
+        self.lease, self.lead, self.volunteers = lease, False, False
+        self.sent = self.received = self.acknowledged = 0
+        self.first_poll = self.polls + 1
+        self.orders = []
+
+    def order(self, order: Order) -> int:
+        """Gives the number of the dispatch that will carry it."""
+        if not self.orders or isinstance(order, Submit):  # several pictures or grammars could outgrow a frame
+            self.orders.append([])
+        self.orders[-1].append(order)
+        return self.sent + len(self.orders)
+
+    def dispatches(self) -> list[Dispatch]:
+        made = [
+            Dispatch("", self.lease or "", number, orders) for number, orders in enumerate(self.orders, self.sent + 1)
+        ]
+        self.sent, self.orders = self.sent + len(made), []
+        return made
+
+    def source(self, leg: str) -> Source:
+        payload = self.payload
+        address = address_of(payload.handoff_host or split_address(self.address)[0], payload.handoff_port)
+        return Source(leg, payload.rank_id, payload.boot_id, address, payload.handoff_encrypted, payload.segment)
+
+    # Room.
+
+    def book(self, leg: str, booking: Booking) -> None:
+        self._bookings[leg] = booking
+        self.booked.add(booking, 1)
+
+    def unbook(self, leg: str) -> None:
+        if booking := self._bookings.pop(leg, None):
+            self.booked.add(booking, -1)
+
+    def update(self, payload: Payload, received: int) -> None:
+        self.payload, self.known, self.acknowledged = payload, True, received
+        for leg in [leg for leg in self._bookings if 0 < self.legs[leg].dispatch <= received]:
+            self.unbook(leg)
+
+    @property
+    def room(self) -> tuple[int, int]:
+        """Slots and blocks that nothing has been promised."""
+        payload = self.payload
+        return (
+            payload.available_batch - payload.unhandled_request_num - self.booked.slots,
+            payload.block_num - payload.queued_block_num - self.booked.blocks,
+        )
+
+    def fits(self, blocks: int) -> bool:
+        slots, free = self.room
+        return slots > 0 and blocks <= free
+
+    def backlog(self, stage: Stage) -> int:
+        return self.payload.backlog.get(stage, 0) + self.booked.work.get(stage, 0)
+
+    @property
+    def decoding(self) -> int:
+        return self.payload.decoding_request_num + self.booked.decoding

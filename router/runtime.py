@@ -1,0 +1,151 @@
+"""Drives the dispatcher with real sockets and a real clock. This is the HTTP API's gateway."""
+
+import asyncio
+import random
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+
+import zmq
+
+from adapter.auth import Keys
+from adapter.client import RankClient
+from adapter.clock import AwakeClock
+from adapter.messages import Command, GetImage, GetMetrics, GetPayload, PutImage, Reply, SetRole
+from adapter.roles import Role, Stage
+from router.dispatch.dispatcher import Dispatcher
+from router.ranks.state import Link
+from router.request import Model, Outcome, Refusal, Request
+from router.settings import DispatchSettings
+
+LONGEST_TICK = 0.25
+CALL_SECONDS = 5.0
+
+
+class Cluster:
+    def __init__(self, settings: DispatchSettings, keys: Keys | None) -> None:
+        self.dispatcher = Dispatcher(settings, random.SystemRandom())
+        self.on_change: Callable[[], None] = lambda: None
+        self.clock = AwakeClock()
+        self._keys = keys
+        self._context = zmq.Context()
+        self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
+        self._clients: dict[str, RankClient] = {}
+        self._loop = asyncio.get_running_loop()
+        self._flushing = self._dozing = False
+        self._ticked = self._loop.time()
+        self._timer = self._loop.call_later(0, self._tick)
+
+    @property
+    def links(self) -> Mapping[str, Link]:
+        return self.dispatcher.fleet.links
+
+    def add(self, address: str) -> None:
+        if address not in self._clients:
+            self.dispatcher.watch.add(address, self.clock())
+            self._dial(address)
+            self.flush_soon()
+
+    def remove(self, address: str) -> None:
+        self._clients.pop(address).close()
+        self.dispatcher.watch.remove(address)
+        self.flush_soon()
+
+    def stop(self) -> None:
+        self._flush()
+        self._timer.cancel()
+        for client in self._clients.values():
+            client.close()
+        self._context.term()
+
+    def _dial(self, address: str) -> None:
+        def on_reply(reply: Reply) -> None:
+            self.dispatcher.on_reply(address, reply, self.clock())
+            self.flush_soon()
+
+        def on_hangup() -> None:
+            self.dispatcher.on_hangup(address, self.clock())
+            self.flush_soon()
+
+        self._clients[address] = RankClient(self._context, address, self._keys, on_reply, on_hangup)
+
+    def _tick(self) -> None:
+        self._ticked = self._loop.time()
+        self._wind(dozing=self._dozing)
+        self.dispatcher.tick(self.clock())
+        redial, self.dispatcher.watch.redial = self.dispatcher.watch.redial, []
+        for address in redial:
+            self._clients[address].close()
+            self._dial(address)
+        self._flush()
+
+    def _wind(self, *, dozing: bool) -> None:
+        """From the last tick, so that no run of changes can put off the next."""
+        dispatcher = self.dispatcher
+        seconds = dispatcher.watch.heartbeat if dozing else min(dispatcher.settings.poll_interval, LONGEST_TICK)
+        self._timer.cancel()
+        self._timer = self._loop.call_at(self._ticked + seconds, self._tick)
+        self._dozing = dozing
+
+    def flush_soon(self) -> None:
+        """Once for all that happens in this turn of the loop, so that a burst goes out as one dispatch."""
+        if not self._flushing:
+            self._flushing = True
+            self._loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        self._flushing = False
+        for address, command in self.dispatcher.flush():
+            if client := self._clients.get(address):
+                client.send(command)
+        if self._dozing != self.dispatcher.calm:
+            self._wind(dozing=not self._dozing)
+        self.on_change()
+
+    async def _call(self, link: Link | None, make: Callable[[str], Command]) -> object:
+        with suppress(TimeoutError):
+            if link and link.lease:
+                return (await self._clients[link.address].call(make, CALL_SECONDS)).result
+        return None
+
+    async def set_role(self, link: Link, role: Role) -> bool:
+        """Says whether the rank took the role."""
+        self.dispatcher.relay.order(link, SetRole(role))
+        self._flush()
+        payload = await self._call(link, GetPayload)  # answered after the order, which went first
+        return isinstance(payload, dict) and payload.get("splitwise_role") == role
+
+    async def rank_metrics(self) -> list[str]:
+        pages = await asyncio.gather(
+            *(self._call(link, GetMetrics) for link in self.links.values() if not link.problem)
+        )
+        return [page for page in pages if isinstance(page, str)]
+
+    # The gateway.
+
+    def models(self) -> Mapping[str, Model]:
+        return self.dispatcher.fleet.models
+
+    def check_room(self) -> None:
+        self.dispatcher.check_room()
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        self.dispatcher.submit(requests, self.clock())
+        self._flush()  # now, so that what fits is not counted against the queue of the next caller
+
+    def close(self, request: Request, outcome: Outcome) -> None:
+        if request in self.dispatcher.flights:
+            self.dispatcher.close(request, outcome, self.clock())
+            self.flush_soon()
+
+    async def store_image(self, request: Request, image: bytes) -> str:
+        maker = self.dispatcher.watch.rank(request.route[Stage.VAE])
+        others = [link for link in self.links.values() if link.ready and link is not maker]
+        for link in [*filter(None, [maker]), *others][:3]:
+            if isinstance(key := await self._call(link, lambda task_id: PutImage(task_id, image)), str):
+                return f"{link.payload.rank_id}_{key}"
+        raise Refusal(Outcome.NO_ROUTE, "No rank could keep the image. Retry, or ask for b64_json.")
+
+    async def fetch_image(self, key: str) -> bytes | None:
+        rank_id, _, name = key.partition("_")
+        image = await self._call(self.dispatcher.watch.rank(rank_id), lambda task_id: GetImage(task_id, name))
+        return image if isinstance(image, bytes) else None
