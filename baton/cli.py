@@ -4,15 +4,15 @@ from typing import Annotated
 
 import typer
 
-from baton import lists
 from baton.bench.command import bench
-from baton.flags import with_groups
-from baton.lifetime import reporting
+from baton.options import lists
 from baton.options.access import Access
+from baton.options.flags import with_groups
 from baton.options.model import ModelOptions
 from baton.options.ranks import RankOptions
 from baton.options.routing import RouterOptions
 from baton.options.sharding import ShardingOptions
+from baton.process.lifetime import reporting
 from baton.simulate.command import simulate
 from node.logs import start_logging
 from node.settings import StartupError
@@ -43,7 +43,7 @@ def serve(
     access: Access,
 ) -> None:
     """Serve a model on this machine: a router and a node together."""
-    from baton.serve import run_serve
+    from baton.commands.serve import run_serve
 
     start_logging(access.logs, "engine")
     # The router is on this host, so the ranks need not be reachable just because HTTP is.
@@ -66,7 +66,7 @@ def node(
     access: Access,
 ) -> None:
     """Run ranks of one model, for routers to send work to."""
-    from baton.node import run_node
+    from baton.commands.node import run_node
 
     start_logging(access.logs, "engine")
     if access.exposed:
@@ -95,7 +95,7 @@ def router(
     access: Access,
 ) -> None:
     """Run a router, which serves OpenAI's API from the ranks that it is given or that register."""
-    from baton.router import run_router
+    from baton.commands.router import run_router
 
     start_logging(access.logs, "router")
     ranks, names = lists.addresses(rank or (), "--rank"), lists.addresses(rank_dns or (), "--rank-dns")
@@ -111,7 +111,7 @@ def status(
     api_key: Annotated[str, typer.Option(envvar="BATON_API_KEY", help="The router's key.")] = "",
 ) -> None:
     """Show a router's ranks."""
-    from baton.status import run_status
+    from baton.commands.status import run_status
 
     if len(urls := lists.urls([url], "baton status")) != 1:
         raise StartupError(f"baton status takes one URL, not {url!r}.")

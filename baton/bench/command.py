@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from baton.flags import flag, with_groups
-from baton.lifetime import reporting
+from baton.options.flags import flag, with_groups
+from baton.process.lifetime import reporting
 
 
 @dataclass

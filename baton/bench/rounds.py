@@ -24,7 +24,7 @@ from baton.bench.prompts import prompt, scaled
 from baton.bench.results import Results
 from baton.bench.steal import Steal
 from baton.bench.workloads import WORKLOADS, image_calls
-from baton.lifetime import Lifetime, run
+from baton.process.lifetime import Lifetime, run
 from node.settings import StartupError
 
 T = TypeVar("T")

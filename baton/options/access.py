@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from adapter.auth import MIN_SECRET_LENGTH, is_loopback
-from baton.flags import flag
+from baton.options.flags import flag
 from node.logs import Format, Level, LogSettings
 from node.settings import StartupError
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from baton.flags import flag
+from baton.options.flags import flag
 from node.settings import Dtype, Kernels, ModelSettings, StartupError
 
 _MODEL = ModelSettings()

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from baton import lists
-from baton.flags import flag
+from baton.options import lists
 from baton.options.access import Access
+from baton.options.flags import flag
 from baton.options.model import ModelOptions
 from baton.options.sharding import ShardingOptions
 from node.settings import NodeSettings, RankSettings, Transport

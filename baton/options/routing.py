@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from importlib.util import find_spec
 
-from baton import lists
-from baton.flags import flag
+from baton.options import lists
 from baton.options.access import Access
+from baton.options.flags import flag
 from node.settings import StartupError
 from router.settings import DispatchSettings, Policy, RouterSettings, Split
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from baton.flags import flag
+from baton.options.flags import flag
 from node.settings import Launcher, NodeSettings, Sharding, StartupError
 
 MAX_WORKERS = 256

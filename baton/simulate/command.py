@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from baton.flags import flag, with_groups
-from baton.lifetime import reporting
+from baton.options.flags import flag, with_groups
+from baton.process.lifetime import reporting
 from router.settings import DispatchSettings, Policy, Split
 
 _DISPATCH = DispatchSettings()

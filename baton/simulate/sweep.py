@@ -11,7 +11,8 @@ from rich.progress import Progress
 from rich.table import Table
 
 from adapter.roles import Role
-from baton import lists, plot
+from baton import plot
+from baton.options import lists
 from baton.simulate.command import CostOptions, LoadOptions, PlanOptions
 from baton.simulate.costs import Costs
 from baton.simulate.load import read_load

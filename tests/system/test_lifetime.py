@@ -115,6 +115,6 @@ def test_serve_prints_a_request_that_works_and_ends_if_its_router_dies(tiny):
         assert status == 200 and json.loads(reply)["usage"]["completion_tokens"] > 0
         assert sorted(rank["role"] for rank in server.ranks()) == ["decode", "prefill"]
         family = server.family()
-        next(process for process in family if "baton.router" in process.cmdline()).kill()
+        next(process for process in family if "baton.commands.router" in process.cmdline()).kill()
         assert "The router died" in failure(server)
         until_gone(family)

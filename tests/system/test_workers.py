@@ -24,7 +24,7 @@ def ranks(tiny, faults):
 
 def workers_of(server):
     children = psutil.Process(server.process.pid).children()
-    return [child for child in children if "baton.router" in (child.as_dict(["cmdline"])["cmdline"] or ())]
+    return [child for child in children if "baton.commands.router" in (child.as_dict(["cmdline"])["cmdline"] or ())]
 
 
 def call(connection, path, body=None):

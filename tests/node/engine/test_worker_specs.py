@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from baton import lists
+from baton.options import lists
 from node.engine.worker_specs import plan_seats
 from node.process.machine import Machine
 from node.settings import NodeSettings, StartupError

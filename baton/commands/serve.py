@@ -3,12 +3,12 @@
 import json
 import shlex
 
-from baton.lifetime import Lifetime, first_of, run
-from baton.listening import url_of
-from baton.node import fetch, running
+from baton.commands.node import fetch, running
 from baton.options.access import Access
 from baton.options.routing import RouterOptions
-from baton.workers import Routers
+from baton.process.lifetime import Lifetime, first_of, run
+from baton.process.listening import url_of
+from baton.process.routers import Routers
 from node.engine.engine import Engine
 from node.process.listeners import bind
 from node.settings import NodeSettings

@@ -3,10 +3,10 @@
 import asyncio
 import socket
 
-from baton.lifetime import Lifetime, first_of, run
-from baton.listening import url_of
-from baton.signals import RouterBoot
-from baton.workers import Routers
+from baton.process.lifetime import Lifetime, first_of, run
+from baton.process.listening import url_of
+from baton.process.messages import RouterBoot
+from baton.process.routers import Routers
 from node.logs import LogSettings, start_logging
 from node.process.child import Channel, join_parent
 from node.process.listeners import bind

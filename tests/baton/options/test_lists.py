@@ -1,6 +1,6 @@
 import pytest
 
-from baton import lists
+from baton.options import lists
 from node.settings import StartupError
 
 

@@ -6,9 +6,9 @@ from contextlib import asynccontextmanager
 
 from adapter.registration import Registration
 from adapter.sockets import address_of, reachable
-from baton.lifetime import Lifetime, first_of, run
-from baton.listening import url_of
-from baton.progress import showing_progress
+from baton.commands.progress import showing_progress
+from baton.process.lifetime import Lifetime, first_of, run
+from baton.process.listening import url_of
 from node.engine.engine import Engine
 from node.engine.metrics_server import serving
 from node.engine.registration import keep_registering

@@ -5,7 +5,7 @@ import logging
 import socket
 from contextlib import suppress
 
-from baton.signals import RouterBoot
+from baton.process.messages import RouterBoot
 from metrics.exposition import add
 from node.logs import LogSettings
 from node.process.child import Child, describe_exit
@@ -39,12 +39,12 @@ class Routers:
     def _spawn(self, number: int, await_ranks: bool) -> None:
         listener = self._listener.fileno()
         if self._settings.workers == 1:
-            child = Child[Ready]("baton.router", Ready, [listener])
+            child = Child[Ready]("baton.commands.router", Ready, [listener])
             child.send(RouterBoot(self._settings, self._logs, listener, await_ranks))
         else:
             ours, theirs = socket.socketpair()
             with theirs:
-                child = Child[Ready]("baton.router", Ready, [listener, theirs.fileno()])
+                child = Child[Ready]("baton.commands.router", Ready, [listener, theirs.fileno()])
                 child.send(RouterBoot(self._settings, self._logs, listener, await_ranks, number, theirs.fileno()))
             self._hold(asyncio.create_task(self._relay(ours)))
         self._children[number] = child

@@ -1,0 +1,1 @@
+"""`baton serve`, `node`, `router` and `status`."""
