@@ -4,16 +4,16 @@ from typing import Annotated
 
 import typer
 
-from baton.bench.command import bench
 from baton.options import lists
 from baton.options.access import Access
+from baton.options.bench import BenchOptions
 from baton.options.flags import with_groups
 from baton.options.model import ModelOptions
 from baton.options.ranks import RankOptions
 from baton.options.routing import RouterOptions
 from baton.options.sharding import ShardingOptions
+from baton.options.simulate import CostOptions, LoadOptions, PlanOptions
 from baton.process.lifetime import reporting
-from baton.simulate.command import simulate
 from node.logs import start_logging
 from node.settings import StartupError
 
@@ -118,5 +118,28 @@ def status(
     run_status(urls[0], api_key.strip())
 
 
-app.command()(bench)
-app.command()(simulate)
+@app.command()
+@reporting
+@with_groups
+def bench(
+    *,
+    servers: Annotated[
+        list[str],
+        typer.Argument(envvar="BATON_SERVERS", metavar="[NAME=]URL...", help="Ratios compare the first with the rest."),
+    ],
+    options: BenchOptions,
+) -> None:
+    """Measure servers that speak OpenAI's API, side by side."""
+    from baton.bench.rounds import run_bench
+
+    raise typer.Exit(run_bench(servers, options))
+
+
+@app.command()
+@reporting
+@with_groups
+def simulate(*, load: LoadOptions, costs: CostOptions, plan: PlanOptions) -> None:
+    """Find how many prefill and decode ranks a load needs, on a virtual clock."""
+    from baton.simulate.sweep import run_sweep
+
+    run_sweep(load, costs, plan)

@@ -1,14 +1,9 @@
 """Errors in OpenAI's shape."""
 
-import logging
-
 import orjson
 from aiohttp import web
 
-from router.api.origin import origin_of
 from router.request import Outcome
-
-log = logging.getLogger(__name__)
 
 _STATUSES = {Outcome.INVALID: 400, Outcome.OVERLOADED: 429, Outcome.NO_ROUTE: 503}
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
@@ -46,8 +41,3 @@ def invalid(param: str, problem: str, code: str | None = None) -> ApiError:
 def failure(outcome: Outcome, message: str) -> ApiError:
     """The error for a request that the gateway refused or could not finish."""
     return ApiError(_STATUSES.get(outcome, 500), message or f"The request ended as {outcome}.", code=outcome.value)
-
-
-def unexpected(error: Exception, http: web.Request) -> ApiError:
-    log.error("A request failed in the router", exc_info=error, extra={"request_id": origin_of(http).id})
-    return ApiError(500, "The router failed on this request. Its log has the cause.")

@@ -30,6 +30,7 @@ class Router:
         keys = Keys(settings.secret) if settings.secret else None
         self._settings = settings
         self.cluster = Cluster(settings.dispatch, keys)
+        self.cluster.dispatcher.fleet.orchestrated = bool(settings.rank_names)
         self._membership = Membership(self.cluster, settings.ranks, settings.rank_names)
         self._tracing = None
         if settings.otlp_endpoint:

@@ -10,11 +10,11 @@ from pathlib import Path
 from yarl import URL
 
 from baton.bench.calls import Limits
-from baton.bench.command import BenchOptions
 from baton.bench.goodput import ladder
 from baton.bench.plan import Plan
 from baton.bench.workloads import WORKLOADS
 from baton.options import lists
+from baton.options.bench import BenchOptions
 from baton.trace import read_trace
 from node.settings import StartupError
 

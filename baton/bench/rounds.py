@@ -18,12 +18,12 @@ from rich.progress import Progress, TextColumn, TimeElapsedColumn
 from baton.bench import reading, report
 from baton.bench.calls import Outcome, TextCall
 from baton.bench.client import Client, Listing, connect, list_models
-from baton.bench.command import BenchOptions
 from baton.bench.plan import Plan
 from baton.bench.prompts import prompt, scaled
 from baton.bench.results import Results
 from baton.bench.steal import Steal
 from baton.bench.workloads import WORKLOADS, image_calls
+from baton.options.bench import BenchOptions
 from baton.process.lifetime import Lifetime, run
 from node.settings import StartupError
 

@@ -4,8 +4,8 @@ import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+from adapter.addresses import address_of, reachable
 from adapter.registration import Registration
-from adapter.sockets import address_of, reachable
 from baton.commands.progress import showing_progress
 from baton.process.lifetime import Lifetime, first_of, run
 from baton.process.listening import url_of

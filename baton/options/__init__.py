@@ -1,1 +1,1 @@
-"""The flags of `serve`, `node` and `router`, in groups, and the settings that they make."""
+"""The commands' flags, in groups, and the settings that they make."""

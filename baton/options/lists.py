@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from yarl import URL
 
+from adapter.addresses import address_of, split_address
 from adapter.roles import Role
-from adapter.sockets import address_of, split_address
 from node.settings import StartupError
 
 MAX_RANKS = 256

@@ -2,7 +2,7 @@
 
 import socket
 
-from adapter.sockets import address_of, reachable
+from adapter.addresses import address_of, reachable
 
 
 def url_of(listener: socket.socket) -> str:

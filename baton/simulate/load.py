@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec import structs
 
-from baton.simulate.command import LoadOptions
+from baton.options.simulate import LoadOptions
 from baton.trace import BLOCK_TOKENS, Record, read_trace
 from node.settings import StartupError
 

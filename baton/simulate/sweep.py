@@ -13,7 +13,7 @@ from rich.table import Table
 from adapter.roles import Role
 from baton import plot
 from baton.options import lists
-from baton.simulate.command import CostOptions, LoadOptions, PlanOptions
+from baton.options.simulate import CostOptions, LoadOptions, PlanOptions
 from baton.simulate.costs import Costs
 from baton.simulate.load import read_load
 from baton.simulate.run import Summary, simulate

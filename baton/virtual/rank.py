@@ -4,10 +4,10 @@ from collections import deque
 from functools import partial
 from typing import Any, Protocol
 
+from adapter.addresses import address_of, split_address
 from adapter.card import Card
 from adapter.handoff import Chunk, Pending, Pull, Release, Verdict
 from adapter.messages import Dispatch, GetCard, GetPayload, Reply
-from adapter.sockets import address_of, split_address
 from baton.virtual.world import Process, World
 from node.handoff.state import Copy, SendAnswer, SendAsk
 from node.rank.core import RankCore

@@ -22,7 +22,7 @@ class ImageRunner:
         source.check(settings.trust_remote_code)
         device = torch.device(seat.device)
         self.pipeline: StagedPipeline | WholePipeline
-        if is_staged(source.class_name) and not source.own_code():
+        if is_staged(source):
             family = family_of(source.class_name)
             dtype = choose_dtype(settings.dtype, device, family.half)
             stages = load_stages(source, family, seat.role, device, dtype)

@@ -8,8 +8,8 @@ from contextlib import suppress
 from importlib.util import find_spec
 from itertools import islice
 
+from adapter.addresses import address_of, reachable
 from adapter.auth import Keys
-from adapter.sockets import address_of, reachable
 from metrics.node import NodeMetrics
 from node.engine.launchers.launcher import Launcher
 from node.engine.launchers.local import LocalLauncher

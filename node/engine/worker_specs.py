@@ -7,6 +7,7 @@ from itertools import islice
 from msgspec import structs
 
 from adapter.roles import IMAGE_STAGES, TEXT_STAGES, Role
+from node.diffusion.families import is_staged
 from node.process.machine import Machine
 from node.settings import NodeSettings, Seat, StartupError
 from node.weights.checkpoint import Checkpoint
@@ -59,7 +60,7 @@ def _roles(settings: NodeSettings, checkpoint: Checkpoint, places: int, memory: 
     if (sharding.tp * sharding.pp if checkpoint.draws else sharding.cfg_parallel * sharding.cp) > 1:
         flags = "--cfg-parallel and --cp" if checkpoint.draws else "--tp, --pp and --ep"
         raise StartupError(f"{settings.source} is {kind} model, which is sharded by {flags}; not by {sharding}.")
-    if checkpoint.draws and sharding.workers > 1 and not checkpoint.staged:
+    if checkpoint.draws and sharding.workers > 1 and not is_staged(checkpoint.pipeline):
         raise StartupError(f"Only a pipeline that Baton splits into stages can be sharded. Leave out {sharding}.")
     return roles
 
@@ -97,7 +98,7 @@ def _devices(asked: tuple[str, ...], machine: Machine) -> list[str]:
 
 def _default_roles(checkpoint: Checkpoint, places: int, memory: int) -> tuple[Role, ...]:
     if checkpoint.draws:
-        if not checkpoint.staged:
+        if not is_staged(checkpoint.pipeline):
             return (Role.MIXED,) * places
         return (Role.ENCODE, *(Role.DENOISE,) * places, Role.VAE)
     if places > 1:

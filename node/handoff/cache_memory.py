@@ -34,7 +34,7 @@ class CacheMemory:
         boot, agent = self._boot, None
         if boot.settings.transport == "nixl":
             try:
-                from node.handoff.transports.nixl import Agent, confine
+                from node.handoff.nixl_agent import Agent, confine
 
                 confine(boot.host)
                 agent = Agent(cache.pages)

@@ -2,9 +2,9 @@
 
 import zmq
 
+from adapter.addresses import address_of
 from adapter.auth import Keys
 from adapter.handoff import Hello
-from adapter.sockets import address_of
 from node.handoff.transports.caller import Caller
 from node.settings import Transport
 

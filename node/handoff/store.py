@@ -11,7 +11,7 @@ from node.handoff.pages import Pages, Rows
 from node.handoff.pieces import overlap, runs
 
 if TYPE_CHECKING:
-    from node.handoff.transports.nixl import Agent
+    from node.handoff.nixl_agent import Agent
 
 
 class Store:

@@ -9,11 +9,12 @@ from typing import NoReturn
 
 import zmq
 
+from adapter.addresses import address_of, reachable
 from adapter.auth import Keys
 from adapter.handoff import Errand
 from adapter.payload import Process
 from adapter.server import Server
-from adapter.sockets import address_of, dial, reachable
+from adapter.sockets import dial
 from adapter.wire import Decoder, encode
 from node.handoff.store import Store
 from node.handoff.transfer_worker import Porter

@@ -13,18 +13,19 @@ import numpy as np
 import zmq
 from msgspec import structs
 
+from adapter.addresses import address_of, split_address
 from adapter.auth import Keys
 from adapter.handoff import Answer, Ask, Chunk, Errand, Fetch, Fetched, Pull, Shard
 from adapter.messages import Source
 from adapter.server import Server
-from adapter.sockets import address_of, dial, split_address
+from adapter.sockets import dial
 from adapter.wire import BadMessage, Decoder, encode
 from node.cache import memory
 from node.handoff.fetches import Fetches
 from node.handoff.state import SILENCE_SECONDS, Copy, SendAnswer, SendAsk
 from node.handoff.store import Landing, Store
 from node.handoff.transfer_worker import IDLE_SECONDS, Porter, slowest
-from node.handoff.transports.choice import SharedMemory
+from node.handoff.transports.shared_memory import SharedMemory
 from node.process.mailbox import Mailbox
 from node.rank.locked_core import Hub
 from node.settings import RankSettings

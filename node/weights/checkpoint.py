@@ -7,7 +7,6 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from node.diffusion.families import is_staged
 from node.settings import StartupError
 from node.weights.config_files import read_json
 from node.weights.pipeline_folder import PipelineFolder, components_of, refuse_pickles
@@ -29,13 +28,8 @@ class Checkpoint:
         return (self.folder / PIPELINE_INDEX).is_file()
 
     @property
-    def pipeline_class(self) -> object:
-        return read_json(self.folder / PIPELINE_INDEX).get("_class_name")
-
-    @property
-    def staged(self) -> bool:
-        """Whether it is a pipeline that Baton splits into stages."""
-        return self.draws and is_staged(self.pipeline_class) and not PipelineFolder(self.folder).own_code()
+    def pipeline(self) -> PipelineFolder:
+        return PipelineFolder(self.folder)
 
     def _files(self, pattern: str) -> list[Path]:
         parts = list(components_of(read_json(self.folder / PIPELINE_INDEX))) if self.draws else ["."]

@@ -1,20 +1,17 @@
 """The OpenAI-compatible routes, and what every reply has in common."""
 
-import logging
-
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from router import limits
 from router.api.access import has_key, needs_key
 from router.api.backend import BACKEND, Backend
+from router.api.error_replies import reshape, turn_away, unexpected
 from router.api.openai import chat, completions, embeddings, images, models, tokens
 from router.api.origin import origin_of
-from router.errors import ApiError, failure, unexpected
+from router.errors import ApiError, failure
 from router.gateway import Gateway
 from router.request import Refusal
-
-log = logging.getLogger("baton.router")
 
 
 def make_app(gateway: Gateway, *, api_key: str | None, keep_alive: float = 10.0) -> web.Application:
@@ -51,11 +48,11 @@ def _guard(api_key: str | None) -> Middleware:
                 raise ApiError(401, "Send this server's key as `Authorization: Bearer KEY`.", code="invalid_api_key")
             return await handler(request)
         except ApiError as error:
-            return _turn_away(request, error)
+            return turn_away(request, error)
         except Refusal as refusal:
-            return _turn_away(request, failure(refusal.outcome, str(refusal)))
+            return turn_away(request, failure(refusal.outcome, str(refusal)))
         except web.HTTPError as error:
-            return _reshape(request, error)
+            return reshape(request, error)
         except web.HTTPException:
             raise  # a redirect
         except (web.RequestPayloadError, ConnectionError):
@@ -64,26 +61,6 @@ def _guard(api_key: str | None) -> Middleware:
             return unexpected(error, request).response()
 
     return guard
-
-
-def _turn_away(request: web.Request, error: ApiError) -> web.Response:
-    if request.method == "POST" and request.path.startswith("/v1/"):
-        level = logging.WARNING if error.status == 429 or error.status >= 500 else logging.INFO
-        # Not its message, which may quote the client.
-        extra = {"request_id": origin_of(request).id, "fields": {"status": error.status, "code": error.code}}
-        log.log(level, "answered %d%s", error.status, f" ({error.code})" if error.code else "", extra=extra)
-    return error.response()
-
-
-def _reshape(request: web.Request, error: web.HTTPError) -> web.Response:
-    if isinstance(error, web.HTTPMethodNotAllowed):
-        allowed = error.headers["Allow"]
-        response = ApiError(405, f"{request.path} takes {allowed}, not {request.method}.").response()
-        response.headers["Allow"] = allowed
-        return response
-    if request.match_info.http_exception is error:
-        return ApiError(404, f"There is no route {request.path}. An OpenAI client's base URL ends in /v1.").response()
-    return ApiError(error.status, error.text or error.reason).response()
 
 
 async def _stamp(request: web.Request, response: web.StreamResponse) -> None:

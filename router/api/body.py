@@ -11,6 +11,7 @@ from aiohttp import web
 from router import limits
 from router.api.backend import BACKEND
 from router.errors import ApiError, invalid
+from router.generate.client_json import load_json
 
 _INLINE_BYTES = 16 * 1024  # parsing this much costs less than a hop to a thread
 _LOCATION = re.compile(r"(.*?)(?: - at (?:`key` in )?`\$\.?(.*)`)?", re.DOTALL)
@@ -49,28 +50,6 @@ def _parse(raw: bytes, shape: type[B]) -> B:
     if not isinstance(fields, dict):
         raise ApiError(400, "The body must be a JSON object.", code="invalid_json")
     return check_fields(fields, shape)
-
-
-def load_json(text: str) -> Any:
-    """Parses within the limits, or raises `ValueError`. NaN and lone surrogates are not JSON."""
-    brackets = text.count("[") + text.count("{")
-    for name, count, limit in (
-        ("opening brackets", brackets, limits.BODY_BRACKETS),
-        ("commas", text.count(","), limits.BODY_COMMAS),
-        ("colons", text.count(":"), limits.BODY_COLONS),
-    ):
-        if count > limit:
-            raise ValueError(f"it has {count} {name}, and the limit is {limit}")
-    value = orjson.loads(text)
-    if brackets <= limits.NESTING:
-        return value
-    level = [value] if isinstance(value, dict | list) else []
-    for _ in range(limits.NESTING):
-        members = (outer.values() if isinstance(outer, dict) else outer for outer in level)
-        level = [inner for group in members for inner in group if isinstance(inner, (dict, list))]
-    if level:
-        raise ValueError(f"it is nested more than {limits.NESTING} levels deep")
-    return value
 
 
 def check_fields(fields: dict[str, Any], shape: type[B], *, strict: bool = True) -> B:

@@ -8,11 +8,11 @@ from typing import Any, Literal
 import msgspec
 from aiohttp import web
 
+from adapter.addresses import address_of, split_address
 from adapter.auth import Keys, is_loopback
 from adapter.card import TextCard
 from adapter.registration import SIGNATURE_HEADER, Registration
 from adapter.roles import Role
-from adapter.sockets import address_of, split_address
 from metrics.exposition import CONTENT_TYPE, add, join, page_of, render
 from metrics.payload import PayloadGauges
 from metrics.vllm import as_vllm

@@ -8,8 +8,9 @@ from typing import Generic, TypeVar
 
 from aiohttp import web
 
+from router.api.error_replies import unexpected
 from router.api.submission import route_header
-from router.errors import ApiError, unexpected
+from router.errors import ApiError
 from router.request import Request
 
 T = TypeVar("T")

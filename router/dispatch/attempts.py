@@ -54,12 +54,16 @@ class Relay:
         self._requeue, self._forget = requeue, forget
         self._name = rng.randbytes(4).hex()
         self._attempts = 0
+        self._legs: dict[str, Leg] = {}  # by id; those that are planned or running
         self._timings: dict[str, Timing] = {}
 
     def timing(self, model: str) -> Timing:
         if model not in self._timings:
             self._timings[model] = Timing(self._metrics, model)
         return self._timings[model]
+
+    def _timing_of(self, flight: Flight) -> Timing:
+        return self.timing(flight.request.model.name)
 
     def order(self, link: Link, order: Order) -> int:
         self.ordered[link] = None
@@ -73,7 +77,8 @@ class Relay:
         flight.request.route = {stage: stop.link.payload.rank_id for stop in route.stops for stage in stop.stages}
         for number, stop in enumerate(route.stops):
             name = f"{self._name}.{self._attempts}.{number}"
-            leg = stop.link.legs[name] = Leg(name, flight, stop.link, stop.stages, stop)
+            leg = self._legs[name] = Leg(name, flight, stop.link, stop.stages, stop)
+            stop.link.legs[name] = 0
             stop.link.book(name, stop.booking)
             self._index.expect(stop.link, stop.hints)
             if flight.legs:
@@ -95,17 +100,18 @@ class Relay:
             patience=leg.stop.patience if flight.attempts <= CHOOSY_ATTEMPTS else None,
             gap=leg.stop.gap,
         )
-        leg.dispatch, leg.source_done = self.order(leg.link, order), self.now
+        leg.link.legs[leg.id] = self.order(leg.link, order)
+        leg.source_done = self.now
 
     def on_events(self, link: Link, events: list[Event]) -> None:
         for event in events:
             if isinstance(event, CacheChanged):
                 self._index.report(link, event.added, event.evicted)
-            elif leg := link.legs.get(event.leg):  # otherwise its attempt is over
-                self._on_event(leg, event)
+            elif event.leg in link.legs:  # otherwise its attempt is over
+                self._on_event(self._legs[event.leg], event)
 
     def _on_event(self, leg: Leg, event: LegEvent) -> None:
-        flight, link, timing = leg.flight, leg.link, leg.flight.timing
+        flight, link, timing = leg.flight, leg.link, self._timing_of(leg.flight)
         match event:
             case Output():
                 self._on_output(leg, event)
@@ -146,12 +152,12 @@ class Relay:
                 flight.previews = result.index + 1
                 flight.request.deliver(result)
         else:
-            flight.timing.progress(flight, self.now)
+            self._timing_of(flight).progress(flight, self.now)
             flight.request.deliver(result)
             self.end(flight, End(Outcome.STOP))
 
     def _on_token(self, leg: Leg, token: Token) -> None:
-        flight, work, timing = leg.flight, leg.flight.work, leg.flight.timing
+        flight, work, timing = leg.flight, leg.flight.work, self._timing_of(leg.flight)
         assert isinstance(work, TextWork)
         flight.output.append(token.id)
         timing.token(flight, self.now)
@@ -183,12 +189,12 @@ class Relay:
         self._retry(leg, event.reason, event.message)
 
     def on_loss(self, link: Link, loss: Loss) -> None:
-        for leg in list(link.legs.values()):
-            if leg.id not in link.legs:
+        for leg_id, dispatch in list(link.legs.items()):
+            if (leg := self._legs.get(leg_id)) is None:
                 continue  # a second leg of an attempt that has just been given up
-            if leg.dispatch and loss is not Loss.REMOVED:
+            if dispatch and loss is not Loss.REMOVED:
                 # A rank that froze before it heard of a leg did not freeze because of it.
-                heard = loss is Loss.CRASH or (loss is Loss.SILENCE and leg.dispatch <= link.acknowledged)
+                heard = loss is Loss.CRASH or (loss is Loss.SILENCE and dispatch <= link.acknowledged)
                 leg.flight.set_back(strike=heard)
             self._retry(leg, loss, f"rank {link.payload.rank_id} was lost ({loss})")
         self._chooser.forget(link)
@@ -198,7 +204,7 @@ class Relay:
         if flight.hopeless:
             message = f"The request was given up after {flight.setbacks} attempts failed in a row. The last: {detail}"
             return self.end(flight, End(Outcome.FAILED, message))
-        flight.timing.retry(leg, cause, self.now)
+        self._timing_of(flight).retry(leg, cause, self.now)
         self._cancel(flight)
         flight.rewind(self.now)
         self._requeue(flight)
@@ -206,23 +212,23 @@ class Relay:
     def end(self, flight: Flight, end: End, *, quietly: bool = False) -> None:
         self._cancel(flight)
         self._forget(flight)
-        flight.timing.end(flight, end.outcome, self.now)
+        self._timing_of(flight).end(flight, end.outcome, self.now)
         self.on_end(flight, end.outcome, self.now)
         if not quietly:
             flight.request.deliver(end)
 
     def _cancel(self, flight: Flight) -> None:
         for leg in reversed(flight.legs):  # pullers first, so that none takes its sender's end for a fault
-            if self._close(leg) and leg.dispatch:
+            if leg.link.legs.get(leg.id):
                 self.order(leg.link, Cancel(leg.id))
+            self._close(leg)
         flight.legs = []
 
-    def _close(self, leg: Leg) -> bool:
-        if leg.link.legs.pop(leg.id, None) is None:
-            return False
-        leg.link.unbook(leg.id)
-        self._index.unexpect(leg.link, leg.stop.hints)
-        return True
+    def _close(self, leg: Leg) -> None:
+        if self._legs.pop(leg.id, None):
+            del leg.link.legs[leg.id]
+            leg.link.unbook(leg.id)
+            self._index.unexpect(leg.link, leg.stop.hints)
 
     @staticmethod
     def _before(leg: Leg) -> Leg:

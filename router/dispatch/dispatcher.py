@@ -73,7 +73,7 @@ class Dispatcher:
                 self.relay.timing(request.model.name).refuse(refusal.outcome, len(requests))
                 raise refusal
         for request in requests:
-            self.flights[request] = flight = Flight(request, now, self.relay.timing(request.model.name))
+            self.flights[request] = flight = Flight(request, now)
             self._enqueue(flight)
 
     def _refusal(self, request: Request) -> Refusal | None:

@@ -1,7 +1,5 @@
 """What a router keeps of a request, which is all that it takes to carry on elsewhere."""
 
-from typing import TYPE_CHECKING
-
 from msgspec import Struct, structs
 
 from adapter.roles import Stage
@@ -10,9 +8,6 @@ from router.dispatch.timeline import Timeline
 from router.placement.route import Stop
 from router.ranks.state import Link
 from router.request import Request
-
-if TYPE_CHECKING:
-    from router.dispatch.request_metrics import Timing
 
 # A request that was on a rank when it broke gets a strike. Most such requests are bystanders, so after a few
 # strikes each is tried while no other suspect runs, and only one that goes on breaking ranks then is given up.
@@ -30,13 +25,12 @@ class Leg(Struct, eq=False):
     stages: tuple[Stage, ...]
     stop: Stop
     next: "Leg | None" = None
-    dispatch: int = 0  # the number of the one that submitted it; 0 while it is only planned
     source_done: float = 0.0  # when the leg before it had all its tensors ready
 
 
 class Flight:
-    def __init__(self, request: Request, now: float, timing: "Timing") -> None:
-        self.request, self.timing = request, timing
+    def __init__(self, request: Request, now: float) -> None:
+        self.request = request
         self.arrived = self.queued = now
 
         self.output: list[int] = []

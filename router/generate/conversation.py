@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, ValidationError, convert
 
 from router import limits
-from router.api.body import load_json
 from router.errors import invalid
 from router.generate.chat_format import CallFormat
+from router.generate.client_json import load_json
 from router.generate.text_model import TextModel
 
 _CURSOR = "\ue000baton\ue000"  # marks where a continued message ends, whatever the template puts after it

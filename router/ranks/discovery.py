@@ -2,36 +2,47 @@
 
 import asyncio
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from typing import Protocol
 
+from adapter.addresses import address_of, split_address
 from adapter.registration import REPEAT_SECONDS
-from adapter.sockets import address_of, split_address
-from router.runtime import Cluster
+from router.ranks.state import Link
 
 FORGET_SECONDS = 5 * REPEAT_SECONDS
 LOOKUP_SECONDS = 1.0
 MAX_RANKS = 10_000
 
 
+class Connections(Protocol):
+    @property
+    def links(self) -> Mapping[str, Link]: ...
+
+    def clock(self) -> float: ...
+
+    def add(self, address: str) -> None: ...
+
+    def remove(self, address: str) -> None: ...
+
+
 class Membership:
-    def __init__(self, cluster: Cluster, fixed: Iterable[str], names: Iterable[str]) -> None:
+    def __init__(self, connections: Connections, fixed: Iterable[str], names: Iterable[str]) -> None:
         self._names = list(names)
-        cluster.dispatcher.fleet.orchestrated = bool(self._names)
-        self._cluster = cluster
+        self._connections = connections
         self._fixed = dict.fromkeys(fixed)
         self._seen: dict[str, float] = {}
         self._changing = asyncio.Event()  # while its ranks are all fixed, there is nothing to wake up for
         for address in self._fixed:
-            cluster.add(address)
+            connections.add(address)
 
     def register(self, addresses: Iterable[str]) -> None:
         for address in addresses:
             if address not in self._fixed:
                 if address not in self._seen and len(self._seen) >= MAX_RANKS:
                     raise ValueError(f"this router already has {MAX_RANKS} ranks")
-                self._seen[address] = self._cluster.clock()
-                self._cluster.add(address)
+                self._seen[address] = self._connections.clock()
+                self._connections.add(address)
                 self._changing.set()
 
     async def run(self) -> None:
@@ -40,11 +51,11 @@ class Membership:
             await self._changing.wait()
         while True:
             await asyncio.gather(*map(self._look_up, self._names), asyncio.sleep(LOOKUP_SECONDS))
-            now = self._cluster.clock()
+            now = self._connections.clock()
             for address, seen in list(self._seen.items()):
-                if now - seen > FORGET_SECONDS and self._cluster.links[address].lease is None:
+                if now - seen > FORGET_SECONDS and self._connections.links[address].lease is None:
                     del self._seen[address]
-                    self._cluster.remove(address)
+                    self._connections.remove(address)
 
     async def _look_up(self, name: str) -> None:
         """One port is enough to find a node, since each of its ranks names the others."""
@@ -53,6 +64,6 @@ class Membership:
         with suppress(OSError, ValueError):
             found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
             for node in {str(entry[4][0]) for entry in found}:
-                first = self._cluster.links.get(address_of(node, port))
+                first = self._connections.links.get(address_of(node, port))
                 siblings = first.payload.sibling_ports if first and first.known else []
                 self.register(address_of(node, each) for each in (port, *siblings))

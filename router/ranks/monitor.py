@@ -152,7 +152,7 @@ class Watch:
     def _lose(self, link: Link, loss: Loss) -> None:
         if link.lease is None:
             return
-        if link.payload.state is State.DRAINING and not any(leg.dispatch for leg in link.legs.values()):
+        if link.payload.state is State.DRAINING and not any(link.legs.values()):
             log.info("rank %s has left", link.payload.rank_id)
         else:
             log.warning("lost rank %s (%s), with %d requests on it", link.payload.rank_id, loss, len(link.legs))

@@ -2,17 +2,13 @@
 
 from collections import Counter
 from enum import StrEnum
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
+from adapter.addresses import address_of, split_address
 from adapter.messages import Claim, Dispatch, GetPayload, Order, Source, Submit
 from adapter.payload import Payload, State
 from adapter.roles import Stage
-from adapter.sockets import address_of, split_address
-
-if TYPE_CHECKING:
-    from router.dispatch.request_state import Leg
 
 
 class Loss(StrEnum):
@@ -51,7 +47,7 @@ class Link:
         self.lease: str | None = None
         self.lead = False
         self.volunteers = False  # it sends its payload whenever that changes
-        self.legs: dict[str, Leg] = {}  # planned or sent
+        self.legs: dict[str, int] = {}  # by id, the number of the dispatch that submitted each; 0 if it is only planned
         self.booked = Booking()  # legs that the payload doesn't include yet
         self._bookings: dict[str, Booking] = {}
         self.hints: set[int] = set()  # that it has reported; `PrefixIndex` keeps these two
@@ -122,7 +118,7 @@ class Link:
 
     def update(self, payload: Payload, received: int) -> None:
         self.payload, self.known, self.acknowledged = payload, True, received
-        for leg in [leg for leg in self._bookings if 0 < self.legs[leg].dispatch <= received]:
+        for leg in [leg for leg in self._bookings if 0 < self.legs[leg] <= received]:
             self.unbook(leg)
 
     @property

@@ -26,12 +26,12 @@ OFFLINE = {
 FAULTS_IN_ACTORS = f"""
 import sys
 if any(word.endswith("default_worker.py") for word in sys.orig_argv):
-    from node.rank import worker as rank
-    def run(*arguments, run=rank.run):
+    from node.rank import worker
+    def run(*arguments, run=worker.run):
         sys.orig_argv.append("node.rank")
         exec(open({str(Path(__file__).with_name("injected") / "sitecustomize.py")!r}).read(), {{}})
         run(*arguments)
-    rank.run = run
+    worker.run = run
 """
 
 

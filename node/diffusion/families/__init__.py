@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from node.weights.pipeline_folder import PipelineFolder
+
 if TYPE_CHECKING:
     from node.diffusion.families.family import Family
 
@@ -19,9 +21,9 @@ _FAMILIES = {
 }
 
 
-def is_staged(class_name: object) -> bool:
-    """Takes `_class_name` as model_index.json gives it, which is a list for a pipeline with its own code."""
-    return isinstance(class_name, str) and class_name in _FAMILIES
+def is_staged(folder: PipelineFolder) -> bool:
+    """Whether Baton splits this pipeline into stages. One that brings its own code runs whole."""
+    return folder.class_name in _FAMILIES and not folder.own_code()
 
 
 def family_of(class_name: str) -> "type[Family]":

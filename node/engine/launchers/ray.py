@@ -15,7 +15,7 @@ from msgspec import structs
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from adapter.sockets import split_address
+from adapter.addresses import split_address
 from adapter.wire import Decoder, encode
 from node.engine.launchers.actor import Actor, Handshake
 from node.engine.launchers.forward import forward

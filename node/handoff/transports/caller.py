@@ -5,9 +5,10 @@ from typing import Self, TypeVar
 
 import zmq
 
+from adapter.addresses import address_of, split_address
 from adapter.auth import Keys
 from adapter.handoff import Exposed, Hello, Served
-from adapter.sockets import address_of, dial, split_address
+from adapter.sockets import dial
 from adapter.wire import BadMessage, Decoder, encode
 from node.handoff.state import SILENCE_SECONDS
 

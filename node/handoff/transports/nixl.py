@@ -1,13 +1,9 @@
 """The NIXL transport: a worker reads straight from another's registered cache into its own."""
 
-import logging
-import os
-import secrets
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
 
 import nixl  # type: ignore[import-untyped]
 import numpy as np
@@ -15,57 +11,11 @@ import torch
 from numpy.typing import NDArray
 
 from adapter.handoff import Exposed, Shard
+from node.handoff.nixl_agent import BEACON, ERRORS, Agent, as_os_errors, segment_kind
 from node.handoff.pieces import runs
-from node.process.machine import interface_of
+from node.handoff.store import Landing
 
-if TYPE_CHECKING:
-    from node.handoff.store import Landing
-
-BEACON = b"a baton's beacon"
-_ERRORS = tuple(kind for name, kind in vars(nixl).items() if name.startswith("nixl") and name.endswith("Error"))
-_IDLE_MICROSECONDS = 100_000  # how long the progress thread may sleep; traffic wakes it
 _abandoned: list[object] = []  # probes whose reads never ended, and may yet write to their buffers
-
-
-def confine(host: str) -> None:
-    """UCX listens on every interface unless told which. Call this before the first agent is made."""
-    logging.getLogger("nixl").setLevel(logging.WARNING)
-    if interface := interface_of(host):
-        ports = [] if interface == "lo" else Path("/sys/class/infiniband").glob("*/ports/*")
-        rdma = [f"{port.parent.parent.name}:{port.name}" for port in ports]
-        os.environ.setdefault("UCX_NET_DEVICES", ",".join([interface, *rdma]))
-
-
-@contextmanager
-def _as_os_errors() -> Iterator[None]:
-    try:
-        yield
-    except _ERRORS as error:
-        raise OSError(f"NIXL: {error}") from None
-
-
-class Agent:
-    """Registers `memory`, which is [blocks, block bytes]. Any thread may use it."""
-
-    def __init__(self, memory: torch.Tensor) -> None:
-        # Not `nixl_agent`, which has no setting to keep its progress thread from spinning on a whole core.
-        config = nixl.nixlAgentConfig()
-        config.useProgThread, config.pthrDelay = True, _IDLE_MICROSECONDS
-        config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
-        self._memory, self._beacon = memory, torch.tensor(list(BEACON), dtype=torch.uint8)
-        with _as_os_errors():
-            self.native = nixl.nixlAgent(secrets.token_hex(8), config)
-            self.native.createBackend("UCX", {})
-            self.beacon = self._register(self._beacon)  # first, so that its metadata doesn't open the cache
-            self.exposed = self._register(memory)
-
-    def _register(self, memory: torch.Tensor) -> Exposed:
-        gpu = None if memory.is_cpu else memory.get_device()
-        self.native.registerMem(nixl.nixlRegDList(_kind(gpu), [(memory.data_ptr(), memory.nbytes, gpu or 0, "")]), [])
-        return Exposed(self.native.getLocalMD(), memory.data_ptr(), memory.nbytes, gpu)
-
-    def connect(self, peer: Exposed) -> "Nixl":
-        return Nixl(self, peer)
 
 
 class Nixl:
@@ -73,10 +23,10 @@ class Nixl:
 
     def __init__(self, agent: Agent, peer: Exposed) -> None:
         self._agent, self._peer = agent, peer
-        with _as_os_errors():
+        with as_os_errors():
             self._peer_name = agent.native.loadRemoteMD(peer.metadata)
 
-    def read(self, shard: Shard, blocks: Sequence[int], landing: "Landing") -> None:
+    def read(self, shard: Shard, blocks: Sequence[int], landing: Landing) -> None:
         store = landing.store
         sources, targets, sizes = np.array(runs(shard.cells, store.shard.cells, store.cell_bytes)).T
         stride = shard.cells.count * store.cell_bytes
@@ -91,7 +41,7 @@ class Nixl:
         if (gpu := self._agent.exposed.gpu) is not None:
             torch.cuda.set_device(gpu)  # UCX uses the calling thread's context
         ours, theirs = _describe(self._agent.exposed, targets, sizes), _describe(self._peer, sources, sizes)
-        with _as_os_errors():
+        with as_os_errors():
             request = native.createXferReq(nixl.NIXL_READ, ours, theirs, self._peer_name, b"", [])
             began = time.monotonic()
             try:
@@ -101,9 +51,9 @@ class Nixl:
                         return False
                     time.sleep(min(waited / 4, 0.01))
                     status = native.getXferStatus(request)
-            except _ERRORS:
+            except ERRORS:
                 # One failure ends the wait, while other parts may be under way. They end with the connection.
-                with suppress(*_ERRORS):
+                with suppress(*ERRORS):
                     native.releaseXferReq(request)
                 self.close()
                 raise
@@ -111,23 +61,19 @@ class Nixl:
         return True
 
     def close(self) -> None:
-        with suppress(*_ERRORS):  # NIXL forgets a peer that has gone by itself
+        with suppress(*ERRORS):  # NIXL forgets a peer that has gone by itself
             self._agent.native.invalidateRemoteMD(self._peer_name)
-
-
-def _kind(gpu: int | None) -> Any:
-    return nixl.DRAM_SEG if gpu is None else nixl.VRAM_SEG
 
 
 def _describe(memory: Exposed, offsets: NDArray[Any], sizes: NDArray[Any]) -> Any:
     table = np.stack(np.broadcast_arrays(offsets + memory.address, sizes, memory.gpu or 0), axis=-1)
-    return nixl.nixlXferDList(_kind(memory.gpu), table.reshape(-1, 3).astype(np.uint64))
+    return nixl.nixlXferDList(segment_kind(memory.gpu), table.reshape(-1, 3).astype(np.uint64))
 
 
 def reads_beacon(beacon: Exposed, patience: float) -> bool:
     """It takes an agent of its own, whose connection comes and goes without touching a handoff's."""
     landing, start = torch.zeros(1, len(BEACON), dtype=torch.uint8), np.zeros(1, np.int64)
-    link = Agent(landing).connect(beacon)
+    link = Nixl(Agent(landing), beacon)
     if not link.move(start, start, np.array([len(BEACON)]), patience):
         _abandoned.append(link)
         return False

@@ -11,11 +11,11 @@ from router.api.backend import BACKEND
 from router.api.body import read_body
 from router.api.openai.chat_writer import ChatWriter
 from router.api.openai.generation import Generation, Strand, make_strands
+from router.api.openai.structured_output import constraint_of
 from router.api.openai.text_body import TextBody, TopLogprobs
 from router.api.openai.writer import Envelope, Writer
 from router.errors import invalid
 from router.generate.chat_format import CALL, END_CALL, END_THINK, THINK, CallFormat, Thinking
-from router.generate.constraint import constraint_of
 from router.generate.conversation import Function, Messages, Tools, functions_of, render
 from router.generate.grammar import checked_grammar
 from router.generate.output_parser import Splitter

@@ -11,11 +11,11 @@ from router import limits
 from router.api.backend import BACKEND
 from router.api.body import read_body
 from router.api.openai.generation import Generation, Strand, make_strands
+from router.api.openai.structured_output import constraint_of
 from router.api.openai.text_body import TextBody, TopLogprobs
 from router.api.openai.writer import Envelope, Json, Step, Writer, finite
 from router.errors import invalid
 from router.generate.chat_format import Thinking
-from router.generate.constraint import constraint_of
 from router.generate.detokenizer import Detokenizer
 from router.generate.grammar import checked_grammar
 from router.generate.text_model import Prompts, TextModel, split_prompts

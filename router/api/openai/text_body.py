@@ -9,10 +9,10 @@ from router import limits
 from router.api.body import Body
 from router.api.openai.seeds import seeds
 from router.errors import invalid
+from router.generate.constraint import Schema
 from router.generate.stops import StopStrings
 from router.generate.text_model import TextModel
 
-Schema = dict[str, Any] | str  # a JSON schema, or a string of one
 Priority = Annotated[int, Meta(ge=-(2**31), lt=2**31)]
 Salt = Annotated[str, Meta(max_length=limits.SALT_LENGTH)]
 TopLogprobs = Annotated[int, Meta(ge=0, le=limits.TOP_LOGPROBS)]

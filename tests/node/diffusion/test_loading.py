@@ -130,12 +130,9 @@ def test_a_damaged_folder_is_a_startup_error(copy, file, damage, cause):
         runner(folder, Role.DENOISE)
 
 
-def test_the_engine_can_ask_about_a_folder_without_torch():
-    script = (
-        "import sys, node.image.folder; from node.image.families import is_staged;"
-        "print(is_staged('FluxPipeline'), is_staged('SanaPipeline'), is_staged(['own', 'Own']), 'torch' in sys.modules)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["True"] + 3 * ["False"]
+def test_the_engine_imports_no_torch():
+    script = "import sys, node.engine.engine; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
 
 
 def test_pickled_weights_are_refused_with_how_to_convert(copy):

@@ -11,8 +11,8 @@ GIB = 2**30
 CORES = [(core, core + 4) for core in range(4)]
 TEXT = SimpleNamespace(draws=False, weight_bytes=GIB)
 LARGE = SimpleNamespace(draws=False, weight_bytes=6 * GIB)
-STAGED = SimpleNamespace(draws=True, staged=True)
-WHOLE = SimpleNamespace(draws=True, staged=False)
+STAGED = SimpleNamespace(draws=True, pipeline=SimpleNamespace(class_name="FluxPipeline", own_code=list))
+WHOLE = SimpleNamespace(draws=True, pipeline=SimpleNamespace(class_name="SanaPipeline", own_code=list))
 
 
 def plan(checkpoint, ranks=None, *, devices=(), gpus=0, quota=4):

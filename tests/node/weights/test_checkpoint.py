@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from node.diffusion.families import is_staged
 from node.settings import StartupError
 from node.weights.checkpoint import Checkpoint, files_to_fetch, locate
+from node.weights.pipeline_folder import PipelineFolder
 
 WEIGHTS = {"a": np.arange(10_000, dtype=np.float32), "b": np.ones(3, np.float32)}
 INDEX = {"_class_name": "SomePipeline", "unet": ["diffusers", "UNet"], "vae": ["diffusers", "Vae"]}
@@ -38,7 +40,7 @@ def test_a_pipelines_fingerprint_covers_each_of_its_parts(tmp_path):
         save(tmp_path / name / "vae", vae)
         (tmp_path / name / "model_index.json").write_text(json.dumps(INDEX))
     one, two = (locate(str(tmp_path / name), None, with_code=False) for name in ("one", "two"))
-    assert (one.draws, one.pipeline_class) == (True, "SomePipeline")
+    assert one.draws
     assert one.fingerprint() != two.fingerprint()
     before = one.fingerprint()
     save(tmp_path / "one/text_encoders", WEIGHTS)
@@ -109,9 +111,9 @@ def test_a_download_that_cannot_finish_is_not_hidden_by_the_cache(tmp_path, monk
 
 def test_only_a_known_pipeline_without_its_own_code_is_staged(tmp_path):
     save(tmp_path / "unet")
-    checkpoint, found = Checkpoint(tmp_path), []
-    for name in ("SomePipeline", "FluxPipeline"):
+    found = []
+    for name in ("SomePipeline", ["own", "FluxPipeline"], "FluxPipeline"):
         (tmp_path / "model_index.json").write_text(json.dumps(INDEX | {"_class_name": name, "unet": ["own", "Own"]}))
-        found.append(checkpoint.staged)
+        found.append(is_staged(PipelineFolder(tmp_path)))
     (tmp_path / "unet/own.py").touch()
-    assert [*found, checkpoint.staged, Checkpoint(tmp_path / "unet").staged] == [False, True, False, False]
+    assert [*found, is_staged(PipelineFolder(tmp_path))] == [False, False, True, False]

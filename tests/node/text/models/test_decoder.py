@@ -8,7 +8,7 @@ from node.cache.kv_cache import KvCache
 from node.kernels.batch import Batch
 from node.kernels.cpu.library import Level
 from node.settings import ModelSettings
-from node.text import decoder as decoder_module
+from node.text.models import decoder as decoder_module
 from node.text.models.decoder import Decoder
 from tests.node.kernels.backends import installed_library, native_kernels
 from tests.node.text.checkpoints import FAMILIES, make_checkpoint, smollm_folder

@@ -1,9 +1,8 @@
-"""The command and its flags. Every `baton` command imports this, so the rest is imported only when it runs."""
+"""Flags for `baton simulate`."""
 
 from dataclasses import dataclass
 
-from baton.options.flags import flag, with_groups
-from baton.process.lifetime import reporting
+from baton.options.flags import flag
 from router.settings import DispatchSettings, Policy, Split
 
 _DISPATCH = DispatchSettings()
@@ -58,12 +57,3 @@ class PlanOptions:
         0.25, "As for a router, but longer, since polls are most of the work.", min=0.001, max=5
     )
     output: str = flag("simulation", "Write PATH.json and PATH.html.", metavar="PATH")
-
-
-@reporting
-@with_groups
-def simulate(*, load: LoadOptions, costs: CostOptions, plan: PlanOptions) -> None:
-    """Find how many prefill and decode ranks a load needs, on a virtual clock."""
-    from baton.simulate.sweep import run_sweep
-
-    run_sweep(load, costs, plan)

@@ -1,12 +1,8 @@
-"""The command and its flags. Every `baton` command imports this, so the rest is imported only when it runs."""
+"""Flags for `baton bench`."""
 
 from dataclasses import dataclass
-from typing import Annotated
 
-import typer
-
-from baton.options.flags import flag, with_groups
-from baton.process.lifetime import reporting
+from baton.options.flags import flag
 
 
 @dataclass
@@ -41,19 +37,3 @@ class BenchOptions:
     length_scale: float = flag(1.0, "trace: multiplies the lengths of its prompts and answers.", min=0.0001, max=100)
     image_size: str = flag("auto", "images: WIDTHxHEIGHT, or auto for the model's own.")
     image_steps: str = flag("4,8,12,20", "images: step counts, which requests take in turn.")
-
-
-@reporting
-@with_groups
-def bench(
-    *,
-    servers: Annotated[
-        list[str],
-        typer.Argument(envvar="BATON_SERVERS", metavar="[NAME=]URL...", help="Ratios compare the first with the rest."),
-    ],
-    options: BenchOptions,
-) -> None:
-    """Measure servers that speak OpenAI's API, side by side."""
-    from baton.bench.rounds import run_bench
-
-    raise typer.Exit(run_bench(servers, options))

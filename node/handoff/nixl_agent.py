@@ -1,0 +1,62 @@
+"""Registers a worker's cache with NIXL, so that peers can read it."""
+
+import logging
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import nixl  # type: ignore[import-untyped]
+import torch
+
+from adapter.handoff import Exposed
+from node.process.machine import interface_of
+
+BEACON = b"a baton's beacon"
+ERRORS = tuple(kind for name, kind in vars(nixl).items() if name.startswith("nixl") and name.endswith("Error"))
+_IDLE_MICROSECONDS = 100_000  # how long the progress thread may sleep; traffic wakes it
+
+
+def confine(host: str) -> None:
+    """UCX listens on every interface unless told which. Call this before the first agent is made."""
+    logging.getLogger("nixl").setLevel(logging.WARNING)
+    if interface := interface_of(host):
+        ports = [] if interface == "lo" else Path("/sys/class/infiniband").glob("*/ports/*")
+        rdma = [f"{port.parent.parent.name}:{port.name}" for port in ports]
+        os.environ.setdefault("UCX_NET_DEVICES", ",".join([interface, *rdma]))
+
+
+@contextmanager
+def as_os_errors() -> Iterator[None]:
+    try:
+        yield
+    except ERRORS as error:
+        raise OSError(f"NIXL: {error}") from None
+
+
+class Agent:
+    """Registers `memory`, which is [blocks, block bytes]. Any thread may use it."""
+
+    def __init__(self, memory: torch.Tensor) -> None:
+        # Not `nixl_agent`, which has no setting to keep its progress thread from spinning on a whole core.
+        config = nixl.nixlAgentConfig()
+        config.useProgThread, config.pthrDelay = True, _IDLE_MICROSECONDS
+        config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
+        self._memory, self._beacon = memory, torch.tensor(list(BEACON), dtype=torch.uint8)
+        with as_os_errors():
+            self.native = nixl.nixlAgent(secrets.token_hex(8), config)
+            self.native.createBackend("UCX", {})
+            self.beacon = self._register(self._beacon)  # first, so that its metadata doesn't open the cache
+            self.exposed = self._register(memory)
+
+    def _register(self, memory: torch.Tensor) -> Exposed:
+        gpu = None if memory.is_cpu else memory.get_device()
+        region = memory.data_ptr(), memory.nbytes, gpu or 0, ""
+        self.native.registerMem(nixl.nixlRegDList(segment_kind(gpu), [region]), [])
+        return Exposed(self.native.getLocalMD(), memory.data_ptr(), memory.nbytes, gpu)
+
+
+def segment_kind(gpu: int | None) -> Any:
+    return nixl.DRAM_SEG if gpu is None else nixl.VRAM_SEG
