@@ -1,8 +1,8 @@
-"""The messages of a rank's handoff socket. `leg` is always the sending leg, whose tensors move."""
+"""The messages of a rank's handoff socket. `task` is always the sending task, whose tensors move."""
 
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from adapter.messages import Source
 from adapter.payload import Segment
@@ -31,7 +31,7 @@ class Shard(Struct, frozen=True, array_like=True):
 
 
 class _Ask(Struct, frozen=True, tag=True):
-    leg: str
+    task: str = field(name="leg")
     boot_id: str
     key: bytes
 
@@ -48,11 +48,11 @@ class Release(_Ask, frozen=True):
 
 
 class Chunk(Struct, frozen=True, tag=True):
-    leg: str
+    task: str = field(name="leg")
     start: Count = 0
     blocks: list[Count] = []  # where they lie in the sender's cache
     tokens: Count = 0  # how many the sequence has, up to the end of these blocks
-    parcel: bytes | None = None  # what an image stage hands on, in place of blocks
+    stage_output: bytes | None = field(default=None, name="parcel")  # what an image stage hands on, in place of blocks
     last: bool = True
     shards: list[Shard] = []  # which workers hold which layers and KV heads of them
     ticket: bytes = b""  # what those workers want to be shown
@@ -61,11 +61,11 @@ class Chunk(Struct, frozen=True, tag=True):
 class Pending(Struct, frozen=True, tag=True):
     """The sender is still computing."""
 
-    leg: str
+    task: str = field(name="leg")
 
 
 class Verdict(Struct, frozen=True, tag=True):
-    leg: str
+    task: str = field(name="leg")
     held: bool
 
 
@@ -116,6 +116,6 @@ class Fetched(Struct, frozen=True, tag=True):
     transport: str | None  # None if it failed
 
 
-Errand = Hello | Expose | Read | Fetch
+TransferRequest = Hello | Expose | Read | Fetch
 Ask = Pull | Release
 Answer = Chunk | Pending | Verdict

@@ -1,14 +1,14 @@
 """The messages of a rank's control socket.
 
-An attempt has one leg on each rank of its route. A router gives orders about legs and the rank answers with
+An attempt has one task on each rank of its route. A router gives orders about tasks and the rank answers with
 events, all under one lease. Each side numbers what it sends, so a lost message shows as a gap. A gap ends the lease,
-and with it every leg, which the router then recovers as it would after a crash.
+and with it every task, which the router then recovers as it would after a crash.
 """
 
 from enum import StrEnum
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from adapter.card import Card
 from adapter.payload import Payload, Segment
@@ -20,9 +20,9 @@ Peer = tuple[bytes, ...]  # the frames that address a reply
 
 
 class Source(Struct, frozen=True):
-    """The leg whose tensors another leg starts from."""
+    """The task whose tensors another task starts from."""
 
-    leg: str
+    task: str = field(name="leg")
     rank_id: str
     boot_id: str
     address: str  # its rank's handoff socket
@@ -31,28 +31,28 @@ class Source(Struct, frozen=True):
 
 
 class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
-    leg: str
+    task: str = field(name="leg")
     request_id: str
     work: Work
-    stages: tuple[Stage, ...]  # none: the leg only lends the prefix that its rank has cached
+    stages: tuple[Stage, ...]  # none: the task only lends the prefix that its rank has cached
     key: bytes  # the attempt's secret, which a puller must show
     source: Source | None = None
     hands_off: bool = False
-    cached: Count = 0  # prompt tokens that the router expects the leg to find or pull; it only shapes the backlog
-    # Routers with one stale view choose the same rank. It refuses the leg if more prompt tokens than this are ahead.
+    cached: Count = 0  # prompt tokens that the router expects the task to find or pull; it only shapes the backlog
+    # Routers with one stale view choose the same rank. It refuses the task if more prompt tokens than this are ahead.
     patience: Count | None = None
     gap: Annotated[float, Meta(gt=0, le=3600)] | None = None  # prefill in pieces that keep steps within these seconds
 
 
 class Continue(Struct, frozen=True, tag=True):
-    """Gives a decode leg the token that prefill sampled."""
+    """Gives a decode task the token that prefill sampled."""
 
-    leg: str
+    task: str = field(name="leg")
     token: Count
 
 
 class Cancel(Struct, frozen=True, tag=True):
-    leg: str
+    task: str = field(name="leg")
 
 
 class SetRole(Struct, frozen=True, tag=True):
@@ -63,37 +63,37 @@ Order = Submit | Continue | Cancel | SetRole
 
 
 class Started(Struct, frozen=True, tag=True, array_like=True):
-    leg: str
+    task: str
     stage: Stage
     cached_tokens: int = 0
 
 
 class Offered(Struct, frozen=True, tag=True, array_like=True):
-    """The next leg may now pull."""
+    """The next task may now pull."""
 
-    leg: str
+    task: str
 
 
 class Received(Struct, frozen=True, tag=True, array_like=True):
-    leg: str
+    task: str
     size: int  # in bytes
     transport: str
 
 
 class Output(Struct, frozen=True, tag=True, array_like=True):
-    leg: str
+    task: str
     position: int  # of a token in the request's output
     result: Result
 
 
 class Checkpoint(Struct, frozen=True, tag=True, array_like=True):
-    leg: str
+    task: str
     steps: int
     state: bytes
 
 
 class Done(Struct, frozen=True, tag=True, array_like=True):
-    leg: str
+    task: str
 
 
 class Reason(StrEnum):
@@ -106,9 +106,9 @@ class Reason(StrEnum):
 
 
 class Returned(Struct, frozen=True, tag=True, array_like=True):
-    """The rank has dropped the leg unfinished."""
+    """The rank has dropped the task unfinished."""
 
-    leg: str
+    task: str
     reason: Reason
     message: str = ""
 
@@ -120,8 +120,8 @@ class CacheChanged(Struct, frozen=True, tag=True, array_like=True):
     evicted: list[int]
 
 
-LegEvent = Started | Offered | Received | Output | Checkpoint | Done | Returned
-Event = LegEvent | CacheChanged
+TaskEvent = Started | Offered | Received | Output | Checkpoint | Done | Returned
+Event = TaskEvent | CacheChanged
 
 
 class Claim(Struct, frozen=True):
@@ -129,7 +129,7 @@ class Claim(Struct, frozen=True):
 
     lease: str = ""
     sent: int = 0  # dispatches so far
-    abandon: bool = False  # drop that lease's legs and grant another
+    abandon: bool = False  # drop that lease's tasks and grant another
     wants_lead: bool = False
     wants_room: bool = False  # it has a queue, so tell it whenever room is freed
     every: Annotated[float, Meta(ge=0.001, le=3600)] | None = None  # send a changed payload unasked, at most this often

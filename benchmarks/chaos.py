@@ -167,9 +167,9 @@ async def run(server: Baton, nodes: list[Baton], args: argparse.Namespace) -> bo
     await asyncio.sleep(WAKE_SECONDS)
     ranks = server.until_ranks(sum(len(each.addresses) for each in nodes)).ranks()
     blocks = sum(rank["payload"]["max_block_num"] - rank["payload"]["block_num"] for rank in ranks)
-    legs = sum(rank["in_flight"] + rank["payload"]["running_request_num"] for rank in ranks)
-    print(f"leaked: {blocks} blocks, {legs} requests")
-    return right and not blocks and not legs
+    tasks = sum(rank["in_flight"] + rank["payload"]["running_request_num"] for rank in ranks)
+    print(f"leaked: {blocks} blocks, {tasks} requests")
+    return right and not blocks and not tasks
 
 
 def main() -> None:

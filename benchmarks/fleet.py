@@ -83,21 +83,21 @@ def timed_router():
     """`baton router`, with stopwatches around each request's admission and placement, and around its sending too."""
     from baton.cli import app
     from router.dispatch.dispatcher import Dispatcher
-    from router.runtime import Cluster
+    from router.runtime import RouterRuntime
 
-    submit, flush, placed, times = Cluster.submit, Dispatcher.flush, [0.0], []
+    submit, flush, placed, times = RouterRuntime.submit, Dispatcher.flush, [0.0], []
 
     def timed_flush(dispatcher):
         outbox = flush(dispatcher)
         placed[0] = time.perf_counter()
         return outbox
 
-    def timed_submit(cluster, requests):
+    def timed_submit(runtime, requests):
         began = time.perf_counter()
-        submit(cluster, requests)
+        submit(runtime, requests)
         times.append((placed[0] - began, time.perf_counter() - began))
 
-    Cluster.submit, Dispatcher.flush = timed_submit, timed_flush
+    RouterRuntime.submit, Dispatcher.flush = timed_submit, timed_flush
     app(["router", *sys.argv[2:]], standalone_mode=False)
     print("placements", json.dumps(times), "end", flush=True)
 

@@ -18,7 +18,7 @@ import transformers
 
 from adapter.roles import Role
 from adapter.work import Sampling, TextWork
-from node.settings import ModelSettings, Seat
+from node.settings import ModelSettings, WorkerSpec
 from node.text.runner import TextRunner
 from tests.node.text.checkpoints import save_tokenizer
 from tests.node.text.loop import serve
@@ -108,9 +108,9 @@ def measure(plan: Plan, device: torch.device, folder: Path) -> None:
 
     blocks = max(rows * ((length + plan.new_tokens) // 16 + 1) for rows, length in plan.cases)
     settings = ModelSettings(kv_blocks=blocks, max_batch_tokens=max(rows * length for rows, length in plan.cases))
-    seat = Seat(role=Role.MIXED, device=str(device), memory=2**40)
+    spec = WorkerSpec(role=Role.MIXED, device=str(device), memory=2**40)
     began = time.perf_counter()
-    runner = TextRunner(folder, settings, seat, partial(torch.empty, dtype=torch.uint8, device=device))
+    runner = TextRunner(folder, settings, spec, partial(torch.empty, dtype=torch.uint8, device=device))
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU, at toy size"
     print(f"{name}; torch {torch.__version__}, transformers {transformers.__version__}")
     print(f"{peer.num_parameters():,} parameters; {runner.summary}; loaded in {time.perf_counter() - began:.0f} s")

@@ -60,14 +60,14 @@ def transfers(server: Baton, prompt: list[int], rounds: int) -> tuple[int, float
     """The bytes of one handoff, and its median seconds. The prefill rank has the prompt cached."""
     context, key, seconds = zmq.Context(), bytes(16), []
     sender, receiver = (Rank(context, server.ranks(role=role)[0]["address"]) for role in ("prefill", "decode"))
-    for leg in map(str, range(rounds)):
-        sender.order(Submit(leg, leg, TextWork(prompt, 2), (Stage.PREFILL,), key, hands_off=True))
+    for task in map(str, range(rounds)):
+        sender.order(Submit(task, task, TextWork(prompt, 2), (Stage.PREFILL,), key, hands_off=True))
         sender.wait_for(Output)
-        work, began = TextWork(prompt, 2, cache_salt=leg), perf_counter()  # a new salt, so it pulls every block
-        receiver.order(Submit(leg, leg, work, (Stage.DECODE,), key, sender.link.source(leg)))
+        work, began = TextWork(prompt, 2, cache_salt=task), perf_counter()  # a new salt, so it pulls every block
+        receiver.order(Submit(task, task, work, (Stage.DECODE,), key, sender.link.source(task)))
         size = receiver.wait_for(Received).size
         seconds.append(perf_counter() - began)
-        receiver.order(Cancel(leg))
+        receiver.order(Cancel(task))
     context.destroy()
     return size, median(seconds)
 

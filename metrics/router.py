@@ -8,7 +8,7 @@ from metrics.buckets import SECONDS
 class RouterMetrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()  # this process's own work, which adds up with another's
-        self.fleet = CollectorRegistry()  # the ranks, which every process sees alike
+        self.shared_registry = CollectorRegistry()  # the ranks, which every process sees alike
 
         def counter(name: str, text: str, *more: str) -> Counter:
             return Counter(f"baton_{name}", text, ("model", *more), registry=self.registry)
@@ -34,5 +34,5 @@ class RouterMetrics:
         self.output_tokens = counter("generation_tokens", "Tokens generated")
         self.waiting = gauge("requests_waiting", "Requests in this router's queue")
         self.running = gauge("requests_running", "Requests that this router has placed on ranks")
-        self.routable = gauge("model_ready", "1 while the model has a whole route", registry=self.fleet)
-        self.ranks = gauge("ranks", "Ranks that this router knows", "role", "state", registry=self.fleet)
+        self.routable = gauge("model_ready", "1 while the model has a whole route", registry=self.shared_registry)
+        self.ranks = gauge("ranks", "Ranks that this router knows", "role", "state", registry=self.shared_registry)

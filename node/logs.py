@@ -18,7 +18,7 @@ from msgspec import Struct
 Level = Literal["debug", "info", "warning", "error"]
 Format = Literal["text", "json"]
 
-legs = logging.getLogger("baton.legs")  # each rank's part in each request
+tasks = logging.getLogger("baton.tasks")  # each rank's part in each request
 
 _CONTROLS = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160), 0x2028, 0x2029)}
 
@@ -109,4 +109,4 @@ def start_logging(settings: LogSettings, process: str) -> None:
         sys.excepthook = lambda *error: logging.error("the process can't go on", exc_info=error)
     else:
         handler.setFormatter(_Line(process))
-        legs.disabled = settings.level != "debug"  # a person reads the router's one line
+        tasks.disabled = settings.level != "debug"  # a person reads the router's one line

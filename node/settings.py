@@ -50,7 +50,7 @@ class Sharding(Struct, frozen=True, kw_only=True):
         return " ".join(f"--{name} {size}" for name, size in sizes if size > 1)
 
 
-class Seat(Struct, frozen=True, kw_only=True):
+class WorkerSpec(Struct, frozen=True, kw_only=True):
     """A rank's role, and a worker's share of the machine."""
 
     role: Role
@@ -58,7 +58,7 @@ class Seat(Struct, frozen=True, kw_only=True):
     cores: tuple[int, ...] = ()
     threads: int = 1
     memory: int = 2**31  # bytes of its device that the rank may fill: weights, cache and activations
-    followers: tuple["Seat", ...] = ()  # those of a sharded rank's other workers
+    followers: tuple["WorkerSpec", ...] = ()  # those of a sharded rank's other workers
 
 
 class RankSettings(Struct, frozen=True, kw_only=True):

@@ -13,7 +13,7 @@ from adapter.clock import AwakeClock
 from adapter.messages import Command, GetImage, GetMetrics, GetPayload, PutImage, Reply, SetRole
 from adapter.roles import Role, Stage
 from router.dispatch.dispatcher import Dispatcher
-from router.ranks.state import Link
+from router.ranks.state import RankState
 from router.request import Model, Outcome, Refusal, Request
 from router.settings import DispatchSettings
 
@@ -21,7 +21,7 @@ LONGEST_TICK = 0.25
 CALL_SECONDS = 5.0
 
 
-class Cluster:
+class RouterRuntime:
     def __init__(self, settings: DispatchSettings, keys: Keys | None) -> None:
         self.dispatcher = Dispatcher(settings, random.SystemRandom())
         self.on_change: Callable[[], None] = lambda: None
@@ -36,18 +36,18 @@ class Cluster:
         self._timer = self._loop.call_later(0, self._tick)
 
     @property
-    def links(self) -> Mapping[str, Link]:
-        return self.dispatcher.fleet.links
+    def ranks(self) -> Mapping[str, RankState]:
+        return self.dispatcher.registry.ranks
 
     def add(self, address: str) -> None:
         if address not in self._clients:
-            self.dispatcher.watch.add(address, self.clock())
+            self.dispatcher.monitor.add(address, self.clock())
             self._dial(address)
             self.flush_soon()
 
     def remove(self, address: str) -> None:
         self._clients.pop(address).close()
-        self.dispatcher.watch.remove(address)
+        self.dispatcher.monitor.remove(address)
         self.flush_soon()
 
     def stop(self) -> None:
@@ -72,7 +72,7 @@ class Cluster:
         self._ticked = self._loop.time()
         self._wind(dozing=self._dozing)
         self.dispatcher.tick(self.clock())
-        redial, self.dispatcher.watch.redial = self.dispatcher.watch.redial, []
+        redial, self.dispatcher.monitor.redial = self.dispatcher.monitor.redial, []
         for address in redial:
             self._clients[address].close()
             self._dial(address)
@@ -81,7 +81,7 @@ class Cluster:
     def _wind(self, *, dozing: bool) -> None:
         """From the last tick, so that no run of changes can put off the next."""
         dispatcher = self.dispatcher
-        seconds = dispatcher.watch.heartbeat if dozing else min(dispatcher.settings.poll_interval, LONGEST_TICK)
+        seconds = dispatcher.monitor.heartbeat if dozing else min(dispatcher.settings.poll_interval, LONGEST_TICK)
         self._timer.cancel()
         self._timer = self._loop.call_at(self._ticked + seconds, self._tick)
         self._dozing = dozing
@@ -101,29 +101,29 @@ class Cluster:
             self._wind(dozing=not self._dozing)
         self.on_change()
 
-    async def _call(self, link: Link | None, make: Callable[[str], Command]) -> object:
+    async def _call(self, rank: RankState | None, make: Callable[[str], Command]) -> object:
         with suppress(TimeoutError):
-            if link and link.lease:
-                return (await self._clients[link.address].call(make, CALL_SECONDS)).result
+            if rank and rank.lease:
+                return (await self._clients[rank.address].call(make, CALL_SECONDS)).result
         return None
 
-    async def set_role(self, link: Link, role: Role) -> bool:
+    async def set_role(self, rank: RankState, role: Role) -> bool:
         """Says whether the rank took the role."""
-        self.dispatcher.relay.order(link, SetRole(role))
+        self.dispatcher.tracker.order(rank, SetRole(role))
         self._flush()
-        payload = await self._call(link, GetPayload)  # answered after the order, which went first
+        payload = await self._call(rank, GetPayload)  # answered after the order, which went first
         return isinstance(payload, dict) and payload.get("splitwise_role") == role
 
     async def rank_metrics(self) -> list[str]:
         pages = await asyncio.gather(
-            *(self._call(link, GetMetrics) for link in self.links.values() if not link.problem)
+            *(self._call(rank, GetMetrics) for rank in self.ranks.values() if not rank.problem)
         )
         return [page for page in pages if isinstance(page, str)]
 
     # The gateway.
 
     def models(self) -> Mapping[str, Model]:
-        return self.dispatcher.fleet.models
+        return self.dispatcher.registry.models
 
     def check_room(self) -> None:
         self.dispatcher.check_room()
@@ -133,19 +133,19 @@ class Cluster:
         self._flush()  # now, so that what fits is not counted against the queue of the next caller
 
     def close(self, request: Request, outcome: Outcome) -> None:
-        if request in self.dispatcher.flights:
+        if request in self.dispatcher.request_states:
             self.dispatcher.close(request, outcome, self.clock())
             self.flush_soon()
 
     async def store_image(self, request: Request, image: bytes) -> str:
-        maker = self.dispatcher.watch.rank(request.route[Stage.VAE])
-        others = [link for link in self.links.values() if link.ready and link is not maker]
-        for link in [*filter(None, [maker]), *others][:3]:
-            if isinstance(key := await self._call(link, lambda task_id: PutImage(task_id, image)), str):
-                return f"{link.payload.rank_id}_{key}"
+        maker = self.dispatcher.monitor.rank(request.route[Stage.VAE])
+        others = [rank for rank in self.ranks.values() if rank.ready and rank is not maker]
+        for rank in [*filter(None, [maker]), *others][:3]:
+            if isinstance(key := await self._call(rank, lambda task_id: PutImage(task_id, image)), str):
+                return f"{rank.payload.rank_id}_{key}"
         raise Refusal(Outcome.NO_ROUTE, "No rank could keep the image. Retry, or ask for b64_json.")
 
     async def fetch_image(self, key: str) -> bytes | None:
         rank_id, _, name = key.partition("_")
-        image = await self._call(self.dispatcher.watch.rank(rank_id), lambda task_id: GetImage(task_id, name))
+        image = await self._call(self.dispatcher.monitor.rank(rank_id), lambda task_id: GetImage(task_id, name))
         return image if isinstance(image, bytes) else None

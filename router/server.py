@@ -13,12 +13,12 @@ from aiohttp.typedefs import Handler
 
 from adapter.auth import Keys
 from router.api.app import make_app
-from router.api.operator_routes import Operations
+from router.api.operator_routes import OperatorRoutes
 from router.errors import ApiError
 from router.observe.page.status import in_flight_of
-from router.observe.request_log import Journal
-from router.ranks.discovery import Membership
-from router.runtime import Cluster
+from router.observe.request_log import RequestLog
+from router.ranks.discovery import Discovery
+from router.runtime import RouterRuntime
 from router.settings import RouterSettings
 from router.workers import Line
 
@@ -29,16 +29,16 @@ class Router:
     def __init__(self, settings: RouterSettings, line: Line | None = None) -> None:
         keys = Keys(settings.secret) if settings.secret else None
         self._settings = settings
-        self.cluster = Cluster(settings.dispatch, keys)
-        self.cluster.dispatcher.fleet.orchestrated = bool(settings.rank_names)
-        self._membership = Membership(self.cluster, settings.ranks, settings.rank_names)
+        self.runtime = RouterRuntime(settings.dispatch, keys)
+        self.runtime.dispatcher.registry.orchestrated = bool(settings.rank_names)
+        self._discovery = Discovery(self.runtime, settings.ranks, settings.rank_names)
         self._tracing = None
         if settings.otlp_endpoint:
             from router.observe.tracing import Tracing
 
             self._tracing = Tracing(settings.otlp_endpoint)
-        journal = Journal(self.cluster, self._tracing.trace if self._tracing else None)
-        self._operations = Operations(self.cluster, self._membership, journal, settings, keys, line)
+        request_log = RequestLog(self.runtime, self._tracing.trace if self._tracing else None)
+        self._operator_routes = OperatorRoutes(self.runtime, self._discovery, request_log, settings, keys, line)
         self._open = 0
         self._idle = asyncio.Event()
         self._idle.set()
@@ -48,12 +48,12 @@ class Router:
         # Each stream takes one descriptor and each rank up to four, and the usual soft limit is 1,024.
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-        app = make_app(self.cluster, api_key=self._settings.api_key)
+        app = make_app(self.runtime, api_key=self._settings.api_key)
         app.middlewares.append(self._count)
         app.on_response_prepare.append(self._hang_up)
-        app.add_routes(self._operations.routes())
+        app.add_routes(self._operator_routes.routes())
         runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.5)
-        duties = self._membership, self._operations.workers, self._operations.history
+        duties = self._discovery, self._operator_routes.workers, self._operator_routes.history
         tasks = [asyncio.create_task(duty.run()) for duty in duties]
         await runner.setup()
         try:
@@ -65,9 +65,9 @@ class Router:
         finally:
             for task in tasks:
                 task.cancel()
-            self.cluster.dispatcher.end_all("This router is shutting down.")
+            self.runtime.dispatcher.end_all("This router is shutting down.")
             await runner.cleanup()
-            self.cluster.stop()
+            self.runtime.stop()
             if self._tracing:
                 self._tracing.close()
 
@@ -75,7 +75,7 @@ class Router:
     async def _count(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if not request.path.startswith("/v1/") or request.method != "POST":
             return await handler(request)
-        if self._operations.draining:
+        if self._operator_routes.draining:
             raise ApiError(503, "This router is shutting down. Retry, and another will answer.")
         self._open += 1
         self._idle.clear()
@@ -88,7 +88,7 @@ class Router:
 
     async def _hang_up(self, request: web.Request, response: web.StreamResponse) -> None:
         """Or a client's pool would bring each retry back to this draining router."""
-        if self._operations.draining:
+        if self._operator_routes.draining:
             response.force_close()
             response.headers["Connection"] = "close"  # aiohttp has chosen its own by now
 
@@ -98,27 +98,27 @@ class Router:
 
     async def _catch_up(self) -> None:
         """A worker that has been restarted meets the others' ranks before it takes a connection."""
-        if addresses := in_flight_of(await self._operations.workers.gather("ranks")):
-            self._membership.register(addresses)
+        if addresses := in_flight_of(await self._operator_routes.workers.gather("ranks")):
+            self._discovery.register(addresses)
             with suppress(TimeoutError):  # one of them may be draining, or die just now
                 await asyncio.wait_for(self._until_pooled(len(addresses)), self._settings.dispatch.rank_timeout)
 
     async def _until_pooled(self, count: int) -> None:
-        ready, fleet = asyncio.Event(), self.cluster.dispatcher.fleet
+        ready, registry = asyncio.Event(), self.runtime.dispatcher.registry
 
         def check() -> None:
-            if sum(len(pool) for pools in fleet.pools.values() for pool in pools) >= count:
+            if sum(len(pool) for pools in registry.pools.values() for pool in pools) >= count:
                 ready.set()
 
-        self.cluster.on_change = check
+        self.runtime.on_change = check
         try:
             await ready.wait()
         finally:
-            self.cluster.on_change = lambda: None
+            self.runtime.on_change = lambda: None
 
     async def drain(self) -> None:
         """Fails /ready, and waits until the open requests are answered or the grace period is over."""
-        self._operations.draining = True
+        self._operator_routes.draining = True
         log.info("draining %d open requests", self._open)
         with suppress(TimeoutError):
             await asyncio.wait_for(self._idle.wait(), self._settings.grace_period)

@@ -11,8 +11,8 @@ from node.engine.supervisor import Supervisor
 
 
 def _line(rank: Supervisor) -> str:
-    seat = rank.boot.seat
-    place = seat.device if seat.device != "cpu" else f"{seat.threads} CPU thread{'s' * (seat.threads > 1)}"
+    spec = rank.boot.spec
+    place = spec.device if spec.device != "cpu" else f"{spec.threads} CPU thread{'s' * (spec.threads > 1)}"
     return f"{rank.name} on {place}: {'ready, ' * rank.up}{rank.status}"
 
 

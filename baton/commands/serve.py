@@ -26,7 +26,7 @@ def run_serve(settings: NodeSettings, metrics_port: int, routing: RouterOptions,
 
         async def watch_router() -> None:
             await routers.until_ready()
-            print(_welcome(url, engine.model_name, checkpoint.draws, bool(access.api_key)), flush=True)
+            print(_welcome(url, engine.model_name, checkpoint.is_diffusion, bool(access.api_key)), flush=True)
             await routers.keep()
 
         try:
@@ -42,9 +42,9 @@ def run_serve(settings: NodeSettings, metrics_port: int, routing: RouterOptions,
     run(main)
 
 
-def _welcome(url: str, model: str, draws: bool, guarded: bool) -> str:
+def _welcome(url: str, model: str, is_diffusion: bool, guarded: bool) -> str:
     body: dict[str, object]
-    if draws:
+    if is_diffusion:
         path, body = "images/generations", {"prompt": "a lighthouse at dawn", "response_format": "url"}
     else:
         path, body = "chat/completions", {"messages": [{"role": "user", "content": "Why is the sky blue?"}]}

@@ -69,7 +69,7 @@ def simulate(
     for front in fronts:
         for rank in ranks:
             front.add(rank.address)
-    while not all(sum(map(len, front.dispatcher.fleet.pools.get(MODEL, ()))) == len(ranks) for front in fronts):
+    while not all(sum(map(len, front.dispatcher.registry.pools.get(MODEL, ()))) == len(ranks) for front in fronts):
         world.step()
 
     prompts, answers, unanswered = Prompts(), list[Answer](), len(records)
@@ -82,7 +82,7 @@ def simulate(
 
     def send(front: VirtualRouter, record: Record) -> None:
         answers.append(answer := Answer(record.input_length, world.now))
-        model = front.dispatcher.fleet.models[MODEL]
+        model = front.dispatcher.registry.models[MODEL]
         work = TextWork(prompts(record), max(record.output_length, 1))
 
         def deliver(result: Result | End) -> None:

@@ -67,19 +67,19 @@ class VirtualRank(Process):
             case GetCard():
                 self.world.send(self.address, sender, Reply(message.task_id, card=self._card))
             case Pull() | Release():
-                self.core.exchange.on_ask(peer, message, self.now)
+                self.core.handoff.on_ask(peer, message, self.now)
             case Chunk() | Pending() | Verdict():
-                self.core.exchange.on_answer(message, data, self.now)
+                self.core.handoff.on_answer(message, data, self.now)
 
     def flush(self) -> None:
-        scheduler, exchange = self.scheduler, self.core.exchange
+        scheduler, handoff = self.scheduler, self.core.handoff
         while len(self.steps) < self._depth and (step := scheduler.plan()):
             self.steps.append(step)
             if len(self.steps) == 1:
                 self._begin_step()
         for (router,), reply in self.core.flush(self.now):
             self.world.send(self.address, router.decode(), reply)
-        effects, exchange.effects = exchange.effects, []
+        effects, handoff.effects = handoff.effects, []
         for effect in effects:
             match effect:
                 case SendAsk():
@@ -122,6 +122,6 @@ class VirtualRank(Process):
     def _end_copy(self) -> None:
         copy = self.copies.popleft()
         self.device.copy(copy.data, copy.chunk.blocks, copy.into)
-        self.core.exchange.copied(copy, "virtual", self.now)
+        self.core.handoff.copied(copy, "virtual", self.now)
         if self.copies:
             self._begin_copy()

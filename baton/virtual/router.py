@@ -16,14 +16,14 @@ class VirtualRouter(Process):
         self.dispatcher = Dispatcher(settings, random.Random(f"{name} {seed}"))
 
     def add(self, address: str) -> None:
-        self.dispatcher.watch.add(address, self.now)
+        self.dispatcher.monitor.add(address, self.now)
 
     def tick(self) -> None:
         self.dispatcher.tick(self.now)
-        self.dispatcher.watch.redial.clear()
+        self.dispatcher.monitor.redial.clear()
 
     def receive(self, sender: str, message: object, data: Any) -> None:
-        if sender not in self.dispatcher.fleet.links:
+        if sender not in self.dispatcher.registry.ranks:
             return
         if isinstance(message, Reply):
             self.dispatcher.on_reply(sender, message, self.now)

@@ -12,26 +12,26 @@ from node.diffusion.precision import choose_dtype
 from node.diffusion.staged import StagedPipeline
 from node.diffusion.step import ImageResult, ImageStep
 from node.diffusion.whole import WholePipeline, check_class
-from node.settings import ModelSettings, Seat, StartupError
+from node.settings import ModelSettings, StartupError, WorkerSpec
 from node.weights.pipeline_folder import PipelineFolder
 
 
 class ImageRunner:
-    def __init__(self, folder: Path, settings: ModelSettings, seat: Seat) -> None:
+    def __init__(self, folder: Path, settings: ModelSettings, spec: WorkerSpec) -> None:
         source = PipelineFolder(folder)
         source.check(settings.trust_remote_code)
-        device = torch.device(seat.device)
+        device = torch.device(spec.device)
         self.pipeline: StagedPipeline | WholePipeline
         if is_staged(source):
             family = family_of(source.class_name)
             dtype = choose_dtype(settings.dtype, device, family.half)
-            stages = load_stages(source, family, seat.role, device, dtype)
-            self.pipeline = StagedPipeline(stages, seat, settings.max_batch)
+            stages = load_stages(source, family, spec.role, device, dtype)
+            self.pipeline = StagedPipeline(stages, spec, settings.max_batch)
         else:
             check_class(source)
-            if seat.role is not Role.MIXED:
+            if spec.role is not Role.MIXED:
                 raise StartupError(
-                    f"This {source.class_name} is not split into stages, so it has no {seat.role} role. "
+                    f"This {source.class_name} is not split into stages, so it has no {spec.role} role. "
                     "Serve it with --ranks mixed=1."
                 )
             dtype = choose_dtype(settings.dtype, device, torch.bfloat16)
@@ -40,7 +40,7 @@ class ImageRunner:
         self.dtype_name = str(dtype).removeprefix("torch.")
         self.summary = f"{self.pipeline.name}, {self.dtype_name}"
         self.batch_tokens = 1  # the most latent tokens worth one denoising step; `warm_up` measures it
-        self._role = seat.role
+        self._role = spec.role
 
     @torch.inference_mode()
     def warm_up(self) -> None:
@@ -55,5 +55,5 @@ class ImageRunner:
         results = iter(self.pipeline.run(step.stage, rows))
         return [next(results) if error is None else ImageResult(error=error) for error in errors]
 
-    def release(self, leg: str) -> None:
-        self.pipeline.release(leg)
+    def release(self, task: str) -> None:
+        self.pipeline.release(task)

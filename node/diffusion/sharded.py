@@ -28,7 +28,7 @@ from node.parallel.calls import Call, Done, Predict, Spec
 from node.parallel.group import join_group
 from node.parallel.lead import Lead
 from node.process.messages import Boot
-from node.settings import Seat, Sharding, StartupError
+from node.settings import Sharding, StartupError, WorkerSpec
 from node.weights.pipeline_folder import PipelineFolder
 
 
@@ -74,7 +74,7 @@ class _Share:
 
 
 def lead_image(boot: Boot) -> tuple[ImageRunner, Lead]:
-    runner, share = _load(boot, boot.seat)
+    runner, share = _load(boot, boot.spec)
     lead = Lead(boot)
 
     def predict(latents: Tensor, timesteps: Tensor, conditions: list[Tensors]) -> Tensor:
@@ -92,14 +92,14 @@ def lead_image(boot: Boot) -> tuple[ImageRunner, Lead]:
 
 
 def follow_image(boot: Boot) -> Callable[[Call], Done]:
-    _, share = _load(boot, structs.replace(boot.seat, role=Role.DENOISE))
+    _, share = _load(boot, structs.replace(boot.spec, role=Role.DENOISE))
 
     @torch.inference_mode()
     def handle(call: Call) -> Done:
         assert isinstance(call, Predict)
         specs = [call.latents, call.timesteps, *(spec for row in call.conditions for spec in row.values())]
         sizes = [math.prod(spec.shape) * getattr(torch, spec.dtype).itemsize for spec in specs]
-        dist.broadcast(data := torch.empty(sum(sizes), dtype=torch.uint8, device=boot.seat.device), 0)
+        dist.broadcast(data := torch.empty(sum(sizes), dtype=torch.uint8, device=boot.spec.device), 0)
         tensors = (
             piece.clone().view(getattr(torch, spec.dtype)).view(spec.shape)  # a copy is aligned for its type
             for piece, spec in zip(data.split(sizes), specs, strict=True)
@@ -113,7 +113,7 @@ def follow_image(boot: Boot) -> Callable[[Call], Done]:
     return handle
 
 
-def _load(boot: Boot, seat: Seat) -> tuple[ImageRunner, _Share]:
+def _load(boot: Boot, spec: WorkerSpec) -> tuple[ImageRunner, _Share]:
     folder, sharding = PipelineFolder(Path(boot.folder)), boot.settings.sharding
     folder.check(boot.settings.model.trust_remote_code)
     if folder.own_code():
@@ -128,7 +128,7 @@ def _load(boot: Boot, seat: Seat) -> tuple[ImageRunner, _Share]:
                 f"--cp {sharding.cp} doesn't divide the model's {heads} heads. These would: --cp {fitting}."
             )
     join_group(boot)
-    runner = ImageRunner(folder.path, boot.settings.model, seat)
+    runner = ImageRunner(folder.path, boot.settings.model, spec)
     assert isinstance(runner.pipeline, StagedPipeline)
     return runner, _Share(runner.pipeline.family, sharding)
 

@@ -12,13 +12,13 @@ def pack(tensors: Tensors) -> bytes:
     return save({name: each.to("cpu", copy=True, memory_format=contiguous_format) for name, each in tensors.items()})
 
 
-def unpack(parcel: bytes | None) -> Tensors:
-    if parcel is None:
+def unpack(stage_output: bytes | None) -> Tensors:
+    if stage_output is None:
         raise ValueError("the stage before this one handed over nothing; run the work's stages in order")
     try:
-        return load(parcel)
+        return load(stage_output)
     except (SafetensorError, KeyError) as error:  # KeyError: a dtype that torch lacks
-        raise ValueError(f"{len(parcel)} bytes that should hold tensors are damaged: {error}") from error
+        raise ValueError(f"{len(stage_output)} bytes that should hold tensors are damaged: {error}") from error
 
 
 def take(tensors: Tensors, name: str, shape: tuple[int, ...]) -> Tensor:

@@ -7,15 +7,15 @@ from node.diffusion.stages.denoise import Denoiser
 from node.diffusion.stages.encode import Encoder
 from node.diffusion.stages.vae import Vae
 from node.diffusion.step import ImageResult, ImageRow
-from node.settings import Seat
+from node.settings import WorkerSpec
 
 
 class StagedPipeline:
-    def __init__(self, family: Family, seat: Seat, max_batch: int) -> None:
+    def __init__(self, family: Family, spec: WorkerSpec, max_batch: int) -> None:
         self.family = family
         self.name = family.name
         self.card = family.card
-        self._seat = seat
+        self._spec = spec
         self._max_batch = max_batch
         self._encoder = Encoder(family)
         self._denoiser = Denoiser(family)
@@ -23,13 +23,13 @@ class StagedPipeline:
 
     def warm_up(self) -> int:
         """Gives the most latent tokens that are worth one denoising step."""
-        role = self._seat.role
+        role = self._spec.role
         if role.runs(Stage.ENCODE):
             self._encoder.warm_up()
         if role.runs(Stage.VAE):
             self._vae.warm_up()
         if role.runs(Stage.DENOISE):
-            return measure_batch_tokens(self.family, self._max_batch, self._seat.memory)
+            return measure_batch_tokens(self.family, self._max_batch, self._spec.memory)
         return 0
 
     def run(self, stage: Stage, rows: list[ImageRow]) -> list[ImageResult]:
@@ -41,5 +41,5 @@ class StagedPipeline:
         }
         return stages[stage](rows)
 
-    def release(self, leg: str) -> None:
-        self._denoiser.release(leg)
+    def release(self, task: str) -> None:
+        self._denoiser.release(task)

@@ -8,9 +8,9 @@ from adapter.work import ImageWork
 
 
 class ImageRow(Struct):
-    leg: str
+    task: str
     work: ImageWork
-    parcel: bytes | None = None  # what the stage before gave; None if there is none
+    stage_output: bytes | None = None  # what the stage before gave; None if there is none
     save: bool = False  # give a checkpoint of where this denoising step leaves the image
 
 
@@ -22,7 +22,7 @@ class ImageStep(Struct):
 
 
 class ImageResult(Struct):
-    parcel: bytes | None = None  # the stage is over, and this goes to the next
+    stage_output: bytes | None = None  # the stage is over, and this goes to the next
     picture: Picture | None = None  # the last stage is over
     done: int = 0  # denoising calls made so far, by earlier attempts too
     left: int = 0  # and those still to make

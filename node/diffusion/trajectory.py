@@ -25,7 +25,7 @@ class _Kept(NamedTuple):
 class Trajectory:
     """Draws from its generator in the order of diffusers' pipelines: picture, noise, masked picture, then steps."""
 
-    def __init__(self, family: Family, work: ImageWork, parcel: Tensors) -> None:
+    def __init__(self, family: Family, work: ImageWork, stage_output: Tensors) -> None:
         self.work = work
         self.generator = torch.Generator("cpu").manual_seed(work.seed)
         # Its timesteps stay on the CPU, so that a step never waits for the device to read one.
@@ -36,11 +36,13 @@ class Trajectory:
         self._shape = family.latent_shape(work)
         self._scale = family.cfg_scale(work)
         sides = ["prompt"] if self._scale is None else ["negative", "prompt"]
-        self.conditions = [self._condition(select(side, parcel)) for side in sides]  # one per row of the model call
+        self.conditions = [
+            self._condition(select(side, stage_output)) for side in sides
+        ]  # one per row of the model call
         self._timesteps = self._schedule()
         self._kept: _Kept | None = None
         self._mask_channels: Tensor | None = None
-        self.latents = self._start(parcel)
+        self.latents = self._start(stage_output)
         self._scaled = self.latents
         self.calls = len(self._timesteps)
         count = min(work.previews, self.calls - 1)
@@ -103,23 +105,25 @@ class Trajectory:
         timesteps: Tensor = self.sampler.timesteps[first:]
         return timesteps
 
-    def _start(self, parcel: Tensors) -> Tensor:
+    def _start(self, stage_output: Tensors) -> Tensor:
         family, work = self._family, self.work
         if family.reads_mask and work.mask is None:
             raise ValueError("this checkpoint only inpaints; send an edit with an image and a mask")
         from_noise = work.image is None or (work.mask is not None and family.argument(work, "strength") == 1)
         pastes = work.mask is not None and not family.reads_mask
-        image = self._sample(select("image", parcel)) if pastes or not from_noise else None
+        image = self._sample(select("image", stage_output)) if pastes or not from_noise else None
         noise = self._draw(family.dtype).to(family.device)
         if work.mask is not None:
             mask = read_mask(work.mask, work.width, work.height)
             repaint = mask[..., :: family.vae_scale, :: family.vae_scale].to(family.device)
             if image is not None and pastes:
                 self._kept = _Kept(repaint, image, noise)
-                if "image.deviation" in parcel:
-                    self._draw(parcel["image.mean"].dtype)  # diffusers samples the masked picture, and never uses it
+                if "image.deviation" in stage_output:
+                    self._draw(
+                        stage_output["image.mean"].dtype
+                    )  # diffusers samples the masked picture, and never uses it
             else:
-                masked = self._sample(select("masked", parcel))
+                masked = self._sample(select("masked", stage_output))
                 self._mask_channels = torch.cat([repaint.to(family.dtype), masked], dim=1)
         if image is None or from_noise:
             latents: Tensor = noise * getattr(self.sampler, "init_noise_sigma", 1.0)

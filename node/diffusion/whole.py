@@ -73,11 +73,11 @@ class WholePipeline:
         if stage is Stage.DENOISE:
             return [self._draw(row.work) for row in rows]
         if stage is Stage.VAE:
-            return [_unwrap(row.parcel) for row in rows]
-        return [ImageResult(parcel=pack({})) for _ in rows]
+            return [_unwrap(row.stage_output) for row in rows]
+        return [ImageResult(stage_output=pack({})) for _ in rows]
 
-    def release(self, leg: str) -> None:
-        """No leg has state between steps."""
+    def release(self, task: str) -> None:
+        """No task has state between steps."""
 
     def _draw(self, work: ImageWork, **extra: Any) -> ImageResult:
         options = {name: value for name in _OPTIONS if (value := getattr(work, name)) is not None}
@@ -97,12 +97,12 @@ class WholePipeline:
             return ImageResult(error=f"{type(self._pipeline).__name__} refuses these arguments: {error}")
         pixels = torch.from_numpy(np.array(output.images[0].convert("RGB")))
         flagged = any(any(getattr(output, name, None) or ()) for name in _FLAGS)
-        return ImageResult(parcel=pack({"pixels": pixels, "flagged": torch.tensor(flagged)}), done=1)
+        return ImageResult(stage_output=pack({"pixels": pixels, "flagged": torch.tensor(flagged)}), done=1)
 
 
-def _unwrap(parcel: bytes | None) -> ImageResult:
+def _unwrap(stage_output: bytes | None) -> ImageResult:
     try:
-        tensors = unpack(parcel)
+        tensors = unpack(stage_output)
     except ValueError as error:
         return ImageResult(error=str(error))
     height, width, _ = tensors["pixels"].shape

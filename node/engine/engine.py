@@ -14,11 +14,11 @@ from metrics.node import NodeMetrics
 from node.engine.launchers.launcher import Launcher
 from node.engine.launchers.local import LocalLauncher
 from node.engine.supervisor import Supervisor
-from node.engine.worker_specs import plan_ray_seats, plan_seats
+from node.engine.worker_specs import plan_ray_workers, plan_workers
 from node.process.listeners import bind, bind_each
 from node.process.machine import survey
 from node.process.messages import Boot
-from node.settings import NodeSettings, Seat, StartupError
+from node.settings import NodeSettings, StartupError, WorkerSpec
 from node.weights.checkpoint import Checkpoint
 
 
@@ -41,13 +41,13 @@ class Engine:
         if settings.launcher == "ray":
             from node.engine.launchers.ray import connect
 
-            seats = plan_ray_seats(settings, checkpoint, gpus=connect(settings.ray_address))
+            specs = plan_ray_workers(settings, checkpoint, gpus=connect(settings.ray_address))
         else:
-            seats = plan_seats(settings, checkpoint, survey(gpus=settings.devices != ("cpu",)))
-        control = bind_each(settings.host, settings.control_ports, len(seats), "--control-ports")
+            specs = plan_workers(settings, checkpoint, survey(gpus=settings.devices != ("cpu",)))
+        control = bind_each(settings.host, settings.control_ports, len(specs), "--control-ports")
         self._listeners = list(control)
         self.control_ports: list[int] = [listener.getsockname()[1] for listener in control]
-        handoff_ports = iter(_handoff_ports(settings, seats))
+        handoff_ports = iter(_handoff_ports(settings, specs))
         node_id = secrets.token_hex(3)
         self.ranks = [
             Supervisor(
@@ -55,16 +55,16 @@ class Engine:
                     rank_id=f"{node_id}-{index}",
                     model_name=self.model_name,
                     folder=str(checkpoint.folder),
-                    seat=seat,
+                    spec=spec,
                     settings=settings.rank,
                     host=settings.host,
                     sibling_ports=self.control_ports[:index] + self.control_ports[index + 1 :],
                 ),
-                self._launcher(control[index], list(islice(handoff_ports, 1 + len(seat.followers)))),
+                self._launcher(control[index], list(islice(handoff_ports, 1 + len(spec.followers)))),
                 self.metrics,
                 self._notify,
             )
-            for index, seat in enumerate(seats)
+            for index, spec in enumerate(specs)
         ]
 
     def _launcher(self, control: socket.socket, handoff_ports: list[int]) -> Launcher:
@@ -107,7 +107,7 @@ class Engine:
         with suppress(TimeoutError):
             async with asyncio.timeout(self.settings.grace_period):
                 # All at once and twice over, since an idle rank may yet be handed a request by a busy one.
-                while any(rank.up and rank.drained_pulses < 2 for rank in self.ranks):
+                while any(rank.up and rank.drained_heartbeats < 2 for rank in self.ranks):
                     self._changed.clear()
                     await self._changed.wait()
 
@@ -119,9 +119,9 @@ class Engine:
             listener.close()
 
 
-def _handoff_ports(settings: NodeSettings, seats: list[Seat]) -> tuple[int, ...]:
-    ports, workers = settings.handoff_ports, sum(1 + len(seat.followers) for seat in seats)
+def _handoff_ports(settings: NodeSettings, specs: list[WorkerSpec]) -> tuple[int, ...]:
+    ports, workers = settings.handoff_ports, sum(1 + len(spec.followers) for spec in specs)
     if ports and len(ports) < workers:
-        whose = "ranks" if workers == len(seats) else "workers"
+        whose = "ranks" if workers == len(specs) else "workers"
         raise StartupError(f"--handoff-ports lists {len(ports)} of the {workers} ports that {workers} {whose} need.")
     return ports or (0,) * workers

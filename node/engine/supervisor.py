@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from adapter.clock import AwakeClock
 from metrics.node import NodeMetrics
 from node.engine.launchers.launcher import Launcher, Worker
-from node.process.messages import Boot, Drain, Failed, Progress, Pulse, Ready, Stop, ToEngine
+from node.process.messages import Boot, Drain, Failed, Heartbeat, Progress, Ready, Stop, ToEngine
 from node.settings import StartupError
 
 log = logging.getLogger("baton.engine")
@@ -25,7 +25,7 @@ class Supervisor:
         self.boot = boot
         self.status = "starting"
         self.up = False
-        self.drained_pulses = 0
+        self.drained_heartbeats = 0
         self._launcher = launcher
         self._on_change = on_change
         self._failures = 0
@@ -33,13 +33,13 @@ class Supervisor:
         self._workers: Sequence[Worker] = ()
         self._inbox = _Inbox()
         self._listeners: set[asyncio.Task[None]] = set()
-        labels = boot.model_name, boot.seat.role, boot.rank_id
+        labels = boot.model_name, boot.spec.role, boot.rank_id
         metrics.up.labels(*labels).set_function(lambda: self.up)
         self._restarts = metrics.restarts.labels(*labels)
 
     @property
     def name(self) -> str:
-        return f"{self.boot.seat.role} rank {self.boot.rank_id}"
+        return f"{self.boot.spec.role} rank {self.boot.rank_id}"
 
     @property
     def failing(self) -> bool:
@@ -97,12 +97,12 @@ class Supervisor:
             except TimeoutError:
                 continue
             heard[number] = clock()
-            if not isinstance(message, Pulse):
+            if not isinstance(message, Heartbeat):
                 return f"died {await self._fate(number, message)}"
             if message.stuck:
                 return "was killed, because its step no longer advanced"
             if number == 0:
-                self.drained_pulses = self.drained_pulses + 1 if message.drained else 0
+                self.drained_heartbeats = self.drained_heartbeats + 1 if message.drained else 0
                 if self._draining:
                     self._on_change()
         whose = f" from worker {heard.index(min(heard))}" if len(heard) > 1 else ""

@@ -9,25 +9,25 @@ from msgspec import structs
 from adapter.roles import IMAGE_STAGES, TEXT_STAGES, Role
 from node.diffusion.families import is_staged
 from node.process.machine import Machine
-from node.settings import NodeSettings, Seat, StartupError
+from node.settings import NodeSettings, StartupError, WorkerSpec
 from node.weights.checkpoint import Checkpoint
 
 _BRIEF = (Role.ENCODE, Role.VAE)  # they work for a moment for each image, so they get no device to themselves
 
 
-def plan_seats(settings: NodeSettings, checkpoint: Checkpoint, machine: Machine) -> list[Seat]:
+def plan_workers(settings: NodeSettings, checkpoint: Checkpoint, machine: Machine) -> list[WorkerSpec]:
     """Each rank's lead's seat, which holds those of its followers."""
     devices, workers = _devices(settings.devices, machine), settings.rank.sharding.workers
     memory = machine.memory
     if "cpu" not in devices:
         memory = sum(machine.gpus[int(device.removeprefix("cuda:"))] for device in devices[:workers])
     roles = _roles(settings, checkpoint, max(1, len(devices) // workers), memory)
-    seats = iter(_share_out(settings, [role for role in roles for _ in range(_size(role, workers))], devices, machine))
+    specs = iter(_share_out(settings, [role for role in roles for _ in range(_size(role, workers))], devices, machine))
     planned = []
     for role in roles:
-        lead, *followers = crew = list(islice(seats, _size(role, workers)))
-        used = {seat.device for seat in crew}
-        if used != {"cpu"} and len(used - {"cpu"}) < len(crew):
+        lead, *followers = group = list(islice(specs, _size(role, workers)))
+        used = {spec.device for spec in group}
+        if used != {"cpu"} and len(used - {"cpu"}) < len(group):
             raise StartupError(
                 f"{settings.rank.sharding} gives a rank {workers} workers, and each needs a GPU of its own, "
                 f"but the devices are {', '.join(devices)}. Use fewer workers, or --launcher ray for more hosts."
@@ -36,14 +36,16 @@ def plan_seats(settings: NodeSettings, checkpoint: Checkpoint, machine: Machine)
     return planned
 
 
-def plan_ray_seats(settings: NodeSettings, checkpoint: Checkpoint, *, gpus: bool) -> list[Seat]:
+def plan_ray_workers(settings: NodeSettings, checkpoint: Checkpoint, *, gpus: bool) -> list[WorkerSpec]:
     """What to ask of Ray. A worker finds out its memory once it has been placed."""
     if settings.devices not in ((), ("cpu",), ("cuda",)):
         raise StartupError(f"Ray picks the GPUs, so --devices takes cpu or cuda, not {','.join(settings.devices)!r}.")
     device = "cuda:0" if settings.devices == ("cuda",) or (gpus and not settings.devices) else "cpu"
-    seats = [Seat(role=role, device=device, threads=settings.ray_cpus) for role in _roles(settings, checkpoint, 1, 0)]
+    specs = [
+        WorkerSpec(role=role, device=device, threads=settings.ray_cpus) for role in _roles(settings, checkpoint, 1, 0)
+    ]
     workers = settings.rank.sharding.workers
-    return [structs.replace(seat, followers=(seat,) * (_size(seat.role, workers) - 1)) for seat in seats]
+    return [structs.replace(spec, followers=(spec,) * (_size(spec.role, workers) - 1)) for spec in specs]
 
 
 def _size(role: Role, workers: int) -> int:
@@ -53,25 +55,25 @@ def _size(role: Role, workers: int) -> int:
 def _roles(settings: NodeSettings, checkpoint: Checkpoint, places: int, memory: int) -> tuple[Role, ...]:
     """`places` is how many ranks can have devices to themselves, and `memory` what one of them would have."""
     roles, sharding = settings.roles or _default_roles(checkpoint, places, memory), settings.rank.sharding
-    allowed = [stage.role for stage in (IMAGE_STAGES if checkpoint.draws else TEXT_STAGES)] + [Role.MIXED]
-    kind = "an image" if checkpoint.draws else "a text"
+    allowed = [stage.role for stage in (IMAGE_STAGES if checkpoint.is_diffusion else TEXT_STAGES)] + [Role.MIXED]
+    kind = "an image" if checkpoint.is_diffusion else "a text"
     if wrong := [role for role in roles if role not in allowed]:
         raise StartupError(f"{settings.source} is {kind} model, whose roles are {', '.join(allowed)}; not {wrong[0]}.")
-    if (sharding.tp * sharding.pp if checkpoint.draws else sharding.cfg_parallel * sharding.cp) > 1:
-        flags = "--cfg-parallel and --cp" if checkpoint.draws else "--tp, --pp and --ep"
+    if (sharding.tp * sharding.pp if checkpoint.is_diffusion else sharding.cfg_parallel * sharding.cp) > 1:
+        flags = "--cfg-parallel and --cp" if checkpoint.is_diffusion else "--tp, --pp and --ep"
         raise StartupError(f"{settings.source} is {kind} model, which is sharded by {flags}; not by {sharding}.")
-    if checkpoint.draws and sharding.workers > 1 and not is_staged(checkpoint.pipeline):
+    if checkpoint.is_diffusion and sharding.workers > 1 and not is_staged(checkpoint.pipeline):
         raise StartupError(f"Only a pipeline that Baton splits into stages can be sharded. Leave out {sharding}.")
     return roles
 
 
-def _share_out(settings: NodeSettings, roles: list[Role], devices: list[str], machine: Machine) -> list[Seat]:
+def _share_out(settings: NodeSettings, roles: list[Role], devices: list[str], machine: Machine) -> list[WorkerSpec]:
     """Takes each worker's role."""
     busy = [index for index, role in enumerate(roles) if role not in _BRIEF] or list(range(len(roles)))
     order = range(len(roles)) if len(devices) == len(roles) else busy + [i for i in range(len(roles)) if i not in busy]
     device_of = {index: devices[place % len(devices)] for place, index in enumerate(order)}
     sharing = Counter(device_of.values())
-    seats = []
+    specs = []
     for index, role in enumerate(roles):
         device = device_of[index]
         if device == "cpu":
@@ -80,8 +82,10 @@ def _share_out(settings: NodeSettings, roles: list[Role], devices: list[str], ma
             memory = machine.gpus[int(device.removeprefix("cuda:"))] * settings.gpu_memory_utilization
         cores, threads = _cores(machine, busy.index(index), len(busy)) if index in busy else ((), machine.quota)
         cores = cores if device == "cpu" else ()
-        seats.append(Seat(role=role, device=device, cores=cores, threads=threads, memory=int(memory / sharing[device])))
-    return seats
+        specs.append(
+            WorkerSpec(role=role, device=device, cores=cores, threads=threads, memory=int(memory / sharing[device]))
+        )
+    return specs
 
 
 def _devices(asked: tuple[str, ...], machine: Machine) -> list[str]:
@@ -97,7 +101,7 @@ def _devices(asked: tuple[str, ...], machine: Machine) -> list[str]:
 
 
 def _default_roles(checkpoint: Checkpoint, places: int, memory: int) -> tuple[Role, ...]:
-    if checkpoint.draws:
+    if checkpoint.is_diffusion:
         if not is_staged(checkpoint.pipeline):
             return (Role.MIXED,) * places
         return (Role.ENCODE, *(Role.DENOISE,) * places, Role.VAE)

@@ -21,8 +21,8 @@ class CacheMemory:
 
     def allocate(self, size: int) -> torch.Tensor:
         boot = self._boot
-        if boot.seat.device != "cpu":
-            return torch.empty(size, dtype=torch.uint8, device=boot.seat.device)
+        if boot.spec.device != "cpu":
+            return torch.empty(size, dtype=torch.uint8, device=boot.spec.device)
         buffer, segment = memory.create(size, boot.boot_id)
         self._segment = None if boot.settings.transport == "tcp" else segment
         pages = torch.frombuffer(buffer, dtype=torch.uint8)

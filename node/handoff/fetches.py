@@ -35,7 +35,7 @@ class Fetches:
             return None
         del self._open[fetched.number]
         for other in self._open.values():
-            if other.copy.intake.source.boot_id == entry.copy.intake.source.boot_id:
+            if other.copy.incoming.source.boot_id == entry.copy.incoming.source.boot_id:
                 other.since = now
         return entry.copy, entry.transports
 

@@ -34,7 +34,7 @@ class Store:
         return np.concatenate([rows[:, run.source : run.source + run.size] for run in found], axis=1)
 
 
-class Landing:
+class Destination:
     """The blocks that one chunk goes into. A transport fills either `rows`, or the cache itself."""
 
     def __init__(self, store: Store, blocks: Sequence[int]) -> None:

@@ -11,12 +11,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from adapter.auth import Keys
-from adapter.handoff import Errand, Expose, Fetch, Fetched, Hello, Read, Served, Shard
+from adapter.handoff import Expose, Fetch, Fetched, Hello, Read, Served, Shard, TransferRequest
 from adapter.messages import Peer, Reply
 from adapter.server import Server
 from adapter.wire import MAX_FRAME
 from node.handoff.pieces import suppliers
-from node.handoff.store import Landing
+from node.handoff.store import Destination
 from node.handoff.transports.choice import Transport, fastest
 from node.process.mailbox import Mailbox
 from node.settings import Transport as Choice
@@ -31,7 +31,7 @@ IDLE_SECONDS = 30.0  # then a link is closed, since an open one keeps a dead pee
 _Job = tuple[Fetch, Callable[[Fetched], None], float]  # with when it was queued
 
 
-class Porter:
+class TransferWorker:
     """Each source gets a thread, so that a slow one holds up neither another nor this worker's socket."""
 
     def __init__(
@@ -44,20 +44,20 @@ class Porter:
         self._queues: dict[str, queue.SimpleQueue[_Job]] = {}  # by the source's boot id
         self._lock = threading.Lock()
 
-    def serve(self, peer: Peer, errand: Errand) -> None:
+    def serve(self, peer: Peer, request: TransferRequest) -> None:
         store, send = self._store, partial(self._server.send, peer)
-        match errand:
+        match request:
             case Hello():
                 send(Hello(store.agent.beacon if store and store.agent else None))
-            case Fetch() if store and hmac.compare_digest(errand.key, self._key):
-                self.fetch(errand, lambda fetched: self.finished.put([(peer, fetched)]))
-            case Expose() if store and store.agent and hmac.compare_digest(errand.ticket, self.ticket):
+            case Fetch() if store and hmac.compare_digest(request.key, self._key):
+                self.fetch(request, lambda fetched: self.finished.put([(peer, fetched)]))
+            case Expose() if store and store.agent and hmac.compare_digest(request.ticket, self.ticket):
                 send(store.agent.exposed)
-            case Read() if store and hmac.compare_digest(errand.ticket, self.ticket):
+            case Read() if store and hmac.compare_digest(request.ticket, self.ticket):
                 try:
-                    if len(errand.blocks) * store.block_bytes > MAX_FRAME:
-                        raise ValueError(f"{len(errand.blocks)} blocks are more than a chunk has")
-                    send(Served(), store.read(errand.blocks, errand.cells))
+                    if len(request.blocks) * store.block_bytes > MAX_FRAME:
+                        raise ValueError(f"{len(request.blocks)} blocks are more than a chunk has")
+                    send(Served(), store.read(request.blocks, request.cells))
                 except ValueError as error:
                     send(Reply(None, error=str(error)))
             case _:
@@ -102,12 +102,12 @@ class Porter:
     def _copy(self, fetch: Fetch, transports: dict[Shard, Transport]) -> str:
         store, chunk = self._store, fetch.chunk
         assert store is not None
-        landing, shards = Landing(store, fetch.into), suppliers(chunk.shards, store.shard.cells)
+        destination, shards = Destination(store, fetch.into), suppliers(chunk.shards, store.shard.cells)
         for shard in shards:
             if shard not in transports:
                 transports[shard] = fastest(fetch.source, shard, chunk.ticket, store, self._keys, self._choice)
-            transports[shard].read(shard, chunk.blocks, landing)
-        landing.commit()
+            transports[shard].read(shard, chunk.blocks, destination)
+        destination.commit()
         return slowest([transports[shard].name for shard in shards])
 
 

@@ -8,14 +8,14 @@ from node import settings
 from node.kernels.cpu.backend import NativeKernels
 from node.kernels.cpu.library import Level, Library, Unavailable
 from node.kernels.interface import Kernels
-from node.kernels.reference.backend import TorchKernels
+from node.kernels.reference.backend import ReferenceKernels
 
 
 def choose_kernels(wish: settings.Kernels, device: str | torch.device, dtype: torch.dtype) -> Kernels:
     """`auto` takes the fastest that works here. Any other wish is met, or refused."""
     device = torch.device(device)
     if wish == "torch":
-        return TorchKernels(device, dtype, "asked for")
+        return ReferenceKernels(device, dtype, "asked for")
     try:
         if device.type == "cuda" and wish == "auto":
             return _triton(device, dtype)
@@ -26,7 +26,7 @@ def choose_kernels(wish: settings.Kernels, device: str | torch.device, dtype: to
     except Unavailable as why:
         if wish != "auto":
             raise settings.StartupError(f"Can't use the {wish} kernels: {why}. Set kernels to auto.") from None
-        return TorchKernels(device, dtype, str(why))
+        return ReferenceKernels(device, dtype, str(why))
 
 
 def _triton(device: torch.device, dtype: torch.dtype) -> Kernels:

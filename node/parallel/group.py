@@ -14,17 +14,17 @@ LOADING_SECONDS = 3600
 
 
 def join_group(boot: Boot) -> None:
-    crew, workers = boot.crew, boot.settings.sharding.workers
-    assert crew is not None
-    if interface := interface_of(crew.host):  # or both would listen wherever the host's name points
+    group, workers = boot.group, boot.settings.sharding.workers
+    assert group is not None
+    if interface := interface_of(group.host):  # or both would listen wherever the host's name points
         os.environ["GLOO_SOCKET_IFNAME"], os.environ["NCCL_SOCKET_IFNAME"] = interface, f"={interface}"
     timeout = timedelta(seconds=max(LOADING_SECONDS, 2 * boot.settings.step_timeout))
-    leads = crew.worker == 0
+    leads = group.worker == 0
     # Given only a port, the store would listen on every interface.
-    listener = crew.rendezvous_fd if leads else None
+    listener = group.rendezvous_fd if leads else None
     store = dist.TCPStore(  # type: ignore[attr-defined]
-        crew.lead_host, crew.rendezvous_port, workers, leads, timeout, master_listen_fd=listener
+        group.lead_host, group.rendezvous_port, workers, leads, timeout, master_listen_fd=listener
     )
-    device = torch.device(boot.seat.device)
+    device = torch.device(boot.spec.device)
     backend = "cpu:gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl"
-    dist.init_process_group(backend, store=store, rank=crew.worker, world_size=workers, timeout=timeout)
+    dist.init_process_group(backend, store=store, rank=group.worker, world_size=workers, timeout=timeout)

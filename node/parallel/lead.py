@@ -16,17 +16,17 @@ class Lead:
     """One thread at a time may use it."""
 
     def __init__(self, boot: Boot) -> None:
-        assert boot.crew is not None
+        assert boot.group is not None
         settings = boot.settings
         keys = Keys(settings.secret) if settings.secret else None
-        self._server = Server[Joined | Done](boot.crew.calls_fd, keys, Joined | Done)
+        self._server = Server[Joined | Done](boot.group.calls_fd, keys, Joined | Done)
         self._timeout = settings.step_timeout
         self._peers: dict[Peer, Joined] = {}
         # Loading takes as long as it takes. If a follower dies of it, the engine ends this process.
         while len(self._peers) < settings.sharding.workers - 1:
             self._server.socket.poll()
             for peer, message in self._server.receive():
-                if isinstance(message, Joined) and hmac.compare_digest(message.key, boot.crew.key):
+                if isinstance(message, Joined) and hmac.compare_digest(message.key, boot.group.key):
                     self._peers[peer] = message
         self.followers = sorted(self._peers.values(), key=lambda joined: joined.worker)
 

@@ -2,10 +2,10 @@
 
 from msgspec import Struct
 
-from node.settings import RankSettings, Seat
+from node.settings import RankSettings, WorkerSpec
 
 
-class Crew(Struct, frozen=True, kw_only=True):
+class WorkerGroup(Struct, frozen=True, kw_only=True):
     """A worker's place in a sharded rank, and how it finds the lead."""
 
     worker: int = 0  # the lead is 0
@@ -22,7 +22,7 @@ class Boot(Struct, frozen=True, tag=True):
     rank_id: str
     model_name: str
     folder: str
-    seat: Seat
+    spec: WorkerSpec
     settings: RankSettings
     host: str
     sibling_ports: list[int]
@@ -31,7 +31,7 @@ class Boot(Struct, frozen=True, tag=True):
     control_fd: int = -1  # listening sockets
     handoff_fd: int = -1
     handoff_port: int = 0
-    crew: Crew | None = None
+    group: WorkerGroup | None = None
 
 
 class RankFailure(BaseException):
@@ -58,10 +58,10 @@ class Failed(Struct, frozen=True, tag=True):
     cause: str
 
 
-class Pulse(Struct, frozen=True, tag=True):
+class Heartbeat(Struct, frozen=True, tag=True):
     drained: bool
     stuck: bool
 
 
 ToRank = Boot | Drain | Stop
-ToEngine = Progress | Ready | Failed | Pulse
+ToEngine = Progress | Ready | Failed | Heartbeat

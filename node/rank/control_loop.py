@@ -26,19 +26,19 @@ from metrics.exposition import render
 from metrics.payload import PayloadGauges
 from node.handoff.probe import probe
 from node.process.child import Channel
-from node.process.messages import Drain, Pulse, ToRank
-from node.rank.image_store import Shelf
-from node.rank.locked_core import Hub
+from node.process.messages import Drain, Heartbeat, ToRank
+from node.rank.image_store import ImageStore
+from node.rank.locked_core import LockedCore
 from node.rank.watchdog import Watchdog
 from node.settings import Transport
 
 TICK_SECONDS = 0.25
 
 
-class Control:
+class ControlLoop:
     def __init__(
         self,
-        hub: Hub,
+        locked: LockedCore,
         server: Server[Command],
         engine: Channel[ToRank],
         card: Card,
@@ -46,12 +46,12 @@ class Control:
         keys: Keys | None,
         transport: Transport = "auto",
     ) -> None:
-        self._hub, self._server, self._engine, self._card, self._watchdog = hub, server, engine, card, watchdog
+        self._locked, self._server, self._engine, self._card, self._watchdog = locked, server, engine, card, watchdog
         self._probe = partial(probe, keys=keys, transport=transport)
         self._probers = ThreadPoolExecutor(4, "probe")
-        self._shelf = Shelf()
+        self._images = ImageStore()
         self._next_tick = 0.0
-        with hub.turn() as (core, _):
+        with locked.turn() as (core, _):
             self._registry = core.scheduler.metrics.registry
             self._registry.register(PayloadGauges("baton_rank", lambda: [self._payload]))
             self._payload = core.payload()
@@ -59,11 +59,11 @@ class Control:
     def run(self) -> None:
         """Returns when the rank is to exit."""
         poller = zmq.Poller()
-        for watched in (self._server.socket, self._hub.replies.fd, self._engine.fileno()):
+        for watched in (self._server.socket, self._locked.replies.fd, self._engine.fileno()):
             poller.register(watched, zmq.POLLIN)
         running = True
         while running:
-            ready = dict(poller.poll(math.ceil(1000 * min(self._hub.pace or TICK_SECONDS, TICK_SECONDS))))
+            ready = dict(poller.poll(math.ceil(1000 * min(self._locked.pace or TICK_SECONDS, TICK_SECONDS))))
             if self._server.socket in ready:
                 for peer, command in self._server.receive():
                     self._answer(peer, command)
@@ -72,9 +72,9 @@ class Control:
             if time.monotonic() >= self._next_tick:
                 self._tick()
             elif not ready:
-                with self._hub.turn(wake=False):
+                with self._locked.turn(wake=False):
                     pass  # a turn ends by telling routers what has changed
-            for peer, reply in self._hub.replies.take():
+            for peer, reply in self._locked.replies.take():
                 self._server.send(peer, reply)
         self._server.close()
 
@@ -82,13 +82,13 @@ class Control:
         task_id = command.task_id
         match command:
             case Dispatch():
-                with self._hub.turn() as (core, now):
+                with self._locked.turn() as (core, now):
                     core.on_dispatch(peer, command, now)
             case GetPayload() if command.claim:
-                with self._hub.turn() as (core, now):
+                with self._locked.turn() as (core, now):
                     core.on_claim(peer, task_id, command.claim, now)
             case GetPayload() | GetMetrics():
-                with self._hub.turn(wake=False) as (core, _):
+                with self._locked.turn(wake=False) as (core, _):
                     self._payload = core.payload()
                 result = self._payload if isinstance(command, GetPayload) else render(self._registry)
                 self._server.send(peer, Reply(task_id, result))
@@ -97,28 +97,28 @@ class Control:
             case GetCard():
                 self._server.send(peer, Reply(task_id, card=self._card))
             case PutImage():
-                self._server.send(peer, Reply(task_id, self._shelf.put(command.image, self._hub.now)))
+                self._server.send(peer, Reply(task_id, self._images.put(command.image, self._locked.now)))
             case GetImage():
-                image = self._shelf.get(command.key)
+                image = self._images.get(command.key)
                 self._server.send(peer, Reply(task_id, image, None if image else "no such image"))
 
     def _connect(self, peer: Peer, command: ConnectRdma) -> None:
         ports = command.rdma_ports if isinstance(command.rdma_ports, list) else str(command.rdma_ports).split(",")
         success = all(self._probe(command.ip, str(port).strip()) for port in ports)
-        self._hub.replies.put([(peer, Reply(command.task_id, {"task_id": command.task_id, "success": success}))])
+        self._locked.replies.put([(peer, Reply(command.task_id, {"task_id": command.task_id, "success": success}))])
 
     def _obey(self, signal: ToRank | None) -> bool:
-        with self._hub.turn() as (core, _):
+        with self._locked.turn() as (core, _):
             core.drain()
             if not isinstance(signal, Drain):
                 core.evict()
         return isinstance(signal, Drain)
 
     def _tick(self) -> None:
-        with self._hub.turn() as (core, now):
+        with self._locked.turn() as (core, now):
             self._next_tick = time.monotonic() + TICK_SECONDS
             core.tick(now)
-            core.stuck = self._watchdog.stuck(self._hub.step_began, now)
-            pulse = Pulse(core.draining and not core.scheduler.legs, core.stuck)
-        self._shelf.expire(now)
-        self._engine.send(pulse)
+            core.stuck = self._watchdog.stuck(self._locked.step_began, now)
+            heartbeat = Heartbeat(core.draining and not core.scheduler.tasks, core.stuck)
+        self._images.expire(now)
+        self._engine.send(heartbeat)

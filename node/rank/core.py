@@ -6,11 +6,11 @@ from msgspec import structs
 
 from adapter.messages import Cancel, Claim, Continue, Dispatch, Order, Peer, Reason, Reply, Returned, SetRole, Submit
 from adapter.payload import Payload, State
-from node.handoff.state import Exchange
-from node.logs import legs
+from node.handoff.state import HandoffState
+from node.logs import tasks
 from node.scheduling.lease import Lease
 from node.scheduling.scheduler import Scheduler
-from node.scheduling.task import Leg, Phase
+from node.scheduling.task import Phase, Task
 
 
 class RankCore:
@@ -18,7 +18,7 @@ class RankCore:
 
     def __init__(self, scheduler: Scheduler[Any, Any, Any]) -> None:
         self.scheduler = scheduler
-        self.exchange = Exchange(scheduler)
+        self.handoff = HandoffState(scheduler)
         self.leases: dict[str, Lease] = {}  # oldest first
         self.draining = False
         self.stuck = False
@@ -27,7 +27,7 @@ class RankCore:
 
     def payload(self) -> Payload:
         state = State.STUCK if self.stuck else State.DRAINING if self.draining else State.READY
-        return structs.replace(self.scheduler.payload(), state=state, transports=dict(self.exchange.transports))
+        return structs.replace(self.scheduler.payload(), state=state, transports=dict(self.handoff.transports))
 
     def on_claim(self, peer: Peer, task_id: str, claim: Claim, now: float) -> None:
         self._share_hints()
@@ -60,58 +60,58 @@ class RankCore:
         scheduler = self.scheduler
         match order:
             case Submit() if self.draining and order.source is None:  # an attempt under way may still pass through
-                lease.events.append(Returned(order.leg, Reason.DRAINING))
+                lease.events.append(Returned(order.task, Reason.DRAINING))
                 lease.room_changed = True
             case Submit():
                 _log_part(order, scheduler.identity)
-                if (leg := scheduler.submit(order, lease)) and order.source:
-                    self.exchange.begin(leg, order.source, now)
+                if (task := scheduler.submit(order, lease)) and order.source:
+                    self.handoff.begin(task, order.source, now)
             case SetRole():
                 scheduler.set_role(order.role)
                 lease.room_changed = True
-            case Continue() | Cancel() if (leg := scheduler.live(order.leg)) and leg.lease is lease:
+            case Continue() | Cancel() if (task := scheduler.live(order.task)) and task.lease is lease:
                 if isinstance(order, Continue):
-                    scheduler.resume(leg, order)
+                    scheduler.resume(task, order)
                 else:
-                    scheduler.drop(leg)
+                    scheduler.drop(task)
 
     def tick(self, now: float) -> None:
         for lease in [lease for lease in self.leases.values() if lease.expires < now]:
             self._revoke(lease)
-        self.exchange.tick(now)
+        self.handoff.tick(now)
 
     def _revoke(self, lease: Lease) -> None:
         del self.leases[lease.id]
-        for leg in self._live_legs():
-            if leg.lease is lease:
-                self.scheduler.drop(leg)
+        for task in self._live_tasks():
+            if task.lease is lease:
+                self.scheduler.drop(task)
 
     def drain(self) -> None:
         """Stops admission. What has not begun goes back to its router at once."""
         self.draining = True
-        for leg in list(self.scheduler.queue.values()):
-            if leg.order.source is None:
-                self.scheduler.give_back(leg, Reason.DRAINING)
+        for task in list(self.scheduler.queue.values()):
+            if task.order.source is None:
+                self.scheduler.give_back(task, Reason.DRAINING)
         for lease in self.leases.values():
             lease.room_changed = True
 
     def evict(self) -> None:
         """Ends a drain: what is still here goes back to its router."""
-        for leg in self._live_legs():
-            self.scheduler.give_back(leg, Reason.DRAINING)
+        for task in self._live_tasks():
+            self.scheduler.give_back(task, Reason.DRAINING)
 
-    def _live_legs(self) -> list[Leg]:
-        return [leg for leg in self.scheduler.legs.values() if leg.phase is not Phase.ENDED]
+    def _live_tasks(self) -> list[Task]:
+        return [task for task in self.scheduler.tasks.values() if task.phase is not Phase.ENDED]
 
     @property
     def pace(self) -> float | None:
         """How often `flush` is due even without a change, since one may have come too soon to be told."""
-        busy = (lease for lease in self.leases.values() if self.scheduler.legs or (lease.told and lease.told.busy))
+        busy = (lease for lease in self.leases.values() if self.scheduler.tasks or (lease.told and lease.told.busy))
         return min((lease.every for lease in busy if lease.every), default=None)
 
     def flush(self, now: float) -> list[tuple[Peer, Reply]]:
         """What to send on the control socket, in order. The handoff's share is left in `exchange.effects`."""
-        self.exchange.announce()
+        self.handoff.announce()
         self._share_hints()
         payload = None
         if any(lease.room_changed for lease in self.leases.values()):
@@ -146,4 +146,4 @@ def _log_part(order: Submit, identity: Payload) -> None:
     source = order.source and order.source.rank_id
     fields = {"model": identity.model, "rank": identity.rank_id, "stages": order.stages, "source": source}
     what = "+".join(order.stages) or "a loan"
-    legs.info("took %s", what, extra={"request_id": order.request_id, "fields": fields})
+    tasks.info("took %s", what, extra={"request_id": order.request_id, "fields": fields})

@@ -15,7 +15,7 @@ from msgspec import structs
 
 from adapter.addresses import address_of, split_address
 from adapter.auth import Keys
-from adapter.handoff import Answer, Ask, Chunk, Errand, Fetch, Fetched, Pull, Shard
+from adapter.handoff import Answer, Ask, Chunk, Fetch, Fetched, Pull, Shard, TransferRequest
 from adapter.messages import Source
 from adapter.server import Server
 from adapter.sockets import dial
@@ -23,11 +23,11 @@ from adapter.wire import BadMessage, Decoder, encode
 from node.cache import memory
 from node.handoff.fetches import Fetches
 from node.handoff.state import SILENCE_SECONDS, Copy, SendAnswer, SendAsk
-from node.handoff.store import Landing, Store
-from node.handoff.transfer_worker import IDLE_SECONDS, Porter, slowest
+from node.handoff.store import Destination, Store
+from node.handoff.transfer_worker import IDLE_SECONDS, TransferWorker, slowest
 from node.handoff.transports.shared_memory import SharedMemory
 from node.process.mailbox import Mailbox
-from node.rank.locked_core import Hub
+from node.rank.locked_core import LockedCore
 from node.settings import RankSettings
 
 log = logging.getLogger("baton.handoff")
@@ -42,7 +42,7 @@ class _Link:
     unanswered_since: float | None = None
 
 
-class Courier:
+class HandoffLoop:
     """Between two unsharded ranks it copies blocks itself, by shared memory or from the chunk's own message.
 
     Any other copy is a fetch, of which each of the rank's workers does its share.
@@ -50,17 +50,23 @@ class Courier:
 
     def __init__(
         self,
-        hub: Hub,
-        server: Server[Ask | Errand],
+        locked: LockedCore,
+        server: Server[Ask | TransferRequest],
         store: Store | None,
         keys: Keys | None,
         settings: RankSettings,
         followers: Sequence[tuple[str, Shard]] = (),  # each one's handoff socket and share
         key: bytes | None = None,  # what they know the lead by
     ) -> None:
-        self._hub, self._server, self._store, self._keys, self._choice = hub, server, store, keys, settings.transport
+        self._locked, self._server, self._store, self._keys, self._choice = (
+            locked,
+            server,
+            store,
+            keys,
+            settings.transport,
+        )
         self._key = key or secrets.token_bytes(16)
-        self._porter = Porter(server, store, self._key, keys, settings.transport)
+        self._transfer_worker = TransferWorker(server, store, self._key, keys, settings.transport)
         self._shards = [store.shard, *(shard for _, shard in followers)] if store else []
         handoff_keys = keys if settings.handoff_encryption else None
         self._followers = [dial(server.context, address, handoff_keys) for address, _ in followers]
@@ -72,7 +78,7 @@ class Courier:
         self._fresh: deque[int] = deque()  # blocks that a chunk will go into; page faults take longer than its copy
 
     def run(self) -> NoReturn:
-        for watched in (self._server.socket, self._hub.effects.fd, self._fetched.fd, *self._followers):
+        for watched in (self._server.socket, self._locked.effects.fd, self._fetched.fd, *self._followers):
             self._poller.register(watched, zmq.POLLIN)
         while True:
             ready = dict(self._poller.poll(0 if self._fresh else 1000 if self._links or self._fetches else None))
@@ -88,7 +94,7 @@ class Courier:
                     self._on_fetched(_decode_fetched(follower.recv_multipart()[1]))
             for fetched in self._fetched.take() if self._fetched.fd in ready else ():
                 self._on_fetched(fetched)
-            for effect in self._hub.effects.take():
+            for effect in self._locked.effects.take():
                 match effect:
                     case SendAsk():
                         self._ask(effect)
@@ -100,18 +106,18 @@ class Courier:
 
     def _serve(self) -> None:
         for peer, message in self._server.receive():
-            if isinstance(message, Errand):
-                self._porter.serve(peer, message)
+            if isinstance(message, TransferRequest):
+                self._transfer_worker.serve(peer, message)
             else:
-                with self._hub.turn() as (core, now):
-                    core.exchange.on_ask(peer, message, now)
+                with self._locked.turn() as (core, now):
+                    core.handoff.on_ask(peer, message, now)
 
     def _answer(self, effect: SendAnswer) -> None:
         answer, data = effect.answer, None
         if isinstance(answer, Chunk) and answer.blocks and self._store:
             if effect.inline and not self._followers:
                 data = self._store.read(answer.blocks, self._store.shard.cells)
-            answer = structs.replace(answer, shards=self._shards, ticket=self._porter.ticket)
+            answer = structs.replace(answer, shards=self._shards, ticket=self._transfer_worker.ticket)
         self._server.send(effect.peer, answer, data)
 
     def _ask(self, effect: SendAsk) -> None:
@@ -132,11 +138,11 @@ class Courier:
         with suppress(BadMessage, ValueError, zmq.Again):
             _, body, *data = link.dealer.recv_multipart(zmq.NOBLOCK, copy=False)
             answer = _decode(body.bytes)
-            with self._hub.turn() as (core, now):
-                core.exchange.on_answer(answer, data[0].buffer if data else None, now)
+            with self._locked.turn() as (core, now):
+                core.handoff.on_answer(answer, data[0].buffer if data else None, now)
 
     def _copy(self, copy: Copy) -> None:
-        store, source, used = self._store, copy.intake.source, None
+        store, source, used = self._store, copy.incoming.source, None
         assert store is not None
         try:
             if copy.data is not None and self._copies_itself:
@@ -144,28 +150,30 @@ class Courier:
                 store.pages.write(copy.into, rows)
                 used = "tcp"
             elif shared := self._link(source).memory:
-                shared.read(store.shard, copy.chunk.blocks, landing := Landing(store, copy.into))
-                landing.commit()
+                shared.read(store.shard, copy.chunk.blocks, destination := Destination(store, copy.into))
+                destination.commit()
                 used = shared.name
             else:
                 return self._fetch(copy)
         except (ValueError, OSError) as error:
             log.warning("can't copy from rank %s: %s", source.rank_id, error)
-        with self._hub.turn() as (core, now):
-            core.exchange.copied(copy, used, now)
+        with self._locked.turn() as (core, now):
+            core.handoff.copied(copy, used, now)
 
     def _fetch(self, copy: Copy) -> None:
-        fetch = Fetch(self._key, self._fetches.begin(copy, time.monotonic()), copy.intake.source, copy.chunk, copy.into)
+        fetch = Fetch(
+            self._key, self._fetches.begin(copy, time.monotonic()), copy.incoming.source, copy.chunk, copy.into
+        )
         for follower in self._followers:
             follower.send_multipart((b"", encode(fetch)))
-        self._porter.fetch(fetch, lambda fetched: self._fetched.put([fetched]))
+        self._transfer_worker.fetch(fetch, lambda fetched: self._fetched.put([fetched]))
 
     def _on_fetched(self, fetched: Fetched) -> None:
         if ended := self._fetches.on_fetched(fetched, time.monotonic()):
             copy, transports = ended
             used = None if None in transports else slowest(list(filter(None, transports)))
-            with self._hub.turn() as (core, now):
-                core.exchange.copied(copy, used, now)
+            with self._locked.turn() as (core, now):
+                core.handoff.copied(copy, used, now)
 
     def _link(self, source: Source) -> _Link:
         key = source.address, source.boot_id
@@ -187,9 +195,9 @@ class Courier:
             if now - link.used > IDLE_SECONDS or now - (link.unanswered_since or now) > SILENCE_SECONDS:
                 self._close(key)
         if stalled := self._fetches.stalled(now):
-            with self._hub.turn() as (core, _):
+            with self._locked.turn() as (core, _):
                 for copy in stalled:
-                    core.exchange.stalled(copy)
+                    core.handoff.stalled(copy)
 
     def _close(self, key: tuple[str, str]) -> None:
         link = self._links.pop(key)

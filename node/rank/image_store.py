@@ -2,11 +2,11 @@
 
 import secrets
 
-SHELF_BYTES = 256 * 2**20
-SHELF_SECONDS = 3600.0
+MAX_BYTES = 256 * 2**20
+EXPIRY_SECONDS = 3600.0
 
 
-class Shelf:
+class ImageStore:
     def __init__(self) -> None:
         self._images: dict[str, tuple[float, bytes]] = {}  # oldest first
         self._size = 0
@@ -24,7 +24,7 @@ class Shelf:
     def expire(self, now: float) -> None:
         while self._images:
             key, (since, image) = next(iter(self._images.items()))
-            if self._size <= SHELF_BYTES and now - since < SHELF_SECONDS:
+            if self._size <= MAX_BYTES and now - since < EXPIRY_SECONDS:
                 break
             del self._images[key]
             self._size -= len(image) + 256

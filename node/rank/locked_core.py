@@ -15,13 +15,13 @@ from adapter.messages import Peer, Reply
 from node.handoff.state import Effect
 from node.process.mailbox import Mailbox
 from node.rank.core import RankCore
-from node.scheduling.task import Leg
+from node.scheduling.task import Task
 
 
 class Runner(Protocol):
     def run(self, step: Any) -> list[Any]: ...
 
-    def release(self, leg: str) -> None: ...
+    def release(self, task: str) -> None: ...
 
 
 @runtime_checkable
@@ -36,7 +36,7 @@ class QueuingRunner(Runner, Protocol):
     def overlaps(self, step: Any) -> bool: ...
 
 
-class Hub:
+class LockedCore:
     def __init__(self, core: RankCore, prepare: Callable[[str, Any], None] | None) -> None:
         self.replies = Mailbox[tuple[Peer, Reply]]()
         self.effects = Mailbox[Effect]()
@@ -60,20 +60,20 @@ class Hub:
             if replies := core.flush(self.now):
                 self.replies.put(replies)
             self.pace = core.pace
-            if core.exchange.effects:
-                self.effects.put(core.exchange.effects)
-                core.exchange.effects = []
+            if core.handoff.effects:
+                self.effects.put(core.handoff.effects)
+                core.handoff.effects = []
             while scheduler.to_prepare:
                 self._compiler.submit(self._compile, scheduler.to_prepare.pop(0))
-            if wake and (scheduler.legs or scheduler.to_release):
+            if wake and (scheduler.tasks or scheduler.to_release):
                 self.changed.set()
 
-    def _compile(self, leg: Leg) -> None:
+    def _compile(self, task: Task) -> None:
         problem = None
         try:
             if self._prepare:
-                self._prepare(leg.id, leg.order.work)
-        except Exception as error:  # whatever it is, the leg must not wait for ever
+                self._prepare(task.id, task.order.work)
+        except Exception as error:  # whatever it is, the task must not wait for ever
             problem = str(error) or type(error).__name__
         with self.turn() as (core, _):
-            core.scheduler.prepared(leg, problem)
+            core.scheduler.prepared(task, problem)

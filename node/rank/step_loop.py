@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 from node.kernels.device import recover
-from node.rank.locked_core import Hub, QueuingRunner, Runner
+from node.rank.locked_core import LockedCore, QueuingRunner, Runner
 from node.scheduling.scheduler import Scheduler
 
 log = logging.getLogger("baton.rank")
@@ -32,15 +32,15 @@ class _Launched(NamedTuple):
     began: float
 
 
-def run_steps(hub: Hub, runner: Runner) -> NoReturn:
+def run_steps(locked: LockedCore, runner: Runner) -> NoReturn:
     """It raises if the device is lost. The rank then exits, and the engine starts another."""
     if isinstance(runner, QueuingRunner) and runner.looks_ahead:
-        _run_ahead(hub, runner)
+        _run_ahead(locked, runner)
     outcome = None
     while True:
-        step, outcome = _plan(hub, runner, outcome), None
+        step, outcome = _plan(locked, runner, outcome), None
         if step is None:
-            hub.changed.wait()
+            locked.changed.wait()
             continue
         began = time.perf_counter()
         try:
@@ -49,7 +49,7 @@ def run_steps(hub: Hub, runner: Runner) -> NoReturn:
             outcome = _failed(step, failure)
 
 
-def _run_ahead(hub: Hub, runner: QueuingRunner) -> NoReturn:
+def _run_ahead(locked: LockedCore, runner: QueuingRunner) -> NoReturn:
     """Plans and launches a step while the one before it runs. The scheduler gets outcomes in the order it planned."""
     running: _Launched | None = None
     outcome, free_since = None, 0.0
@@ -65,17 +65,17 @@ def _run_ahead(hub: Hub, runner: QueuingRunner) -> NoReturn:
             free_since = time.perf_counter()
 
     def report(outcome: _Outcome) -> None:
-        with hub.turn(wake=False) as (core, _):
+        with locked.turn(wake=False) as (core, _):
             outcome.report(core.scheduler)
 
     while True:
-        step, outcome = _plan(hub, runner, outcome, busy=running is not None), None
+        step, outcome = _plan(locked, runner, outcome, busy=running is not None), None
         ahead, running = running, None
         if step is None:
             if ahead:
                 outcome = collect(ahead)
             else:
-                hub.changed.wait()
+                locked.changed.wait()
             continue
         if ahead and not runner.overlaps(step):
             report(collect(ahead))
@@ -91,17 +91,17 @@ def _run_ahead(hub: Hub, runner: QueuingRunner) -> NoReturn:
             outcome = collect(ahead)
 
 
-def _plan(hub: Hub, runner: Runner, outcome: _Outcome | None, *, busy: bool = False) -> Any:
-    hub.changed.clear()
-    with hub.turn(wake=False) as (core, now):
+def _plan(locked: LockedCore, runner: Runner, outcome: _Outcome | None, *, busy: bool = False) -> Any:
+    locked.changed.clear()
+    with locked.turn(wake=False) as (core, now):
         scheduler = core.scheduler
         if outcome:
             outcome.report(scheduler)
         step = scheduler.plan()
-        hub.step_began = now if step or busy else None
+        locked.step_began = now if step or busy else None
         released, scheduler.to_release = scheduler.to_release, []
-    for leg in released:
-        runner.release(leg)
+    for task in released:
+        runner.release(task)
     return step
 
 

@@ -21,7 +21,7 @@ from adapter.server import Server
 from node.logs import start_logging
 from node.process.child import Channel
 from node.process.messages import Boot, Failed, Progress, RankFailure, Ready, ToRank
-from node.settings import Seat, StartupError
+from node.settings import StartupError, WorkerSpec
 from node.weights.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def run(engine: Channel[ToRank], linger: float = 0.0) -> NoReturn:
     boot = engine.receive()
     if not isinstance(boot, Boot):
         os._exit(1)
-    worker = boot.crew.worker if boot.crew else 0
+    worker = boot.group.worker if boot.group else 0
     start_logging(boot.settings.logs, f"rank {boot.rank_id}" + (f" worker {worker}" if worker else ""))
 
     def exit_after(duty: Callable[[], None]) -> NoReturn:
@@ -56,7 +56,7 @@ def run(engine: Channel[ToRank], linger: float = 0.0) -> NoReturn:
         os._exit(1)
 
     def work() -> None:
-        _take_seat(boot.seat)
+        _apply_spec(boot.spec)
         steps, others = _follow(boot, engine) if worker else _lead(boot, engine)
         for name, duty in others.items():
             threading.Thread(target=exit_after, args=[duty], name=name, daemon=True).start()
@@ -65,11 +65,11 @@ def run(engine: Channel[ToRank], linger: float = 0.0) -> NoReturn:
     exit_after(work)
 
 
-def _take_seat(seat: Seat) -> None:
+def _apply_spec(spec: WorkerSpec) -> None:
     """This comes before torch is imported, since its threads take their number and cores from here."""
-    if seat.cores and sys.platform == "linux":
-        os.sched_setaffinity(0, seat.cores)
-    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(seat.threads)
+    if spec.cores and sys.platform == "linux":
+        os.sched_setaffinity(0, spec.cores)
+    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(spec.threads)
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     # The default spins for milliseconds after each operation, on cores that the router and other ranks need.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
@@ -77,15 +77,15 @@ def _take_seat(seat: Seat) -> None:
     gc.disable()  # importing torch makes a million objects, none of them garbage
     import torch
 
-    if seat.device != "cpu":
-        torch.cuda.set_device(seat.device)
+    if spec.device != "cpu":
+        torch.cuda.set_device(spec.device)
 
 
 def _load(boot: Boot, progress: Callable[[str], None]) -> "Loaded":
     progress("loading weights")
     checkpoint = Checkpoint(Path(boot.folder))
     identity = Payload(
-        splitwise_role=boot.seat.role,
+        splitwise_role=boot.spec.role,
         block_size=0,
         max_input_token_num=0,
         rank_id=boot.rank_id,
@@ -101,7 +101,7 @@ def _load(boot: Boot, progress: Callable[[str], None]) -> "Loaded":
         handoff_encrypted=bool(boot.settings.secret) and boot.settings.handoff_encryption,
         sibling_ports=boot.sibling_ports,
     )
-    if checkpoint.draws:
+    if checkpoint.is_diffusion:
         from node.rank.boot.diffusion import load
     else:
         from node.rank.boot.text import load
@@ -112,7 +112,7 @@ def _load(boot: Boot, progress: Callable[[str], None]) -> "Loaded":
         if joined.fingerprint != identity.fingerprint:
             raise StartupError(f"Worker {joined.worker}, on {joined.process.host}, has other weights than worker 0.")
     if loaded.followers:
-        lead = Process(identity.host, identity.pid, boot.seat.device)
+        lead = Process(identity.host, identity.pid, boot.spec.device)
         identity = structs.replace(identity, workers=[lead, *(joined.process for joined in loaded.followers)])
     loaded.scheduler.identity = identity
     return loaded
@@ -128,29 +128,29 @@ def _lead(boot: Boot, engine: Channel[ToRank]) -> tuple[Callable[[], None], Duti
     loaded = _load(boot, lambda doing: engine.send(Progress(doing)))
     _settle()
 
-    from adapter.handoff import Ask, Errand
-    from node.rank.control_loop import Control
+    from adapter.handoff import Ask, TransferRequest
+    from node.rank.control_loop import ControlLoop
     from node.rank.core import RankCore
-    from node.rank.handoff_loop import Courier
-    from node.rank.locked_core import Hub
+    from node.rank.handoff_loop import HandoffLoop
+    from node.rank.locked_core import LockedCore
     from node.rank.step_loop import run_steps
     from node.rank.watchdog import Watchdog
 
-    settings, crew = boot.settings, boot.crew
+    settings, group = boot.settings, boot.group
     keys = Keys(settings.secret) if settings.secret else None
     handoff_keys = keys if settings.handoff_encryption else None
-    hub = Hub(RankCore(loaded.scheduler), loaded.prepare)
-    handoff = Server[Ask | Errand](boot.handoff_fd, handoff_keys, Ask | Errand)
+    locked = LockedCore(RankCore(loaded.scheduler), loaded.prepare)
+    handoff = Server[Ask | TransferRequest](boot.handoff_fd, handoff_keys, Ask | TransferRequest)
     followers = [(joined.address, joined.shard) for joined in loaded.followers if joined.shard]
-    courier = Courier(hub, handoff, loaded.store, keys, settings, followers, crew.key if crew else None)
+    handoff_loop = HandoffLoop(locked, handoff, loaded.store, keys, settings, followers, group.key if group else None)
     server = Server[Command](boot.control_fd, keys, Command)
     # A lead that waits for its followers uses no CPU. One of them that freezes falls silent, which the engine sees.
-    watched = structs.replace(settings, freeze_timeout=settings.step_timeout) if crew else settings
-    watchdog = Watchdog(watched, boot.seat.device)
+    watched = structs.replace(settings, freeze_timeout=settings.step_timeout) if group else settings
+    watchdog = Watchdog(watched, boot.spec.device)
     probed = settings.transport if loaded.store else "tcp"  # an image rank's tensors go in its messages
-    control = Control(hub, server, engine, loaded.card, watchdog, handoff_keys, probed)
-    engine.send(Ready(loaded.summary + (f", {settings.sharding}" if crew else "")))
-    return partial(run_steps, hub, loaded.runner), {"adapter": control.run, "handoff": courier.run}
+    control = ControlLoop(locked, server, engine, loaded.card, watchdog, handoff_keys, probed)
+    engine.send(Ready(loaded.summary + (f", {settings.sharding}" if group else "")))
+    return partial(run_steps, locked, loaded.runner), {"adapter": control.run, "handoff": handoff_loop.run}
 
 
 def _follow(boot: Boot, engine: Channel[ToRank]) -> tuple[Callable[[], None], Duties]:

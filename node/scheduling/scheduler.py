@@ -1,4 +1,4 @@
-"""What the text and image schedulers share: a table of legs, and the one way in which a leg ends."""
+"""What the text and image schedulers share: a table of tasks, and the one way in which a task ends."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -13,14 +13,14 @@ from adapter.payload import Payload
 from adapter.roles import Role, Stage
 from metrics.rank import RankMetrics
 from node.scheduling.lease import Lease
-from node.scheduling.task import Leg, Phase
+from node.scheduling.task import Phase, Task
 
 SMOOTHING = 0.2  # the weight of the latest step in a measured speed
 
 
 class _Row(Protocol):
     @property
-    def leg(self) -> str: ...
+    def task(self) -> str: ...
 
 
 class Step(Protocol):
@@ -28,7 +28,7 @@ class Step(Protocol):
     def rows(self) -> Sequence[_Row]: ...
 
 
-L = TypeVar("L", bound=Leg)
+L = TypeVar("L", bound=Task)
 S = TypeVar("S", bound=Step)
 R = TypeVar("R")
 
@@ -41,7 +41,7 @@ class Scheduler(ABC, Generic[L, S, R]):
         self.slots = slots
         self.speeds = dict(speeds)
         self.metrics = RankMetrics()
-        self.legs: dict[str, L] = {}  # with those that have ended but are still in use
+        self.tasks: dict[str, L] = {}  # with those that have ended but are still in use
         self.queue: dict[str, L] = {}
         self.admitted: dict[str, L] = {}  # each holds a slot; oldest first
         self.to_prepare: list[L] = []  # for the runner, off the step loop
@@ -54,59 +54,59 @@ class Scheduler(ABC, Generic[L, S, R]):
     def count(self, counter: Counter, amount: int, *more: str) -> None:
         counter.labels(*self.labels, *more).inc(amount)
 
-    def live(self, leg_id: str) -> L | None:
-        leg = self.legs.get(leg_id)
-        return leg if leg and leg.phase is not Phase.ENDED else None
+    def live(self, task_id: str) -> L | None:
+        task = self.tasks.get(task_id)
+        return task if task and task.phase is not Phase.ENDED else None
 
     def submit(self, order: Submit, lease: Lease) -> L | None:
-        """Gives the leg, unless it was turned down at once."""
-        if order.leg in self.legs:
+        """Gives the task, unless it was turned down at once."""
+        if order.task in self.tasks:
             return None
         if problem := self._problem(order):
-            lease.events.append(Returned(order.leg, Reason.INVALID, problem))
+            lease.events.append(Returned(order.task, Reason.INVALID, problem))
             return None
-        leg = self.legs[order.leg] = self._new_leg(order, lease)
-        self._take(leg)
-        return self.live(leg.id)
+        task = self.tasks[order.task] = self._new_task(order, lease)
+        self._take(task)
+        return self.live(task.id)
 
-    def finish(self, leg: L) -> None:
-        leg.emit(Done(leg.id))
-        self.drop(leg)
+    def finish(self, task: L) -> None:
+        task.emit(Done(task.id))
+        self.drop(task)
 
-    def give_back(self, leg: L, reason: Reason, message: str = "") -> None:
-        leg.emit(Returned(leg.id, reason, message))
+    def give_back(self, task: L, reason: Reason, message: str = "") -> None:
+        task.emit(Returned(task.id, reason, message))
         self.count(self.metrics.returned, 1, reason)
-        self.drop(leg)
+        self.drop(task)
 
-    def drop(self, leg: L) -> None:
-        leg.enter(Phase.ENDED)
-        self.queue.pop(leg.id, None)
-        leg.users += 1
-        self.unpin(leg)
+    def drop(self, task: L) -> None:
+        task.enter(Phase.ENDED)
+        self.queue.pop(task.id, None)
+        task.users += 1
+        self.unpin(task)
 
-    def unpin(self, leg: L) -> None:
-        leg.users -= 1
-        if leg.phase is Phase.ENDED and not leg.users:
-            del self.legs[leg.id]
-            self.admitted.pop(leg.id, None)
-            self.to_release.append(leg.id)
-            self._free(leg)
-            leg.lease.room_changed = True
+    def unpin(self, task: L) -> None:
+        task.users -= 1
+        if task.phase is Phase.ENDED and not task.users:
+            del self.tasks[task.id]
+            self.admitted.pop(task.id, None)
+            self.to_release.append(task.id)
+            self._free(task)
+            task.lease.room_changed = True
 
     def fail(self, step: S, message: str) -> None:
         """The step raised. The router finds out which of its requests is to blame."""
         for row in step.rows:
-            leg = self.legs[row.leg]
-            if leg.phase is not Phase.ENDED:
-                self.give_back(leg, Reason.ERROR, message)
-            self.unpin(leg)
+            task = self.tasks[row.task]
+            if task.phase is not Phase.ENDED:
+                self.give_back(task, Reason.ERROR, message)
+            self.unpin(task)
 
     def complete(self, step: S, results: Sequence[R], seconds: float) -> None:
         self.metrics.batch_size.labels(*self.labels).observe(len(results))
         self.metrics.step_seconds.labels(*self.labels).observe(seconds)
         self._apply(step, results, max(seconds, 1e-6))
         for row in step.rows:
-            self.unpin(self.legs[row.leg])
+            self.unpin(self.tasks[row.task])
 
     def payload(self) -> Payload:
         payload = self._load()
@@ -121,9 +121,9 @@ class Scheduler(ABC, Generic[L, S, R]):
             speeds=dict(self.speeds),
         )
 
-    def _enqueue(self, leg: L) -> None:
-        leg.enter(Phase.QUEUED)
-        self.queue[leg.id] = leg
+    def _enqueue(self, task: L) -> None:
+        task.enter(Phase.QUEUED)
+        self.queue[task.id] = task
 
     def _measure(self, stage: Stage, speed: float) -> None:
         # The mean is taken over times, so that one very short step can't inflate it.
@@ -133,13 +133,13 @@ class Scheduler(ABC, Generic[L, S, R]):
     def set_role(self, role: Role) -> None:
         """Does nothing on a rank whose weights fix its role."""
 
-    def resume(self, leg: L, order: Continue) -> None:
-        """Does nothing for a leg that waits for no token."""
+    def resume(self, task: L, order: Continue) -> None:
+        """Does nothing for a task that waits for no token."""
 
-    def prepared(self, leg: L, problem: str | None) -> None:
-        if problem and leg.phase is not Phase.ENDED:
-            self.give_back(leg, Reason.INVALID, problem)
-        self.unpin(leg)
+    def prepared(self, task: L, problem: str | None) -> None:
+        if problem and task.phase is not Phase.ENDED:
+            self.give_back(task, Reason.INVALID, problem)
+        self.unpin(task)
 
     def hints(self) -> Iterable[int]:
         """The prefixes that it has cached."""
@@ -151,39 +151,39 @@ class Scheduler(ABC, Generic[L, S, R]):
 
     @abstractmethod
     def plan(self) -> S | None:
-        """The next step, with its legs pinned. It may be called again before that step is complete."""
+        """The next step, with its tasks pinned. It may be called again before that step is complete."""
 
     @abstractmethod
-    def chunk(self, leg: L, start: int) -> Chunk | None:
+    def chunk(self, task: L, start: int) -> Chunk | None:
         """What a puller that has `start` blocks can take now."""
 
     @abstractmethod
-    def first_missing(self, leg: L) -> int:
-        """The block from which a leg pulls."""
+    def first_missing(self, task: L) -> int:
+        """The block from which a task pulls."""
 
-    def awaited(self, leg: L) -> list[int]:
+    def awaited(self, task: L) -> list[int]:
         """The blocks that what it pulls may go into."""
         return []
 
     @abstractmethod
-    def place(self, leg: L, chunk: Chunk) -> list[int] | None:
-        """The blocks that a chunk goes into, or None if it can't be this leg's."""
+    def place(self, task: L, chunk: Chunk) -> list[int] | None:
+        """The blocks that a chunk goes into, or None if it can't be this task's."""
 
     @abstractmethod
-    def pulled(self, leg: L, last: Chunk) -> None:
-        """The sender has confirmed all that the leg pulled."""
+    def pulled(self, task: L, last: Chunk) -> None:
+        """The sender has confirmed all that the task pulled."""
 
     @abstractmethod
     def _problem(self, order: Submit) -> str | None: ...
 
     @abstractmethod
-    def _new_leg(self, order: Submit, lease: Lease) -> L: ...
+    def _new_task(self, order: Submit, lease: Lease) -> L: ...
 
     @abstractmethod
-    def _take(self, leg: L) -> None: ...
+    def _take(self, task: L) -> None: ...
 
     @abstractmethod
-    def _free(self, leg: L) -> None: ...
+    def _free(self, task: L) -> None: ...
 
     @abstractmethod
     def _apply(self, step: S, results: Sequence[R], seconds: float) -> None: ...

@@ -5,7 +5,7 @@ import torch
 from adapter.work import Sampling
 from node.cache.kv_cache import KvCache
 from node.kernels.batch import Batch
-from node.kernels.reference.backend import TorchKernels
+from node.kernels.reference.backend import ReferenceKernels
 from node.settings import ModelSettings, StartupError
 from node.text.models.model import Model
 from node.text.sampling.device_sampler import pick_on_device
@@ -30,7 +30,7 @@ def count_blocks(model: Model, context_length: int, settings: ModelSettings, mem
         logits = max(settings.max_batch, SCORED_AT_ONCE) * model.vocab_size
         activations = 4 * (32 * tokens * model.hidden_size + 4 * logits)
     block_bytes = shape.block_bytes
-    if isinstance(model.kernels, TorchKernels):  # they build a mask, and copies of one layer's pages
+    if isinstance(model.kernels, ReferenceKernels):  # they build a mask, and copies of one layer's pages
         activations += 16 * tokens * context_length
         block_bytes += 3 * shape.block_bytes // shape.layers
     room = (memory - model.weight_bytes - activations) // block_bytes
@@ -73,7 +73,7 @@ def run_largest_step(model: Model, context_length: int, settings: ModelSettings)
     prompt = max(settings.max_batch_tokens - settings.max_batch, LEAST_PREFILL)
     lengths = [min(prompt - at, context_length) for at in range(0, prompt, context_length)]
     # The last position makes a model build all its tables now. What the twins need for it is reckoned, not measured.
-    last = 0 if isinstance(model.kernels, TorchKernels) else context_length - 1
+    last = 0 if isinstance(model.kernels, ReferenceKernels) else context_length - 1
     rows = [([0] * length, 0, table) for length in lengths] + [([0], 0, table)] * (settings.max_batch - 1)
     batch = Batch([*rows, ([0], last, table)])
     hidden = model.forward(batch, cache, range(len(batch)))

@@ -14,7 +14,7 @@ from adapter.work import Sampling, TextWork
 from node.cache.kv_cache import KvCache
 from node.kernels.batch import Batch
 from node.kernels.device import download
-from node.settings import ModelSettings, Seat
+from node.settings import ModelSettings, WorkerSpec
 from node.text.cache_size import count_blocks
 from node.text.card import read_card
 from node.text.graphs import CudaRecorder, DecodeGraphs, Replay
@@ -52,7 +52,7 @@ class _Picks(NamedTuple):
     """The tokens of a step that is still on the device."""
 
     tokens: Tensor
-    rows: dict[str, int]  # by leg
+    rows: dict[str, int]  # by task
 
 
 class TextRunner:
@@ -65,22 +65,22 @@ class TextRunner:
         self,
         folder: Path,
         settings: ModelSettings,
-        seat: Seat,
+        spec: WorkerSpec,
         allocate: Callable[[int], Tensor],
         model: Model | None = None,
         blocks: int | None = None,
     ) -> None:
         config = read_json(folder / "config.json")
-        self._model = model = model or load_model(folder, config, settings, seat.device)
+        self._model = model = model or load_model(folder, config, settings, spec.device)
         self.card = read_card(folder, config, settings, model)
-        blocks = blocks or count_blocks(model, self.card.context_length, settings, seat.memory)
-        self.cache = KvCache(model.cache_shape, blocks, seat.device, allocate)
+        blocks = blocks or count_blocks(model, self.card.context_length, settings, spec.memory)
+        self.cache = KvCache(model.cache_shape, blocks, spec.device, allocate)
         self.summary = _summarize(model)
         self._grammars = GrammarCompiler(self.card)
         self._outputs: dict[str, Output] = {}
         self._graphs: DecodeGraphs | None = None
         self._picks: _Picks | None = None
-        self._on_device = seat.device != "cpu"
+        self._on_device = spec.device != "cpu"
         # A sharded model is a subclass, and talks to its workers in each step. Experts are chosen on the host.
         if self._on_device and type(model) is Decoder and model.kernels.recordable:
             parsed = parse_config(config)
@@ -101,27 +101,27 @@ class TextRunner:
         if self._graphs is None or len(step.rows) > self._graphs.largest:
             return False
         for row in step.rows:
-            output = self._outputs.get(row.leg)
+            output = self._outputs.get(row.task)
             decodes = row.count == 1 and row.last and not row.work.embed
             if not decodes or row.work.sampling.logprobs is not None or (output is not None and not output.plain):
                 return False
         return True
 
-    def prepare(self, leg: str, work: TextWork) -> None:
-        """Does a leg's slow set-up before its first row. Raises ValueError, worded for the client, on bad work."""
-        # The leg is entered before compiling, so that a `release` in the meantime leaves nothing behind.
-        output = self._outputs[leg] = Output(work, self.card.vocab_size)
+    def prepare(self, task: str, work: TextWork) -> None:
+        """Does a task's slow set-up before its first row. Raises ValueError, worded for the client, on bad work."""
+        # The task is entered before compiling, so that a `release` in the meantime leaves nothing behind.
+        output = self._outputs[task] = Output(work, self.card.vocab_size)
         try:
             if work.sampling.grammar is not None:
                 output.grammar = self._grammars.compile(work.sampling.grammar, work.stop_tokens)
                 output.parse()
         except ValueError:
-            self.release(leg)
+            self.release(task)
             raise
 
-    def release(self, leg: str) -> None:
-        """Call it after the leg's last step has run, since a row sets its leg up again."""
-        self._outputs.pop(leg, None)
+    def release(self, task: str) -> None:
+        """Call it after the task's last step has run, since a row sets its task up again."""
+        self._outputs.pop(task, None)
 
     def run(self, step: TextStep) -> list[RowResult]:
         return self.launch(step)()
@@ -146,7 +146,7 @@ class TextRunner:
         return collect
 
     def _admit(self, row: Row) -> tuple[list[int], Output]:
-        """The tokens to feed, and the leg's output as it stands after them."""
+        """The tokens to feed, and the task's output as it stands after them."""
         work, card, end = row.work, self.card, row.start + row.count
         if end > card.context_length:
             raise ValueError(f"The sequence has {end} tokens, but the context holds {card.context_length}.")
@@ -158,15 +158,15 @@ class TextRunner:
             stray = next(token for token in row.tokens if not 0 <= token < card.vocab_size)
             raise ValueError(f"The input holds token {stray}, but this model's run from 0 to {card.vocab_size - 1}.")
 
-        if (output := self._outputs.get(row.leg)) is not None:
+        if (output := self._outputs.get(row.task)) is not None:
             output.catch_up(work)
         elif row.tokens:
-            self.prepare(row.leg, work)
-            output = self._outputs.get(row.leg)
+            self.prepare(row.task, work)
+            output = self._outputs.get(row.task)
         # The position says how long the output is. A row planned ahead of one that failed finds it too short.
         length = end - len(work.prompt)
-        if self._picks and output and not row.tokens and row.leg in self._picks.rows and length > len(output.tokens):
-            return [~self._picks.rows[row.leg]], output
+        if self._picks and output and not row.tokens and row.task in self._picks.rows and length > len(output.tokens):
+            return [~self._picks.rows[row.task]], output
         if output is None or length > len(output.tokens) or (length < 1 and not row.tokens):
             raise ValueError(_NO_TOKEN.format(end - 1))
         if row.last and length < len(output.tokens):
@@ -251,7 +251,7 @@ class TextRunner:
             return partial(pick_tokens, logits, samplings, places)
         tokens, peaks = pick_on_device(logits, samplings, places)
         wait = download(logits.device, tokens, peaks)
-        self._picks = picks = _Picks(tokens, {item.row.leg: i for i, item in enumerate(fed)})
+        self._picks = picks = _Picks(tokens, {item.row.task: i for i, item in enumerate(fed)})
 
         def picked() -> list[int | None]:
             if self._picks is picks:

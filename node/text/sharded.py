@@ -57,7 +57,7 @@ def lead_text(boot: Boot) -> tuple[LeadDecoder, Lead, int]:
 def follow_text(boot: Boot) -> tuple[Callable[[Call], Done], Store]:
     model, blocks = _load(boot, ShardedDecoder)
     memory = CacheMemory(boot)
-    cache = KvCache(model.cache_shape, blocks, boot.seat.device, memory.allocate)
+    cache = KvCache(model.cache_shape, blocks, boot.spec.device, memory.allocate)
 
     def handle(call: Call) -> Done:
         match call:
@@ -73,7 +73,7 @@ def follow_text(boot: Boot) -> tuple[Callable[[Call], Done], Store]:
 
 
 def _load(boot: Boot, kind: type[D]) -> tuple[D, int]:
-    assert boot.crew is not None
+    assert boot.group is not None
     folder, settings, sharding = Path(boot.folder), boot.settings.model, boot.settings.sharding
     config = read_json(folder / "config.json")
     check_checkpoint(folder, config, settings)
@@ -82,8 +82,8 @@ def _load(boot: Boot, kind: type[D]) -> tuple[D, int]:
     except UnsupportedConfig as error:
         raise StartupError(f"{error} Only its models can be sharded, so serve this one without {sharding}.") from None
     join_group(boot)
-    model = kind(folder, settings, boot.seat.device, Part(sharding, boot.crew.worker))
+    model = kind(folder, settings, boot.spec.device, Part(sharding, boot.group.worker))
     context_length = min(settings.max_model_len or model.context_length, model.context_length)
-    blocks = torch.tensor(count_blocks(model, context_length, settings, boot.seat.memory))
+    blocks = torch.tensor(count_blocks(model, context_length, settings, boot.spec.memory))
     dist.all_reduce(blocks, dist.ReduceOp.MIN)
     return model, int(blocks)

@@ -7,11 +7,11 @@ from adapter.work import TextWork
 
 
 class Row(Struct):
-    """One leg's share of a step: a chunk of its prompt, or one token."""
+    """One task's share of a step: a chunk of its prompt, or one token."""
 
-    leg: str
-    work: TextWork  # the leg's output so far is `work.output`, then what this runner has sampled for it
-    tokens: list[int]  # empty when planned ahead: feed the token that this runner sampled last for the leg
+    task: str
+    work: TextWork  # the task's output so far is `work.output`, then what this runner has sampled for it
+    tokens: list[int]  # empty when planned ahead: feed the token that this runner sampled last for the task
     start: int  # the position of the first of them; the cache holds all before it
     blocks: list[int]  # the block table, which covers these tokens
     last: bool  # these tokens end the sequence: sample the next one, or embed

@@ -1,4 +1,4 @@
-"""A text leg: its tokens, its blocks, and how far the cache has got."""
+"""A text task: its tokens, its blocks, and how far the cache has got."""
 
 from adapter.hashes import PrefixHashes
 from adapter.messages import Submit
@@ -6,12 +6,12 @@ from adapter.results import Score
 from adapter.roles import Stage
 from adapter.work import TextWork
 from node.scheduling.lease import Lease
-from node.scheduling.task import Leg, Phase
+from node.scheduling.task import Phase, Task
 
-RESERVE_TOKENS = 64  # of output, for which a leg takes blocks when it is admitted
+RESERVE_TOKENS = 64  # of output, for which a task takes blocks when it is admitted
 
 
-class TextLeg(Leg):
+class TextTask(Task):
     def __init__(self, order: Submit, lease: Lease, work: TextWork, block_size: int) -> None:
         super().__init__(order, lease)
         self.work = work

@@ -24,7 +24,7 @@ class Checkpoint:
     folder: Path
 
     @property
-    def draws(self) -> bool:
+    def is_diffusion(self) -> bool:
         return (self.folder / PIPELINE_INDEX).is_file()
 
     @property
@@ -32,7 +32,7 @@ class Checkpoint:
         return PipelineFolder(self.folder)
 
     def _files(self, pattern: str) -> list[Path]:
-        parts = list(components_of(read_json(self.folder / PIPELINE_INDEX))) if self.draws else ["."]
+        parts = list(components_of(read_json(self.folder / PIPELINE_INDEX))) if self.is_diffusion else ["."]
         return sorted(path for part in parts for path in (self.folder / part).glob(pattern))
 
     @property

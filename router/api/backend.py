@@ -8,7 +8,7 @@ from aiohttp import web
 
 from adapter.card import ImageCard, TextCard
 from router.api.sse import EventStream
-from router.api.thread_pools import Lane
+from router.api.thread_pools import BoundedPool
 from router.errors import ApiError, invalid
 from router.gateway import Gateway
 from router.generate.grammar_check import GrammarCheck
@@ -22,14 +22,14 @@ class Backend:
     def __init__(self, gateway: Gateway, keep_alive: float) -> None:
         self.gateway = gateway
         self._keep_alive = keep_alive
-        self.small = Lane("text", threads=2, room=4096)
-        self.large = Lane("long-text", threads=2, room=256)
-        self.grammars = Lane("grammar", threads=2, room=1024)
-        self.pictures = Lane("image", threads=2, room=64)
+        self.small = BoundedPool("text", threads=2, room=4096)
+        self.large = BoundedPool("long-text", threads=2, room=256)
+        self.grammars = BoundedPool("grammar", threads=2, room=1024)
+        self.pictures = BoundedPool("image", threads=2, room=64)
         self.check_grammar = GrammarCheck()
         self._text_models: dict[str, asyncio.Task[TextModel]] = {}
 
-    def lane(self, request: web.Request) -> Lane:
+    def pool(self, request: web.Request) -> BoundedPool:
         """The lane for text work on a body that has been read."""
         return self.small if request.content.total_bytes <= _SMALL_BODY else self.large
 
@@ -68,8 +68,8 @@ class Backend:
         return await asyncio.shield(loading)
 
     def close(self) -> None:
-        for lane in (self.small, self.large, self.grammars, self.pictures):
-            lane.close()
+        for pool in (self.small, self.large, self.grammars, self.pictures):
+            pool.close()
         self.check_grammar.close()
 
 

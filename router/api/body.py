@@ -34,7 +34,7 @@ async def read_body(request: web.Request, shape: type[B]) -> B:
     raw = await request.read()
     if len(raw) <= _INLINE_BYTES:
         return _parse(raw, shape)
-    return await request.app[BACKEND].lane(request).admit(_parse, raw, shape)
+    return await request.app[BACKEND].pool(request).admit(_parse, raw, shape)
 
 
 def check_length(length: int, limit: int) -> None:

@@ -21,10 +21,10 @@ from router.errors import ApiError
 from router.observe.history import History
 from router.observe.page.shell import shell
 from router.observe.page.status import in_flight_of, status
-from router.observe.request_log import Journal
-from router.ranks.discovery import Membership
-from router.ranks.state import Link
-from router.runtime import Cluster
+from router.observe.request_log import RequestLog
+from router.ranks.discovery import Discovery
+from router.ranks.state import RankState
+from router.runtime import RouterRuntime
 from router.settings import RouterSettings
 from router.workers import Line, Share, Topic, Workers
 
@@ -37,23 +37,23 @@ class _RoleChange(msgspec.Struct):
     role: Literal["prefill", "decode", "mixed"]
 
 
-class Operations:
+class OperatorRoutes:
     def __init__(
         self,
-        cluster: Cluster,
-        membership: Membership,
-        journal: Journal,
+        runtime: RouterRuntime,
+        discovery: Discovery,
+        request_log: RequestLog,
         settings: RouterSettings,
         keys: Keys | None,
         line: Line | None,
     ) -> None:
         self.draining = False
-        self.history = History(cluster.dispatcher)
-        self.workers = Workers(line, self._share, membership.register)
-        self._cluster, self._journal, self._settings, self._keys = cluster, journal, settings, keys
-        self._dispatcher, self._fleet = cluster.dispatcher, cluster.dispatcher.fleet
-        live = PayloadGauges("baton_payload", lambda: [link.payload for link in cluster.links.values() if _live(link)])
-        self._dispatcher.metrics.fleet.register(live)
+        self.history = History(runtime.dispatcher)
+        self.workers = Workers(line, self._share, discovery.register)
+        self._runtime, self._request_log, self._settings, self._keys = runtime, request_log, settings, keys
+        self._dispatcher, self._registry = runtime.dispatcher, runtime.dispatcher.registry
+        live = PayloadGauges("baton_payload", lambda: [rank.payload for rank in runtime.ranks.values() if _live(rank)])
+        self._dispatcher.metrics.shared_registry.register(live)
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -68,17 +68,17 @@ class Operations:
         ]
 
     def _share(self, topic: Topic, since: int) -> Share:
-        in_flight = {address: len(link.legs) for address, link in self._cluster.links.items() if _live(link)}
+        in_flight = {address: len(rank.tasks) for address, rank in self._runtime.ranks.items() if _live(rank)}
         if topic == "ranks":
             return Share(in_flight=in_flight)
         metrics = self._dispatcher.metrics
-        flights = Counter(request.model.name for request in self._dispatcher.flights)
-        waiting = {name: len(self._dispatcher.waitlists.get(name, ())) for name in self._fleet.models}
-        running = {name: flights[name] - count for name, count in waiting.items()}
+        request_states = Counter(request.model.name for request in self._dispatcher.request_states)
+        waiting = {name: len(self._dispatcher.queues.get(name, ())) for name in self._registry.models}
+        running = {name: request_states[name] - count for name, count in waiting.items()}
         if topic == "status":
-            return Share("", in_flight, waiting, running, self._journal.records(), self.history.since(since))
+            return Share("", in_flight, waiting, running, self._request_log.records(), self.history.since(since))
         for name in waiting:
-            self._dispatcher.relay.timing(name)  # which starts the model's series at zero
+            self._dispatcher.tracker.metrics_of(name)  # which starts the model's series at zero
             metrics.waiting.labels(name).set(waiting[name])
             metrics.running.labels(name).set(running[name])
         return Share(render(metrics.registry))
@@ -90,7 +90,7 @@ class Operations:
         if not re.fullmatch(r"[0-9]{1,12}", since := request.query.get("since", "0")):
             raise ApiError(400, "`since` is the number of a slot.", "since")
         shares = await self.workers.gather("status", int(since))
-        return _json(status(self._fleet, shares, draining=self.draining))
+        return _json(status(self._registry, shares, draining=self.draining))
 
     async def health(self, request: web.Request) -> web.Response:
         return _json({"status": "ok"})
@@ -98,7 +98,7 @@ class Operations:
     async def ready(self, request: web.Request) -> web.Response:
         if self.draining:
             raise ApiError(503, "This router is shutting down.")
-        if not (models := [name for name in self._fleet.models if self._fleet.routable(name)]):
+        if not (models := [name for name in self._registry.models if self._registry.routable(name)]):
             raise ApiError(503, "No model has a whole route yet. /ranks shows each rank's state.")
         return _json({"status": "ready", "models": models})
 
@@ -108,48 +108,48 @@ class Operations:
         if self._settings.vllm_metrics:
             page += page_of(as_vllm(page, self._cache_usage()))
         self._read_gauges()
-        page += render(self._dispatcher.metrics.fleet)
+        page += render(self._dispatcher.metrics.shared_registry)
         if self._settings.rank_metrics:
-            page = await asyncio.to_thread(join, [page, *await self._cluster.rank_metrics()])
+            page = await asyncio.to_thread(join, [page, *await self._runtime.rank_metrics()])
         return web.Response(body=page.encode(), headers={"Content-Type": CONTENT_TYPE})
 
     def _cache_usage(self) -> dict[str, float]:
         """Of each text model."""
         free, blocks = Counter[str](), Counter[str]()
-        for link in filter(_live, self._cluster.links.values()):
-            free[link.payload.model] += link.payload.block_num
-            blocks[link.payload.model] += link.payload.max_block_num
-        names = [name for name, model in self._fleet.models.items() if isinstance(model.card, TextCard)]
+        for rank in filter(_live, self._runtime.ranks.values()):
+            free[rank.payload.model] += rank.payload.block_num
+            blocks[rank.payload.model] += rank.payload.max_block_num
+        names = [name for name, model in self._registry.models.items() if isinstance(model.card, TextCard)]
         return {name: 1 - free[name] / blocks[name] if blocks[name] else 0.0 for name in names}
 
     def _read_gauges(self) -> None:
         metrics = self._dispatcher.metrics
-        for name in self._fleet.models:
-            metrics.routable.labels(name).set(self._fleet.routable(name))
+        for name in self._registry.models:
+            metrics.routable.labels(name).set(self._registry.routable(name))
         metrics.ranks.clear()
-        for link in self._cluster.links.values():
-            if link.known:
-                metrics.ranks.labels(link.payload.model, link.payload.splitwise_role, link.state).inc()
+        for rank in self._runtime.ranks.values():
+            if rank.known:
+                metrics.ranks.labels(rank.payload.model, rank.payload.splitwise_role, rank.state).inc()
 
     async def ranks(self, request: web.Request) -> web.Response:
         in_flight = in_flight_of(await self.workers.gather("ranks"))
-        links = self._cluster.links.values()
-        return _json({"ranks": [self._describe(link, in_flight[link.address]) for link in links]})
+        ranks = self._runtime.ranks.values()
+        return _json({"ranks": [self._describe(rank, in_flight[rank.address]) for rank in ranks]})
 
-    def _describe(self, link: Link, in_flight: int) -> dict[str, Any]:
-        payload = link.payload if link.known else None
+    def _describe(self, rank: RankState, in_flight: int) -> dict[str, Any]:
+        payload = rank.payload if rank.known else None
         return {
             "id": payload and payload.rank_id,
             "model": payload and payload.model,
             "role": payload and payload.splitwise_role,
-            "state": link.state,
-            "address": link.address,
+            "state": rank.state,
+            "address": rank.address,
             "host": payload and payload.host,
             "pid": payload and payload.pid,
             "in_flight": in_flight,
             "payload": payload,
-            "payload_age": payload and round(self._cluster.clock() - link.updated, 3),
-            "note": link.problem or self._fleet.notes.get(link),
+            "payload_age": payload and round(self._runtime.clock() - rank.updated, 3),
+            "note": rank.problem or self._registry.notes.get(rank),
         }
 
     async def register(self, request: web.Request) -> web.Response:
@@ -176,15 +176,15 @@ class Operations:
             role = Role(msgspec.json.decode(await request.read(), type=_RoleChange).role)
         except (ValueError, msgspec.DecodeError, RecursionError):
             raise ApiError(400, 'Send {"role": "prefill"}, "decode" or "mixed".', "role") from None
-        link = self._dispatcher.watch.rank(request.match_info["id"])
-        if link is None:
+        rank = self._dispatcher.monitor.rank(request.match_info["id"])
+        if rank is None:
             raise ApiError(404, "No rank with that id is up. /ranks lists them.")
-        if not isinstance(self._fleet.cards.get(link.payload.card_id), TextCard):
+        if not isinstance(self._registry.cards.get(rank.payload.card_id), TextCard):
             raise ApiError(400, "Only text ranks can change roles: an image rank has only its own stage's weights.")
-        if not await self._cluster.set_role(link, role):
+        if not await self._runtime.set_role(rank, role):
             raise ApiError(503, "The rank did not confirm its new role. /ranks shows its state.")
-        return _json({"id": link.payload.rank_id, "role": role})
+        return _json({"id": rank.payload.rank_id, "role": role})
 
 
-def _live(link: Link) -> bool:
-    return link.lease is not None and not link.problem
+def _live(rank: RankState) -> bool:
+    return rank.lease is not None and not rank.problem

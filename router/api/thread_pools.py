@@ -12,7 +12,7 @@ T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 
-class Lane:
+class BoundedPool:
     """Each kind of work has its own, so that a small prompt never waits behind a huge one, a schema or an image."""
 
     def __init__(self, name: str, threads: int, room: int) -> None:

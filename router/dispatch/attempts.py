@@ -11,7 +11,6 @@ from adapter.messages import (
     Continue,
     Done,
     Event,
-    LegEvent,
     Offered,
     Order,
     Output,
@@ -20,216 +19,217 @@ from adapter.messages import (
     Returned,
     Started,
     Submit,
+    TaskEvent,
 )
 from adapter.results import Preview, PromptScores, Token
 from adapter.roles import Stage
 from adapter.work import TextWork
 from metrics.router import RouterMetrics
-from router.dispatch.request_metrics import Timing
-from router.dispatch.request_state import CHOOSY_ATTEMPTS, CLEARING_TOKENS, Flight, Leg
-from router.placement.route import Chooser, Route
+from router.dispatch.request_metrics import RequestMetrics
+from router.dispatch.request_state import CHOOSY_ATTEMPTS, CLEARING_TOKENS, RequestState, Task
+from router.placement.route import Placer, Route
 from router.ranks.prefix_index import PrefixIndex
-from router.ranks.state import Link, Loss
+from router.ranks.state import Loss, RankState
 from router.request import End, Outcome
 
 log = logging.getLogger("baton.router")
 
 
-class Relay:
+class AttemptTracker:
     """An attempt stops in one of two ways: its request ends, or `requeue` gets it for another."""
 
     def __init__(
         self,
         index: PrefixIndex,
-        chooser: Chooser,
+        placer: Placer,
         metrics: RouterMetrics,
         rng: random.Random,
-        requeue: Callable[[Flight], None],
-        forget: Callable[[Flight], None],
+        requeue: Callable[[RequestState], None],
+        forget: Callable[[RequestState], None],
     ) -> None:
         self.now = 0.0
-        self.ordered: dict[Link, None] = {}  # the links that have orders to send
-        self.on_end: Callable[[Flight, Outcome, float], None] = lambda flight, outcome, now: None
-        self._index, self._chooser, self._metrics, self._rng = index, chooser, metrics, rng
+        self.ordered: dict[RankState, None] = {}  # the links that have orders to send
+        self.on_end: Callable[[RequestState, Outcome, float], None] = lambda state, outcome, now: None
+        self._index, self._placer, self._metrics, self._rng = index, placer, metrics, rng
         self._requeue, self._forget = requeue, forget
         self._name = rng.randbytes(4).hex()
         self._attempts = 0
-        self._legs: dict[str, Leg] = {}  # by id; those that are planned or running
-        self._timings: dict[str, Timing] = {}
+        self._tasks: dict[str, Task] = {}  # by id; those that are planned or running
+        self._model_metrics: dict[str, RequestMetrics] = {}
 
-    def timing(self, model: str) -> Timing:
-        if model not in self._timings:
-            self._timings[model] = Timing(self._metrics, model)
-        return self._timings[model]
+    def metrics_of(self, model: str) -> RequestMetrics:
+        if model not in self._model_metrics:
+            self._model_metrics[model] = RequestMetrics(self._metrics, model)
+        return self._model_metrics[model]
 
-    def _timing_of(self, flight: Flight) -> Timing:
-        return self.timing(flight.request.model.name)
+    def _metrics_for(self, state: RequestState) -> RequestMetrics:
+        return self.metrics_of(state.request.model.name)
 
-    def order(self, link: Link, order: Order) -> int:
-        self.ordered[link] = None
-        return link.order(order)
+    def order(self, rank: RankState, order: Order) -> int:
+        self.ordered[rank] = None
+        return rank.order(order)
 
-    def launch(self, flight: Flight, route: Route) -> None:
-        """Books the whole route, and submits its first leg. Each further leg follows when the one before offers."""
+    def launch(self, state: RequestState, route: Route) -> None:
+        """Books the whole route, and submits its first task. Each further task follows when the one before offers."""
         self._attempts += 1
-        flight.attempts += 1
-        flight.key = self._rng.randbytes(16)
-        flight.request.route = {stage: stop.link.payload.rank_id for stop in route.stops for stage in stop.stages}
-        for number, stop in enumerate(route.stops):
+        state.attempts += 1
+        state.key = self._rng.randbytes(16)
+        state.request.route = {stage: hop.rank.payload.rank_id for hop in route.hops for stage in hop.stages}
+        for number, hop in enumerate(route.hops):
             name = f"{self._name}.{self._attempts}.{number}"
-            leg = self._legs[name] = Leg(name, flight, stop.link, stop.stages, stop)
-            stop.link.legs[name] = 0
-            stop.link.book(name, stop.booking)
-            self._index.expect(stop.link, stop.hints)
-            if flight.legs:
-                flight.legs[-1].next = leg
-            flight.legs.append(leg)
-        self._submit(flight.legs[0], None)
+            task = self._tasks[name] = Task(name, state, hop.rank, hop.stages, hop)
+            hop.rank.tasks[name] = 0
+            hop.rank.reserve(name, hop.reservation)
+            self._index.expect(hop.rank, hop.hints)
+            if state.tasks:
+                state.tasks[-1].next = task
+            state.tasks.append(task)
+        self._submit(state.tasks[0], None)
 
-    def _submit(self, leg: Leg, before: Leg | None) -> None:
-        flight = leg.flight
+    def _submit(self, task: Task, before: Task | None) -> None:
+        state = task.request_state
         order = Submit(
-            leg=leg.id,
-            request_id=flight.request.log_id,
-            work=flight.work,
-            stages=leg.stages,
-            key=flight.key,
-            source=before.link.source(before.id) if before else None,
-            hands_off=leg.next is not None,
-            cached=leg.stop.cached,
-            patience=leg.stop.patience if flight.attempts <= CHOOSY_ATTEMPTS else None,
-            gap=leg.stop.gap,
+            task=task.id,
+            request_id=state.request.log_id,
+            work=state.work,
+            stages=task.stages,
+            key=state.key,
+            source=before.rank.source(before.id) if before else None,
+            hands_off=task.next is not None,
+            cached=task.hop.cached,
+            patience=task.hop.patience if state.attempts <= CHOOSY_ATTEMPTS else None,
+            gap=task.hop.gap,
         )
-        leg.link.legs[leg.id] = self.order(leg.link, order)
-        leg.source_done = self.now
+        task.rank.tasks[task.id] = self.order(task.rank, order)
+        task.source_done = self.now
 
-    def on_events(self, link: Link, events: list[Event]) -> None:
+    def on_events(self, rank: RankState, events: list[Event]) -> None:
         for event in events:
             if isinstance(event, CacheChanged):
-                self._index.report(link, event.added, event.evicted)
-            elif event.leg in link.legs:  # otherwise its attempt is over
-                self._on_event(self._legs[event.leg], event)
+                self._index.report(rank, event.added, event.evicted)
+            elif event.task in rank.tasks:  # otherwise its attempt is over
+                self._on_event(self._tasks[event.task], event)
 
-    def _on_event(self, leg: Leg, event: LegEvent) -> None:
-        flight, link, timing = leg.flight, leg.link, self._timing_of(leg.flight)
+    def _on_event(self, task: Task, event: TaskEvent) -> None:
+        state, rank, metrics = task.request_state, task.rank, self._metrics_for(task.request_state)
         match event:
             case Output():
-                self._on_output(leg, event)
+                self._on_output(task, event)
             case Started():
-                timing.enter(flight, event.stage, self.now)
-                if not flight.output:
-                    flight.request.cached_tokens = event.cached_tokens
-            case Offered() if leg.next:
-                if Stage.PREFILL not in leg.stages:
-                    timing.enter(flight, None, self.now)
-                self._submit(leg.next, leg)
+                metrics.enter(state, event.stage, self.now)
+                if not state.output:
+                    state.request.cached_tokens = event.cached_tokens
+            case Offered() if task.next:
+                if Stage.PREFILL not in task.stages:
+                    metrics.enter(state, None, self.now)
+                self._submit(task.next, task)
             case Received():
-                self._chooser.trust(self._before(leg).link, link)
-                if not self._before(leg).stages:
-                    self._chooser.time_loan(event.size, self.now - leg.source_done)
-                timing.handoff(self._before(leg), leg, event, self.now)
-            case Checkpoint() if event.steps > flight.checkpoint_steps:
-                flight.checkpoint, flight.checkpoint_steps = event.state, event.steps
-                flight.fingerprint = link.payload.fingerprint
-                flight.clear_record()
-                timing.progress(flight, self.now)
+                self._placer.end_backoff(self._before(task).rank, rank)
+                if not self._before(task).stages:
+                    self._placer.time_prefix_pull(event.size, self.now - task.source_done)
+                metrics.handoff(self._before(task), task, event, self.now)
+            case Checkpoint() if event.steps > state.checkpoint_steps:
+                state.checkpoint, state.checkpoint_steps = event.state, event.steps
+                state.fingerprint = rank.payload.fingerprint
+                state.clear_record()
+                metrics.progress(state, self.now)
             case Done():
-                self._close(leg)
+                self._close(task)
             case Returned():
-                self._on_return(leg, event)
+                self._on_return(task, event)
 
-    def _on_output(self, leg: Leg, output: Output) -> None:
-        flight, result = leg.flight, output.result
-        flight.fingerprint = leg.link.payload.fingerprint
+    def _on_output(self, task: Task, output: Output) -> None:
+        state, result = task.request_state, output.result
+        state.fingerprint = task.rank.payload.fingerprint
         if isinstance(result, Token):
-            if output.position == len(flight.output):
-                self._on_token(leg, result)
+            if output.position == len(state.output):
+                self._on_token(task, result)
         elif isinstance(result, PromptScores):
-            flight.scored = True
-            flight.request.deliver(result)
+            state.scored = True
+            state.request.deliver(result)
         elif isinstance(result, Preview):
-            if result.index >= flight.previews:  # a resumed image passes its last preview again
-                flight.previews = result.index + 1
-                flight.request.deliver(result)
+            if result.index >= state.previews:  # a resumed image passes its last preview again
+                state.previews = result.index + 1
+                state.request.deliver(result)
         else:
-            self._timing_of(flight).progress(flight, self.now)
-            flight.request.deliver(result)
-            self.end(flight, End(Outcome.STOP))
+            self._metrics_for(state).progress(state, self.now)
+            state.request.deliver(result)
+            self.end(state, End(Outcome.STOP))
 
-    def _on_token(self, leg: Leg, token: Token) -> None:
-        flight, work, timing = leg.flight, leg.flight.work, self._timing_of(leg.flight)
+    def _on_token(self, task: Task, token: Token) -> None:
+        state, work, metrics = task.request_state, task.request_state.work, self._metrics_for(task.request_state)
         assert isinstance(work, TextWork)
-        flight.output.append(token.id)
-        timing.token(flight, self.now)
-        flight.request.deliver(token)
-        if (stop := token.id in work.stop_tokens) or len(flight.output) == work.max_tokens:
-            if not leg.next:
-                self._close(leg)  # its rank has seen the end too, and needs no `Cancel`
-            return self.end(flight, End(Outcome.STOP if stop else Outcome.LENGTH))
-        if flight.stage is Stage.PREFILL:
-            timing.enter(flight, Stage.DECODE, self.now)
-        if leg.next:
-            leg.next.source_done = self.now
-            self.order(leg.next.link, Continue(leg.next.id, token.id))
-        if flight.setbacks and len(flight.output) >= flight.output_at_setback + CLEARING_TOKENS:
-            flight.clear_record()
+        state.output.append(token.id)
+        metrics.token(state, self.now)
+        state.request.deliver(token)
+        if (hop := token.id in work.stop_tokens) or len(state.output) == work.max_tokens:
+            if not task.next:
+                self._close(task)  # its rank has seen the end too, and needs no `Cancel`
+            return self.end(state, End(Outcome.STOP if hop else Outcome.LENGTH))
+        if state.stage is Stage.PREFILL:
+            metrics.enter(state, Stage.DECODE, self.now)
+        if task.next:
+            task.next.source_done = self.now
+            self.order(task.next.rank, Continue(task.next.id, token.id))
+        if state.setbacks and len(state.output) >= state.output_at_setback + CLEARING_TOKENS:
+            state.clear_record()
 
-    def _on_return(self, leg: Leg, event: Returned) -> None:
-        flight = leg.flight
-        self._close(leg)
+    def _on_return(self, task: Task, event: Returned) -> None:
+        state = task.request_state
+        self._close(task)
         if event.reason is Reason.INVALID:
-            return self.end(flight, End(Outcome.INVALID, event.message))
+            return self.end(state, End(Outcome.INVALID, event.message))
         if event.reason is Reason.HANDOFF:
-            self._chooser.shun(self._before(leg).link, leg.link)
+            self._placer.back_off(self._before(task).rank, task.rank)
         if event.reason in (Reason.HANDOFF, Reason.ERROR):
-            rank = leg.link.payload.rank_id
-            extra = {"request_id": flight.request.log_id}
+            rank = task.rank.payload.rank_id
+            extra = {"request_id": state.request.log_id}
             log.warning("%s on rank %s: %r", event.reason, rank, event.message, extra=extra)
-            flight.set_back(strike=event.reason is Reason.ERROR)
-        self._retry(leg, event.reason, event.message)
+            state.set_back(strike=event.reason is Reason.ERROR)
+        self._retry(task, event.reason, event.message)
 
-    def on_loss(self, link: Link, loss: Loss) -> None:
-        for leg_id, dispatch in list(link.legs.items()):
-            if (leg := self._legs.get(leg_id)) is None:
-                continue  # a second leg of an attempt that has just been given up
+    def on_loss(self, rank: RankState, loss: Loss) -> None:
+        for task_id, dispatch in list(rank.tasks.items()):
+            if (task := self._tasks.get(task_id)) is None:
+                continue  # a second task of an attempt that has just been given up
             if dispatch and loss is not Loss.REMOVED:
-                # A rank that froze before it heard of a leg did not freeze because of it.
-                heard = loss is Loss.CRASH or (loss is Loss.SILENCE and dispatch <= link.acknowledged)
-                leg.flight.set_back(strike=heard)
-            self._retry(leg, loss, f"rank {link.payload.rank_id} was lost ({loss})")
-        self._chooser.forget(link)
+                # A rank that froze before it heard of a task did not freeze because of it.
+                heard = loss is Loss.CRASH or (loss is Loss.SILENCE and dispatch <= rank.acknowledged)
+                task.request_state.set_back(strike=heard)
+            self._retry(task, loss, f"rank {rank.payload.rank_id} was lost ({loss})")
+        self._placer.forget(rank)
 
-    def _retry(self, leg: Leg, cause: str, detail: str) -> None:
-        flight = leg.flight
-        if flight.hopeless:
-            message = f"The request was given up after {flight.setbacks} attempts failed in a row. The last: {detail}"
-            return self.end(flight, End(Outcome.FAILED, message))
-        self._timing_of(flight).retry(leg, cause, self.now)
-        self._cancel(flight)
-        flight.rewind(self.now)
-        self._requeue(flight)
+    def _retry(self, task: Task, cause: str, detail: str) -> None:
+        state = task.request_state
+        if state.hopeless:
+            message = f"The request was given up after {state.setbacks} attempts failed in a row. The last: {detail}"
+            return self.end(state, End(Outcome.FAILED, message))
+        self._metrics_for(state).retry(task, cause, self.now)
+        self._cancel(state)
+        state.rewind(self.now)
+        self._requeue(state)
 
-    def end(self, flight: Flight, end: End, *, quietly: bool = False) -> None:
-        self._cancel(flight)
-        self._forget(flight)
-        self._timing_of(flight).end(flight, end.outcome, self.now)
-        self.on_end(flight, end.outcome, self.now)
+    def end(self, state: RequestState, end: End, *, quietly: bool = False) -> None:
+        self._cancel(state)
+        self._forget(state)
+        self._metrics_for(state).end(state, end.outcome, self.now)
+        self.on_end(state, end.outcome, self.now)
         if not quietly:
-            flight.request.deliver(end)
+            state.request.deliver(end)
 
-    def _cancel(self, flight: Flight) -> None:
-        for leg in reversed(flight.legs):  # pullers first, so that none takes its sender's end for a fault
-            if leg.link.legs.get(leg.id):
-                self.order(leg.link, Cancel(leg.id))
-            self._close(leg)
-        flight.legs = []
+    def _cancel(self, state: RequestState) -> None:
+        for task in reversed(state.tasks):  # pullers first, so that none takes its sender's end for a fault
+            if task.rank.tasks.get(task.id):
+                self.order(task.rank, Cancel(task.id))
+            self._close(task)
+        state.tasks = []
 
-    def _close(self, leg: Leg) -> None:
-        if self._legs.pop(leg.id, None):
-            del leg.link.legs[leg.id]
-            leg.link.unbook(leg.id)
-            self._index.unexpect(leg.link, leg.stop.hints)
+    def _close(self, task: Task) -> None:
+        if self._tasks.pop(task.id, None):
+            del task.rank.tasks[task.id]
+            task.rank.release(task.id)
+            self._index.unexpect(task.rank, task.hop.hints)
 
     @staticmethod
-    def _before(leg: Leg) -> Leg:
-        return next(other for other in leg.flight.legs if other.next is leg)
+    def _before(task: Task) -> Task:
+        return next(other for other in task.request_state.tasks if other.next is task)

@@ -6,13 +6,13 @@ from adapter.messages import Reason, Received
 from adapter.roles import Stage
 from adapter.work import TextWork
 from metrics.router import RouterMetrics
-from router.dispatch.request_state import Flight, Leg
+from router.dispatch.request_state import RequestState, Task
 from router.dispatch.timeline import QUEUE, RECOVERY
 from router.ranks.state import Loss
 from router.request import Outcome
 
 
-class Timing:
+class RequestMetrics:
     """For one model."""
 
     def __init__(self, metrics: RouterMetrics, model: str) -> None:
@@ -25,57 +25,57 @@ class Timing:
         for cause in {*Reason, *Loss} - {Reason.INVALID}:
             metrics.retries.labels(model, cause)
 
-    def enter(self, flight: Flight, stage: Stage | None, now: float) -> None:
-        flight.timeline.turn(str(stage) if stage else QUEUE, now, flight.request.route.get(stage) if stage else None)
-        self._observe_stage(flight, stage, now)
+    def enter(self, state: RequestState, stage: Stage | None, now: float) -> None:
+        state.timeline.turn(str(stage) if stage else QUEUE, now, state.request.route.get(stage) if stage else None)
+        self._observe_stage(state, stage, now)
 
-    def _observe_stage(self, flight: Flight, stage: Stage | None, now: float) -> None:
-        if flight.stage:
-            self._metrics.stage_time.labels(self._model, flight.stage).observe(now - flight.stage_began)
-        elif stage and not flight.started:
-            flight.started = True
-            self._metrics.queue_time.labels(self._model).observe(now - flight.arrived)
-        flight.stage, flight.stage_began = stage, now
+    def _observe_stage(self, state: RequestState, stage: Stage | None, now: float) -> None:
+        if state.stage:
+            self._metrics.stage_time.labels(self._model, state.stage).observe(now - state.stage_began)
+        elif stage and not state.started:
+            state.started = True
+            self._metrics.queue_time.labels(self._model).observe(now - state.arrived)
+        state.stage, state.stage_began = stage, now
 
-    def token(self, flight: Flight, now: float) -> None:
+    def token(self, state: RequestState, now: float) -> None:
         self._tokens.inc()
-        if len(flight.output) == 1:
-            flight.timeline.first_token = flight.timeline.age(now)
-            self._metrics.first_token.labels(self._model).observe(now - flight.arrived)
+        if len(state.output) == 1:
+            state.timeline.first_token = state.timeline.age(now)
+            self._metrics.first_token.labels(self._model).observe(now - state.arrived)
         else:
-            self._gap.observe(now - flight.last_result)
-        self.progress(flight, now)
+            self._gap.observe(now - state.last_result)
+        self.progress(state, now)
 
-    def progress(self, flight: Flight, now: float) -> None:
-        if flight.recovering:
-            flight.recovering = False
-            self._metrics.recovery_time.labels(self._model).observe(now - flight.last_result)
-        flight.last_result = now
+    def progress(self, state: RequestState, now: float) -> None:
+        if state.recovering:
+            state.recovering = False
+            self._metrics.recovery_time.labels(self._model).observe(now - state.last_result)
+        state.last_result = now
 
-    def handoff(self, before: Leg, leg: Leg, received: Received, now: float) -> None:
+    def handoff(self, before: Task, task: Task, received: Received, now: float) -> None:
         size, transport = received.size, received.transport
-        source, rank = before.link.payload.rank_id, leg.link.payload.rank_id
-        leg.flight.timeline.hand_off(leg.source_done, now, source, rank, transport, size)
-        self.handed[leg.stages[0], transport] += size
+        source, rank = before.rank.payload.rank_id, task.rank.payload.rank_id
+        task.request_state.timeline.hand_off(task.source_done, now, source, rank, transport, size)
+        self.handed[task.stages[0], transport] += size
         self._metrics.handoff_bytes.labels(self._model, transport).inc(size)
-        self._metrics.handoff_time.labels(self._model, transport).observe(now - leg.source_done)
+        self._metrics.handoff_time.labels(self._model, transport).observe(now - task.source_done)
 
-    def retry(self, leg: Leg, cause: str, now: float) -> None:
+    def retry(self, task: Task, cause: str, now: float) -> None:
         if cause == Reason.REFUSED:  # the rank was full, and nothing went wrong
-            leg.flight.timeline.turn(QUEUE, now)
+            task.request_state.timeline.turn(QUEUE, now)
         else:
-            leg.flight.timeline.turn(RECOVERY, now, leg.link.payload.rank_id, str(cause))
+            task.request_state.timeline.turn(RECOVERY, now, task.rank.payload.rank_id, str(cause))
         self._metrics.retries.labels(self._model, cause).inc()
 
     def refuse(self, outcome: Outcome, count: int) -> None:
         self._metrics.requests.labels(self._model, outcome).inc(count)
 
-    def end(self, flight: Flight, outcome: Outcome, now: float) -> None:
-        flight.timeline.close(now)
-        self._observe_stage(flight, None, now)
+    def end(self, state: RequestState, outcome: Outcome, now: float) -> None:
+        state.timeline.close(now)
+        self._observe_stage(state, None, now)
         self._metrics.requests.labels(self._model, outcome).inc()
         if outcome in (Outcome.STOP, Outcome.LENGTH):
-            self._metrics.end_to_end.labels(self._model).observe(now - flight.arrived)
-        if isinstance(work := flight.request.work, TextWork) and flight.started:
+            self._metrics.end_to_end.labels(self._model).observe(now - state.arrived)
+        if isinstance(work := state.request.work, TextWork) and state.started:
             self._metrics.prompt_tokens.labels(self._model).inc(len(work.prompt))
-            self._metrics.cached_tokens.labels(self._model).inc(flight.request.cached_tokens)
+            self._metrics.cached_tokens.labels(self._model).inc(state.request.cached_tokens)

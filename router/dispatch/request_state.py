@@ -5,8 +5,8 @@ from msgspec import Struct, structs
 from adapter.roles import Stage
 from adapter.work import TextWork, Work
 from router.dispatch.timeline import Timeline
-from router.placement.route import Stop
-from router.ranks.state import Link
+from router.placement.route import Hop
+from router.ranks.state import RankState
 from router.request import Request
 
 # A request that was on a rank when it broke gets a strike. Most such requests are bystanders, so after a few
@@ -18,17 +18,17 @@ CHOOSY_ATTEMPTS = 6  # after these, a request stays on a rank that turns out bus
 CLEARING_TOKENS = 16  # this much progress, or a new checkpoint, wipes the record
 
 
-class Leg(Struct, eq=False):
+class Task(Struct, eq=False):
     id: str
-    flight: "Flight"
-    link: Link
+    request_state: "RequestState"
+    rank: RankState
     stages: tuple[Stage, ...]
-    stop: Stop
-    next: "Leg | None" = None
-    source_done: float = 0.0  # when the leg before it had all its tensors ready
+    hop: Hop
+    next: "Task | None" = None
+    source_done: float = 0.0  # when the task before it had all its tensors ready
 
 
-class Flight:
+class RequestState:
     def __init__(self, request: Request, now: float) -> None:
         self.request = request
         self.arrived = self.queued = now
@@ -42,7 +42,7 @@ class Flight:
         self.hints: dict[int, list[int]] = {}  # by block size; of the tokens as they stood when it was queued
 
         self.attempts = 0
-        self.legs: list[Leg] = []  # of the current attempt
+        self.tasks: list[Task] = []  # of the current attempt
         self.key = b""
         self.work: Work = request.work  # what is left to do, as of when it was queued
 

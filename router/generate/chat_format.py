@@ -20,12 +20,12 @@ class Thinking(Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Dialect:
+class ChatFormat:
     calls: CallFormat | None
     thinks: bool
 
     @classmethod
-    def of(cls, template: str) -> "Dialect":
+    def of(cls, template: str) -> "ChatFormat":
         calls = None
         # Qwen3-Coder and GLM put XML, not JSON, between the same tags.
         if CALL in template and "<function=" not in template and "<arg_key>" not in template:

@@ -78,7 +78,7 @@ def render(
     if clash := sorted(_RESERVED & variables.keys()):
         raise invalid("chat_template_kwargs", f"can't set {clash[0]!r}. Use the request's own field.")
     turns = [_turn(message, f"messages[{place}]") for place, message in enumerate(messages)]
-    if model.dialect.calls is CallFormat.LLAMA:
+    if model.chat_format.calls is CallFormat.LLAMA:
         turns = _one_call_each(turns)
     if continued:
         turns[-1]["content"] += _CURSOR

@@ -39,7 +39,7 @@ def _is_json(text: str) -> bool:
     return True
 
 
-class Splitter:
+class OutputParser:
     """Each state takes text, and returns what it leaves for the next state. It holds what it can't judge yet."""
 
     def __init__(self, thinking: Thinking, calling: Calling | None) -> None:

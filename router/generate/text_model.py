@@ -7,7 +7,7 @@ from jinja2 import Template, TemplateSyntaxError
 from adapter.card import TextCard
 from router import limits
 from router.errors import invalid
-from router.generate.chat_format import Dialect
+from router.generate.chat_format import ChatFormat
 from router.generate.template import SANDBOX
 from router.generate.vocabulary import Vocabulary, too_long
 
@@ -20,7 +20,7 @@ class TextModel:
     def __init__(self, card: TextCard) -> None:
         self.card = card
         self.vocabulary = Vocabulary(card)
-        self.dialect = Dialect.of(card.chat_template or "")
+        self.chat_format = ChatFormat.of(card.chat_template or "")
 
     @cached_property
     def template(self) -> Template:

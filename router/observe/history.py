@@ -62,8 +62,8 @@ class History:
                 cumulative = [0, *(bucket.value for bucket in buckets)]  # each bucket includes those below it
                 for index, (below, up_to) in enumerate(pairwise(cumulative)):
                     yield model, f"{name}:{index}", up_to - below
-        for model in self._dispatcher.fleet.models:
-            for (stage, transport), size in self._dispatcher.relay.timing(model).handed.items():
+        for model in self._dispatcher.registry.models:
+            for (stage, transport), size in self._dispatcher.tracker.metrics_of(model).handed.items():
                 yield model, f"handoff:{stage.role}:{transport}", size
 
 

@@ -9,10 +9,10 @@ from itertools import islice
 from msgspec import structs
 
 from adapter.work import TextWork
-from router.dispatch.request_state import Flight
+from router.dispatch.request_state import RequestState
 from router.dispatch.timeline import RECOVERY, Record, micro
 from router.request import Origin, Outcome
-from router.runtime import Cluster
+from router.runtime import RouterRuntime
 
 log = logging.getLogger("baton.router")
 
@@ -21,20 +21,20 @@ RUNNING = 20
 TROUBLED = 20
 
 
-class Journal:
-    def __init__(self, cluster: Cluster, trace: Callable[[Record, Origin], None] | None) -> None:
-        self._cluster, self._trace = cluster, trace
+class RequestLog:
+    def __init__(self, runtime: RouterRuntime, trace: Callable[[Record, Origin], None] | None) -> None:
+        self._runtime, self._trace = runtime, trace
         self._recent: deque[Record] = deque(maxlen=RECENT)
         self._troubled: deque[Record] = deque(maxlen=TROUBLED)  # apart, or a busy router would push them out at once
-        cluster.dispatcher.relay.on_end = self._add
+        runtime.dispatcher.tracker.on_end = self._add
 
     def records(self) -> list[Record]:
-        running = islice(reversed(self._cluster.dispatcher.flights.values()), RUNNING)
+        running = islice(reversed(self._runtime.dispatcher.request_states.values()), RUNNING)
         ended = {record.id: record for record in (*self._troubled, *self._recent)}
-        return [*ended.values(), *(self._record(flight, "running", self._cluster.clock()) for flight in running)]
+        return [*ended.values(), *(self._record(state, "running", self._runtime.clock()) for state in running)]
 
-    def _add(self, flight: Flight, outcome: Outcome, now: float) -> None:
-        record = self._record(flight, str(outcome), now)
+    def _add(self, state: RequestState, outcome: Outcome, now: float) -> None:
+        record = self._record(state, str(outcome), now)
         self._recent.append(record)
         level = logging.WARNING if (failed := outcome.is_error) else logging.INFO
         if failed or RECOVERY in [part.name for part in record.parts]:
@@ -42,11 +42,11 @@ class Journal:
         if log.isEnabledFor(level):
             log.log(level, _sentence(record), extra={"request_id": record.request_id, "fields": structs.asdict(record)})
         if self._trace:
-            self._trace(record, flight.request.origin)
+            self._trace(record, state.request.origin)
 
     @staticmethod
-    def _record(flight: Flight, outcome: str, now: float) -> Record:
-        request, timeline = flight.request, flight.timeline
+    def _record(state: RequestState, outcome: str, now: float) -> Record:
+        request, timeline = state.request, state.timeline
         prompt = len(request.work.prompt) if isinstance(request.work, TextWork) else None
         age = timeline.age(now)
         return Record(
@@ -59,8 +59,8 @@ class Journal:
             first_token_seconds=timeline.first_token,
             prompt_tokens=prompt,
             cached_tokens=prompt and request.cached_tokens,
-            output_tokens=prompt and len(flight.output),
-            attempts=flight.attempts,
+            output_tokens=prompt and len(state.output),
+            attempts=state.attempts,
             route={str(stage): rank for stage, rank in request.route.items()},
             parts=timeline.parts,
         )

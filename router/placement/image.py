@@ -3,41 +3,41 @@
 from adapter.card import ImageCard
 from adapter.roles import Stage
 from adapter.work import ImageWork
-from router.placement.route import Chooser, Route, Stop
+from router.placement.route import Hop, Placer, Route
 from router.ranks.registry import Pool
-from router.ranks.state import Booking, Link
+from router.ranks.state import RankState, Reservation
 
 JOINING = 0.45  # a row that joins a batch waits for nobody, and shares each step's fixed cost
 
 
-def place_image(chooser: Chooser, pool: Pool, work: ImageWork) -> Route | None:
+def place_image(placer: Placer, pool: Pool, work: ImageWork) -> Route | None:
     assert isinstance(pool.card, ImageCard)
     tokens = pool.card.tokens(work.width, work.height)
     units = {stage: tokens * work.steps if stage is Stage.DENOISE else 1 for stage in work.stages}
 
-    def blocks(link: Link) -> int:
-        return min(link.payload.blocks_for(tokens), link.payload.max_block_num)
+    def blocks(rank: RankState) -> int:
+        return min(rank.payload.blocks_for(tokens), rank.payload.max_block_num)
 
-    def choose(stage: Stage, anchor: Link | None) -> tuple[float, Link] | None:
-        links = chooser.candidates(pool.by_stage[stage], lambda link: link.fits(blocks(link)))
+    def choose(stage: Stage, anchor: RankState | None) -> tuple[float, RankState] | None:
+        ranks = placer.candidates(pool.by_stage[stage], lambda rank: rank.fits(blocks(rank)))
         if anchor and anchor.payload.splitwise_role.runs(stage):
             return 0.0, anchor
 
-        def shunned(link: Link) -> bool:
-            return bool(anchor and chooser.penalty(link, anchor) + chooser.penalty(anchor, link))
+        def backed_off(rank: RankState) -> bool:
+            return bool(anchor and placer.penalty(rank, anchor) + placer.penalty(anchor, rank))
 
-        if not all(map(shunned, pool.by_stage[stage])):
-            links = [link for link in links if not shunned(link)]
-        if not links or chooser.settings.policy != "predicted":
-            return (0.0, chooser.baseline(links, stage)) if links else None
-        unmeasured = max(link.payload.speeds.get(stage, 0.0) for link in links) or 1.0
+        if not all(map(backed_off, pool.by_stage[stage])):
+            ranks = [rank for rank in ranks if not backed_off(rank)]
+        if not ranks or placer.settings.policy != "predicted":
+            return (0.0, placer.baseline(ranks, stage)) if ranks else None
+        unmeasured = max(rank.payload.speeds.get(stage, 0.0) for rank in ranks) or 1.0
 
-        def cost(link: Link) -> float:
-            seconds = (link.backlog(stage) + units[stage]) / link.payload.speeds.get(stage, unmeasured)
-            joins = stage is Stage.DENOISE and (work.width, work.height) in link.payload.open_batches
+        def cost(rank: RankState) -> float:
+            seconds = (rank.backlog(stage) + units[stage]) / rank.payload.speeds.get(stage, unmeasured)
+            joins = stage is Stage.DENOISE and (work.width, work.height) in rank.payload.open_batches
             return seconds * (JOINING if joins else 1)
 
-        return min(((cost(link), link) for link in links), key=lambda pair: pair[0])
+        return min(((cost(rank), rank) for rank in ranks), key=lambda pair: pair[0])
 
     # The longest stage chooses first. If it lands on a mixed rank, the others stay there.
     main = Stage.DENOISE if Stage.DENOISE in units else Stage.VAE
@@ -48,11 +48,11 @@ def place_image(chooser: Chooser, pool: Pool, work: ImageWork) -> Route | None:
         if (pick := chosen if stage is main else choose(stage, chosen[1])) is None:
             return None
         route.cost += pick[0]
-        link = pick[1]
-        if not route.stops or route.stops[-1].link is not link:
+        rank = pick[1]
+        if not route.hops or route.hops[-1].rank is not rank:
             # A vae rank is not kept idle for as long as the image denoises: it queues what it is handed.
-            later = stage is Stage.VAE and bool(route.stops)
-            route.stops.append(Stop(link, (), Booking() if later else Booking(1, blocks(link))))
-        route.stops[-1].stages += (stage,)
-        route.stops[-1].booking.work[stage] = units[stage]
+            later = stage is Stage.VAE and bool(route.hops)
+            route.hops.append(Hop(rank, (), Reservation() if later else Reservation(1, blocks(rank))))
+        route.hops[-1].stages += (stage,)
+        route.hops[-1].reservation.work[stage] = units[stage]
     return route

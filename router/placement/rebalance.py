@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from adapter.roles import Role, Stage
 from router.placement.text import gap_on
 from router.ranks.registry import Pool
-from router.ranks.state import Link
+from router.ranks.state import RankState
 from router.settings import DispatchSettings
 
 REVIEW_SECONDS = 0.25
@@ -34,7 +34,7 @@ class Balance:
 
     def review(
         self, pool: Pool, queued_tokens: int, settings: DispatchSettings, now: float
-    ) -> tuple[Link, Role] | None:
+    ) -> tuple[RankState, Role] | None:
         prefills, decodes = pool.by_role[Role.PREFILL], pool.by_role[Role.DECODE]
         if len(prefills) != self.prefill_ranks:  # whoever made the change
             self.last_gain = Role.PREFILL if len(prefills) > self.prefill_ranks else Role.DECODE
@@ -46,25 +46,30 @@ class Balance:
         wait = SETTLE_SECONDS if self.last_gain in (None, gain) else REVERSE_SECONDS
         if gain is None or now - self.changed < wait:
             return None
-        if not min(prefills + decodes, key=lambda link: link.payload.rank_id).lead:
+        if not min(prefills + decodes, key=lambda rank: rank.payload.rank_id).lead:
             return None
         self.changed = now
         if gain is Role.PREFILL:
-            return min(decodes, key=lambda link: link.decoding), gain
-        return min(prefills, key=lambda link: link.backlog(Stage.PREFILL)), gain
+            return min(decodes, key=lambda rank: rank.decoding), gain
+        return min(prefills, key=lambda rank: rank.backlog(Stage.PREFILL)), gain
 
     def _measure(
-        self, prefills: list[Link], decodes: list[Link], queued_tokens: int, settings: DispatchSettings, now: float
+        self,
+        prefills: list[RankState],
+        decodes: list[RankState],
+        queued_tokens: int,
+        settings: DispatchSettings,
+        now: float,
     ) -> None:
-        links = prefills + decodes
-        speed = sum(link.payload.speeds[Stage.PREFILL] for link in links) / len(links)
-        busy = sum(link.backlog(Stage.PREFILL) > 0 for link in prefills)
-        waiting = sum(link.backlog(Stage.PREFILL) for link in links)
+        ranks = prefills + decodes
+        speed = sum(rank.payload.speeds[Stage.PREFILL] for rank in ranks) / len(ranks)
+        busy = sum(rank.backlog(Stage.PREFILL) > 0 for rank in prefills)
+        waiting = sum(rank.backlog(Stage.PREFILL) for rank in ranks)
         # The router's queue is behind whichever role has no room.
-        jammed = bool(queued_tokens) and not any(link.fits(1) for link in decodes)
+        jammed = bool(queued_tokens) and not any(rank.fits(1) for rank in decodes)
         waiting += 0 if jammed else queued_tokens
         prefill = busy + waiting / speed / settings.first_token_target
-        decode = sum(_fullness(link, settings) for link in links) + jammed * len(decodes) / 2
+        decode = sum(_fullness(rank, settings) for rank in ranks) + jammed * len(decodes) / 2
         weight = 1 - math.exp((self.reviewed - now) / SMOOTHING_SECONDS)
         self.prefill_load += weight * (prefill - self.prefill_load)
         self.decode_load += weight * (decode - self.decode_load)
@@ -83,12 +88,12 @@ class Balance:
         return None
 
 
-def _fullness(link: Link, settings: DispatchSettings) -> float:
+def _fullness(rank: RankState, settings: DispatchSettings) -> float:
     """How much of a decode rank its decoding takes: by slots, by cache, or by the time that the gap target leaves."""
-    payload = link.payload
+    payload = rank.payload
     if not (decoding := payload.decoding_request_num):
         return 0.0
     per_token = 1 / payload.speeds[Stage.PREFILL]
-    spare = max(settings.gap_target - gap_on(link) + link.decoding * per_token, per_token)
+    spare = max(settings.gap_target - gap_on(rank) + rank.decoding * per_token, per_token)
     slots = payload.available_batch + payload.running_request_num
     return max(decoding / slots, 1 - payload.available_resource, decoding * per_token / spare)

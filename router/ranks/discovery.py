@@ -8,7 +8,7 @@ from typing import Protocol
 
 from adapter.addresses import address_of, split_address
 from adapter.registration import REPEAT_SECONDS
-from router.ranks.state import Link
+from router.ranks.state import RankState
 
 FORGET_SECONDS = 5 * REPEAT_SECONDS
 LOOKUP_SECONDS = 1.0
@@ -17,7 +17,7 @@ MAX_RANKS = 10_000
 
 class Connections(Protocol):
     @property
-    def links(self) -> Mapping[str, Link]: ...
+    def ranks(self) -> Mapping[str, RankState]: ...
 
     def clock(self) -> float: ...
 
@@ -26,7 +26,7 @@ class Connections(Protocol):
     def remove(self, address: str) -> None: ...
 
 
-class Membership:
+class Discovery:
     def __init__(self, connections: Connections, fixed: Iterable[str], names: Iterable[str]) -> None:
         self._names = list(names)
         self._connections = connections
@@ -53,7 +53,7 @@ class Membership:
             await asyncio.gather(*map(self._look_up, self._names), asyncio.sleep(LOOKUP_SECONDS))
             now = self._connections.clock()
             for address, seen in list(self._seen.items()):
-                if now - seen > FORGET_SECONDS and self._connections.links[address].lease is None:
+                if now - seen > FORGET_SECONDS and self._connections.ranks[address].lease is None:
                     del self._seen[address]
                     self._connections.remove(address)
 
@@ -64,6 +64,6 @@ class Membership:
         with suppress(OSError, ValueError):
             found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
             for node in {str(entry[4][0]) for entry in found}:
-                first = self._connections.links.get(address_of(node, port))
+                first = self._connections.ranks.get(address_of(node, port))
                 siblings = first.payload.sibling_ports if first and first.known else []
                 self.register(address_of(node, each) for each in (port, *siblings))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from adapter.card import Card, TextCard
 from adapter.payload import Payload
 from adapter.roles import IMAGE_STAGES, TEXT_STAGES, Role, Stage
-from router.ranks.state import Link
+from router.ranks.state import RankState
 from router.request import Model
 
 log = logging.getLogger("baton.router")
@@ -24,16 +24,16 @@ class Pool:
 
     key: PoolKey
     card: Card
-    by_role: dict[Role, list[Link]] = field(default_factory=lambda: {role: [] for role in Role})
-    by_stage: dict[Stage, list[Link]] = field(default_factory=dict)  # those that take it when roles are kept to
+    by_role: dict[Role, list[RankState]] = field(default_factory=lambda: {role: [] for role in Role})
+    by_stage: dict[Stage, list[RankState]] = field(default_factory=dict)  # those that take it when roles are kept to
     max_tokens: int = 0  # the longest text that some route through it can hold
 
     def __len__(self) -> int:
         return sum(map(len, self.by_role.values()))
 
     @property
-    def links(self) -> list[Link]:
-        return [link for links in self.by_role.values() for link in links]
+    def ranks(self) -> list[RankState]:
+        return [rank for ranks in self.by_role.values() for rank in ranks]
 
     def serves(self, stages: tuple[Stage, ...]) -> bool:
         return all(map(self.by_stage.__getitem__, stages))
@@ -45,14 +45,14 @@ class Pool:
         return self.serves(TEXT_STAGES if self.card.generates else TEXT_STAGES[:1])
 
 
-class Fleet:
+class RankRegistry:
     def __init__(self, stand_in: bool) -> None:
-        self.links: dict[str, Link] = {}  # by address
+        self.ranks: dict[str, RankState] = {}  # by address
         self.cards: dict[str, Card] = {}
         self.models: dict[str, Model] = {}
         self.pools: dict[str, list[Pool]] = {}  # by model
         self.route_lost: dict[str, float] = {}  # for a model with no whole route, when it last had one
-        self.notes: dict[Link, str] = {}  # why a rank pairs with none of another pool
+        self.notes: dict[RankState, str] = {}  # why a rank pairs with none of another pool
         self._stand_in = stand_in  # a text rank may take the stage of a role that has no rank left
         # A role that was never seen is normally not waited for. But an orchestrator may start a router at any moment,
         # also while a role's only node is being replaced.
@@ -70,12 +70,12 @@ class Fleet:
         self.stale = False
         self.route_lost |= {name: now for name in self.models if self.routable(name)}
         pools: dict[str, dict[PoolKey, Pool]] = {name: {} for name in self.models}
-        for link in self.links.values():
-            if link.ready and (card := self.cards.get(link.payload.card_id)):
-                payload, key = link.payload, pool_key(link.payload)
+        for rank in self.ranks.values():
+            if rank.ready and (card := self.cards.get(rank.payload.card_id)):
+                payload, key = rank.payload, pool_key(rank.payload)
                 by_key = pools.setdefault(payload.model, {})
                 pool = by_key[key] = by_key.get(key) or Pool(key, card)
-                pool.by_role[payload.splitwise_role].append(link)
+                pool.by_role[payload.splitwise_role].append(rank)
                 if self.orchestrated and payload.model not in self._roles_seen:
                     self._roles_seen[payload.model], self.route_lost[payload.model] = set(Role), now
                 self._roles_seen.setdefault(payload.model, set()).add(payload.splitwise_role)
@@ -93,8 +93,8 @@ class Fleet:
         known = self.models.get(name)
         if known and not pool.whole:
             return
-        away = (link for link in self.links.values() if link.known and not link.ready)
-        kept = known.max_tokens if known and any(pool_key(link.payload) == pool.key for link in away) else 0
+        away = (rank for rank in self.ranks.values() if rank.known and not rank.ready)
+        kept = known.max_tokens if known and any(pool_key(rank.payload) == pool.key for rank in away) else 0
         self.models[name] = Model(name, pool.card, pool.key[2], max(pool.max_tokens, kept))
 
     def _assign(self, pool: Pool, roles_seen: set[Role]) -> None:
@@ -105,7 +105,7 @@ class Fleet:
         for stage, other in (TEXT_STAGES, TEXT_STAGES[::-1]):
             if self._stand_in and not pool.by_stage[stage] and {stage.role, Role.MIXED} & roles_seen:
                 pool.by_stage[stage] = pool.by_role[other.role]
-        sizes = [max(map(capacity, links)) for stage in TEXT_STAGES if (links := pool.by_stage[stage])]
+        sizes = [max(map(capacity, ranks)) for stage in TEXT_STAGES if (ranks := pool.by_stage[stage])]
         pool.max_tokens = min(sizes)
 
     def _explain(self) -> None:
@@ -113,16 +113,16 @@ class Fleet:
         for pools in self.pools.values():
             for pool in pools if len(pools) > 1 else ():
                 other = next(other for other in pools if other is not pool)
-                peer = other.links[0].payload.rank_id
+                peer = other.ranks[0].payload.rank_id
                 names = ("weights", "cache layout", "tokenizer or settings")
                 pairs = zip(names, pool.key, other.key, strict=True)
                 reasons = "; ".join(
                     f"{name} ({ours} against {theirs})" for name, ours, theirs in pairs if ours != theirs
                 )
-                for link in pool.links:
-                    notes[link] = f"never paired with {peer}, from which it differs in {reasons}"
-                    if link not in self.notes:
-                        log.warning("rank %s is %s", link.payload.rank_id, notes[link])
+                for rank in pool.ranks:
+                    notes[rank] = f"never paired with {peer}, from which it differs in {reasons}"
+                    if rank not in self.notes:
+                        log.warning("rank %s is %s", rank.payload.rank_id, notes[rank])
         self.notes = notes
 
     def prune(self, since: float) -> None:
@@ -130,7 +130,7 @@ class Fleet:
         for name, pools in list(self.pools.items()):
             if pools or self.route_lost.get(name, since) > since:
                 continue
-            known = [link.payload for link in self.links.values() if link.known]
+            known = [rank.payload for rank in self.ranks.values() if rank.known]
             if all(payload.model != name for payload in known):
                 del self.pools[name], self.models[name], self._roles_seen[name]
                 self.route_lost.pop(name, None)
@@ -140,7 +140,7 @@ class Fleet:
         return any(pool.whole for pool in self.pools.get(model, ()))
 
 
-def capacity(link: Link) -> int:
+def capacity(rank: RankState) -> int:
     """The longest text, prompt and output together, that the rank could hold if it were empty."""
-    payload = link.payload
+    payload = rank.payload
     return min(payload.max_input_token_num, payload.max_block_num * payload.block_size)

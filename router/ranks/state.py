@@ -20,15 +20,15 @@ class Loss(StrEnum):
     REMOVED = "removed"
 
 
-class Booking(Struct):
-    """What a leg will take from its rank."""
+class Reservation(Struct):
+    """What a task will take from its rank."""
 
     slots: int = 0
     blocks: int = 0
     decoding: int = 0
     work: dict[Stage, int] = {}
 
-    def add(self, other: "Booking", sign: int) -> None:
+    def add(self, other: "Reservation", sign: int) -> None:
         self.slots += sign * other.slots
         self.blocks += sign * other.blocks
         self.decoding += sign * other.decoding
@@ -36,7 +36,7 @@ class Booking(Struct):
             self.work[stage] = self.work.get(stage, 0) + sign * units
 
 
-class Link:
+class RankState:
     payload: Payload  # only once `known`
 
     def __init__(self, address: str, now: float) -> None:
@@ -47,11 +47,13 @@ class Link:
         self.lease: str | None = None
         self.lead = False
         self.volunteers = False  # it sends its payload whenever that changes
-        self.legs: dict[str, int] = {}  # by id, the number of the dispatch that submitted each; 0 if it is only planned
-        self.booked = Booking()  # legs that the payload doesn't include yet
-        self._bookings: dict[str, Booking] = {}
+        self.tasks: dict[
+            str, int
+        ] = {}  # by id, the number of the dispatch that submitted each; 0 if it is only planned
+        self.reserved = Reservation()  # tasks that the payload doesn't include yet
+        self._reservations: dict[str, Reservation] = {}
         self.hints: set[int] = set()  # that it has reported; `PrefixIndex` keeps these two
-        self.expected: Counter[int] = Counter()  # that this router's legs are about to cache there
+        self.expected: Counter[int] = Counter()  # that this router's tasks are about to cache there
         self.orders: list[list[Order]] = []  # the dispatches still to go out
         self.sent = self.received = 0  # dispatches, and reports with events
         self.acknowledged = 0
@@ -101,33 +103,33 @@ class Link:
         self.sent, self.orders = self.sent + len(made), []
         return made
 
-    def source(self, leg: str) -> Source:
+    def source(self, task: str) -> Source:
         payload = self.payload
         address = address_of(payload.handoff_host or split_address(self.address)[0], payload.handoff_port)
-        return Source(leg, payload.rank_id, payload.boot_id, address, payload.handoff_encrypted, payload.segment)
+        return Source(task, payload.rank_id, payload.boot_id, address, payload.handoff_encrypted, payload.segment)
 
     # Room.
 
-    def book(self, leg: str, booking: Booking) -> None:
-        self._bookings[leg] = booking
-        self.booked.add(booking, 1)
+    def reserve(self, task: str, reservation: Reservation) -> None:
+        self._reservations[task] = reservation
+        self.reserved.add(reservation, 1)
 
-    def unbook(self, leg: str) -> None:
-        if booking := self._bookings.pop(leg, None):
-            self.booked.add(booking, -1)
+    def release(self, task: str) -> None:
+        if reservation := self._reservations.pop(task, None):
+            self.reserved.add(reservation, -1)
 
     def update(self, payload: Payload, received: int) -> None:
         self.payload, self.known, self.acknowledged = payload, True, received
-        for leg in [leg for leg in self._bookings if 0 < self.legs[leg] <= received]:
-            self.unbook(leg)
+        for task in [task for task in self._reservations if 0 < self.tasks[task] <= received]:
+            self.release(task)
 
     @property
     def room(self) -> tuple[int, int]:
         """Slots and blocks that nothing has been promised."""
         payload = self.payload
         return (
-            payload.available_batch - payload.unhandled_request_num - self.booked.slots,
-            payload.block_num - payload.queued_block_num - self.booked.blocks,
+            payload.available_batch - payload.unhandled_request_num - self.reserved.slots,
+            payload.block_num - payload.queued_block_num - self.reserved.blocks,
         )
 
     def fits(self, blocks: int) -> bool:
@@ -135,8 +137,8 @@ class Link:
         return slots > 0 and blocks <= free
 
     def backlog(self, stage: Stage) -> int:
-        return self.payload.backlog.get(stage, 0) + self.booked.work.get(stage, 0)
+        return self.payload.backlog.get(stage, 0) + self.reserved.work.get(stage, 0)
 
     @property
     def decoding(self) -> int:
-        return self.payload.decoding_request_num + self.booked.decoding
+        return self.payload.decoding_request_num + self.reserved.decoding

@@ -30,7 +30,7 @@ small = st.integers(0, 40)
 counts = st.one_of(small, small, st.sampled_from([258, 259, 511, 512, 513, 2**31 - 1]))
 tokens = st.one_of(st.lists(small, min_size=1, max_size=70), st.lists(counts, min_size=1, max_size=4))
 floats = st.one_of(st.floats(0, 2), st.floats())
-legs = st.sampled_from("abc")
+tasks = st.sampled_from("abc")
 
 
 def some_of(kind, required, **optional):
@@ -64,11 +64,11 @@ stages = st.one_of(
 
 def orders(sources):
     works = st.one_of(texts, texts, texts, st.just(ImageWork("a", 8, 8, 1, 0)))
-    required = {"leg": legs, "request_id": st.just("r"), "work": works, "stages": stages, "key": st.just(KEY)}
+    required = {"task": tasks, "request_id": st.just("r"), "work": works, "stages": stages, "key": st.just(KEY)}
     submits = some_of(
         Submit, required, source=sources, hands_off=st.booleans(), cached=counts, gap=st.floats(1e-300, 3600)
     )
-    return st.one_of(submits, st.builds(Continue, legs, counts), st.builds(Cancel, legs), submits.map(lambda x: x))
+    return st.one_of(submits, st.builds(Continue, tasks, counts), st.builds(Cancel, tasks), submits.map(lambda x: x))
 
 
 def decode_everywhere(frame):
@@ -107,9 +107,9 @@ def test_senseless_orders_and_pulls_leave_a_rank_serving_as_before(server, conte
     control, handoff = Poller(context, server.decode), Poller(context, address)
     # The rank pulls from itself, so that both sides of a handoff get nonsense.
     own = Source("a", rank["id"], boot, address, segment=Segment(**rank["payload"]["segment"]))
-    changes = {"leg": legs, "boot_id": st.just("old"), "address": st.just("no address"), "segment": st.none()}
+    changes = {"task": tasks, "boot_id": st.just("old"), "address": st.just("no address"), "segment": st.none()}
     sources = st.fixed_dictionaries({}, optional=changes).map(lambda fields: structs.replace(own, **fields))
-    about = (legs, st.sampled_from([boot, boot, "old"]), st.sampled_from([KEY, KEY, b""]))
+    about = (tasks, st.sampled_from([boot, boot, "old"]), st.sampled_from([KEY, KEY, b""]))
     asks = st.builds(Pull, *about, counts, st.booleans()) | st.builds(Release, *about)
     serial, lease = itertools.count(), ""
 

@@ -77,7 +77,7 @@ class Client:
     def __init__(self, router, name, model, work, priority):
         self.router, self.work = router, work
         self.results, self.times, self.end = [], [], None
-        self.request = Request(name, router.dispatcher.fleet.models[model], work, self._deliver, priority)
+        self.request = Request(name, router.dispatcher.registry.models[model], work, self._deliver, priority)
 
     def _deliver(self, result):
         assert self.end is None, f"{self.request.id} got {result} after it had ended with {self.end}"
@@ -101,8 +101,8 @@ class Client:
         return self.end.outcome in (Outcome.STOP, Outcome.LENGTH) and self.output == self.expected()
 
     @property
-    def flight(self):
-        return self.router.dispatcher.flights.get(self.request)
+    def request_state(self):
+        return self.router.dispatcher.request_states.get(self.request)
 
     def cancel(self):
         def close():
@@ -178,8 +178,8 @@ class Cluster:
         self.ranks[rank.id].kill()
         return self._recipes[rank.id]()
 
-    def link(self, rank):
-        return self.router.dispatcher.fleet.links[rank.address]
+    def rank_state(self, rank):
+        return self.router.dispatcher.registry.ranks[rank.address]
 
     def retries(self, cause):
         read = self.router.dispatcher.metrics.registry.get_sample_value
@@ -201,9 +201,9 @@ class Cluster:
         self.clients.append(client)
         return client
 
-    def leg(self, rank, client):
-        legs = rank.scheduler.legs.values()
-        mine = (leg for leg in legs if leg.order.request_id == client.request.id and leg.phase is not Phase.ENDED)
+    def task(self, rank, client):
+        tasks = rank.scheduler.tasks.values()
+        mine = (task for task in tasks if task.order.request_id == client.request.id and task.phase is not Phase.ENDED)
         return next(mine, None)
 
     # The network.
@@ -245,7 +245,7 @@ class Cluster:
 
     def phase(self, rank, client, phase):
         def holds():
-            return (leg := self.leg(rank, client)) and leg.phase is phase
+            return (task := self.task(rank, client)) and task.phase is phase
 
         return Wait(holds, f"{client.request.id} is {phase.name} on {rank.id}")
 
@@ -259,9 +259,9 @@ class Cluster:
     def settled(self):
         def holds():
             live = {rank.address: rank.scheduler.identity.boot_id for rank in self.ranks.values() if rank.alive}
-            for fleet in (router.dispatcher.fleet for router in self.routers if router.alive):
-                pooled = (link for pools in fleet.pools.values() for pool in pools for link in pool.links)
-                if {link.address: link.payload.boot_id for link in pooled} != live:
+            for registry in (router.dispatcher.registry for router in self.routers if router.alive):
+                pooled = (rank for pools in registry.pools.values() for pool in pools for rank in pool.ranks)
+                if {rank.address: rank.payload.boot_id for rank in pooled} != live:
                     return False
             return True
 
@@ -284,18 +284,20 @@ class Cluster:
     def step(self):
         self.world.step()
         for rank in self.ranks.values():
-            if rank.alive and (rank.scheduler.legs or rank.steps or getattr(rank, "was_busy", False)):
-                rank.was_busy = bool(rank.scheduler.legs)
+            if rank.alive and (rank.scheduler.tasks or rank.steps or getattr(rank, "was_busy", False)):
+                rank.was_busy = bool(rank.scheduler.tasks)
                 _audit(rank)
 
     def _at_rest(self):
         for router in (router for router in self.routers if router.alive):
-            links = router.dispatcher.fleet.links.values()
-            if router.dispatcher.flights or any(link.legs or link.booked.slots or link.booked.blocks for link in links):
+            ranks = router.dispatcher.registry.ranks.values()
+            if router.dispatcher.request_states or any(
+                rank.tasks or rank.reserved.slots or rank.reserved.blocks for rank in ranks
+            ):
                 return False
         for rank in (rank for rank in self.ranks.values() if rank.alive):
             payload = rank.core.payload()
-            if rank.scheduler.legs or (payload.block_num, payload.running_request_num) != (payload.max_block_num, 0):
+            if rank.scheduler.tasks or (payload.block_num, payload.running_request_num) != (payload.max_block_num, 0):
                 return False
         return True
 
@@ -306,15 +308,15 @@ def _audit(rank):
     assert len(scheduler.admitted) <= scheduler.slots
     if not isinstance(scheduler, TextScheduler):
         return
-    legs, pool = scheduler.legs, scheduler.pool
-    holders = Counter(block for leg in legs.values() for block in leg.blocks)
+    tasks, pool = scheduler.tasks, scheduler.pool
+    holders = Counter(block for task in tasks.values() for block in task.blocks)
     assert all(pool.holders[block] == count for block, count in holders.items())
     assert sum(pool.holders) == holders.total()
     assert pool.free == pool.total - len(holders)
-    for leg in legs.values():
-        assert all(holders[block] == 1 for block in leg.blocks[leg.published :]), "a block that is written is shared"
-    assert all(legs[row.leg].blocks is row.blocks for step in rank.steps for row in step.rows)
-    assert all(set(copy.into) <= set(copy.intake.leg.blocks) for copy in rank.copies)
+    for task in tasks.values():
+        assert all(holders[block] == 1 for block in task.blocks[task.published :]), "a block that is written is shared"
+    assert all(tasks[row.task].blocks is row.blocks for step in rank.steps for row in step.rows)
+    assert all(set(copy.into) <= set(copy.incoming.task.blocks) for copy in rank.copies)
 
 
 def scripted(script):

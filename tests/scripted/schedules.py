@@ -79,7 +79,7 @@ class Schedule:
     def _request(self, head=None):
         cluster, rng = self.cluster, self.rng
         model = "image" if "vae" in self.roles else "text"
-        routers = [router for router in cluster.routers if router.alive and model in router.dispatcher.fleet.models]
+        routers = [router for router in cluster.routers if router.alive and model in router.dispatcher.registry.models]
         if not routers:
             return
         router = rng.choice(routers)
@@ -164,10 +164,10 @@ class Schedule:
     def _swap(self):
         """A text rank changes its role."""
         router = self.cluster.router
-        links = [link for link in router.dispatcher.fleet.links.values() if link.ready]
-        if len(links) == len(self.roles) and "vae" not in self.roles:
-            link = self.rng.choice(links)
-            router.handle(lambda: router.dispatcher.relay.order(link, SetRole(Role.MIXED)))
+        ranks = [rank for rank in router.dispatcher.registry.ranks.values() if rank.ready]
+        if len(ranks) == len(self.roles) and "vae" not in self.roles:
+            rank = self.rng.choice(ranks)
+            router.handle(lambda: router.dispatcher.tracker.order(rank, SetRole(Role.MIXED)))
 
 
 def run(seed):

@@ -24,7 +24,7 @@ def test_chunks_move_while_prefill_runs_and_decode_computes_no_prompt(cluster, d
     prefill, decode = yield from cluster.start("prefill", "decode", depth=depth)
     client = cluster.submit(LONG)
     yield cluster.arrival(Chunk)
-    assert cluster.leg(prefill, client).phase is Phase.RUNNING
+    assert cluster.task(prefill, client).phase is Phase.RUNNING
     yield cluster.done()
     assert client.right
     assert (prompt_tokens(prefill), prompt_tokens(decode)) == (len(LONG), 0)
@@ -35,10 +35,10 @@ def test_chunks_move_while_prefill_runs_and_decode_computes_no_prompt(cluster, d
 def test_decode_knows_before_the_first_chunk_which_blocks_it_will_fill(cluster):
     _, decode = yield from cluster.start("prefill", "decode")
     yield cluster.done(cluster.submit(LONG))
-    exchange, awaited, filled = decode.core.exchange, [], []
-    pull, copied = exchange._pull, exchange.copied
-    exchange._pull = lambda *given: (pull(*given), awaited.append(exchange.effects[-1].awaited))
-    exchange.copied = lambda copy, *rest: (filled.extend(copy.into), copied(copy, *rest))
+    handoff, awaited, filled = decode.core.handoff, [], []
+    pull, copied = handoff._pull, handoff.copied
+    handoff._pull = lambda *given: (pull(*given), awaited.append(handoff.effects[-1].awaited))
+    handoff.copied = lambda copy, *rest: (filled.extend(copy.into), copied(copy, *rest))
     yield cluster.done(cluster.submit(LONG[:40] + OTHER))
     assert awaited[0] == filled != [] and not any(awaited[1:])
 
@@ -68,7 +68,7 @@ def test_a_request_that_decode_turns_down_goes_elsewhere(cluster):
     yield cluster.done()
     assert client.right
     assert client.request.route[Stage.DECODE] != first.id
-    assert not prefill.scheduler.legs
+    assert not prefill.scheduler.tasks
 
 
 @scripted
@@ -94,12 +94,12 @@ def test_blocks_that_were_read_after_their_sender_let_go_are_never_used(cluster)
     first = cluster.submit(LONG, router=cluster.routers[0])
     yield late.caught
     cluster.partition(cluster.routers[0], prefill)
-    prefill.handle(lambda: prefill.scheduler.drop(cluster.leg(prefill, first)))  # as when its lease runs out
+    prefill.handle(lambda: prefill.scheduler.drop(cluster.task(prefill, first)))  # as when its lease runs out
     second = cluster.submit(OTHER + OTHER[:27], 1, router=other)
     yield cluster.done(second)
     late.deliver()
     yield cluster.arrival(Verdict, lambda verdict: not verdict.held)
-    assert not cluster.leg(decode, first)
+    assert not cluster.task(decode, first)
     cluster.cut.clear()
     yield cluster.done()
     assert first.right
@@ -116,7 +116,7 @@ def test_a_pull_for_a_handoff_that_was_freed_is_computed_again(cluster):
     yield cluster.done()
     other = cluster.submit(OTHER)
     yield cluster.phase(prefill, other, Phase.RUNNING)
-    denial = cluster.arrival(Verdict, lambda verdict: verdict.leg == pull.message.leg and not verdict.held)
+    denial = cluster.arrival(Verdict, lambda verdict: verdict.task == pull.message.task and not verdict.held)
     pull.deliver()
     yield denial
     yield cluster.done()
@@ -130,10 +130,10 @@ def test_a_stranger_without_the_attempts_key_gets_nothing(cluster):
     pull = cluster.hold_next(Pull)
     client = cluster.submit(LONG)
     yield cluster.phase(prefill, client, Phase.HOLDING)
-    leg, boot = pull.message.leg, pull.message.boot_id
-    prefill.core.exchange.on_ask((b"stranger",), Pull(leg, boot, b"guess", 0), 0)
-    prefill.core.exchange.on_ask((b"stranger",), Release(leg, boot, b""), 0)
-    assert [effect.answer for effect in prefill.core.exchange.effects] == [Verdict(leg, held=False)] * 2
+    task, boot = pull.message.task, pull.message.boot_id
+    prefill.core.handoff.on_ask((b"stranger",), Pull(task, boot, b"guess", 0), 0)
+    prefill.core.handoff.on_ask((b"stranger",), Release(task, boot, b""), 0)
+    assert [effect.answer for effect in prefill.core.handoff.effects] == [Verdict(task, held=False)] * 2
     pull.deliver()
     yield cluster.done()
     assert client.right
@@ -188,7 +188,7 @@ def test_ranks_that_differ_are_never_paired_and_the_log_says_why(cluster, caplog
         yield cluster.settled()
     with pytest.raises(Refusal, match="no ready ranks fit together"):
         cluster.submit(LONG)
-    assert word in cluster.router.dispatcher.fleet.notes[cluster.link(prefill)]
+    assert word in cluster.router.dispatcher.registry.notes[cluster.rank_state(prefill)]
     assert word in caplog.text
 
 
@@ -207,7 +207,7 @@ def test_a_first_token_that_ends_the_text_leaves_no_handoff_waiting(cluster):
     client = cluster.submit(LONG, stop_tokens=list(range(50)))
     yield cluster.done()
     assert (len(client.output), client.end.outcome, client.right) == (1, Outcome.STOP, True)
-    yield cluster.until(lambda: not any(rank.scheduler.legs for rank in ranks), "both ranks are free", 0.05)
+    yield cluster.until(lambda: not any(rank.scheduler.tasks for rank in ranks), "both ranks are free", 0.05)
 
 
 @scripted
@@ -238,8 +238,8 @@ def test_two_nearly_full_ranks_that_prefill_for_each_other_both_go_on(cluster):
     straight.freeze()  # so it still believes in the old roles
     one.scheduler.set_role(other.scheduler.identity.splitwise_role)
     other.scheduler.set_role(Stage.PREFILL.role)
-    link = crossed.dispatcher.fleet.links[other.address]
-    yield cluster.until(lambda: link.payload.splitwise_role == "prefill", "the second router sees the new roles")
+    rank = crossed.dispatcher.registry.ranks[other.address]
+    yield cluster.until(lambda: rank.payload.splitwise_role == "prefill", "the second router sees the new roles")
     second = cluster.submit(OTHER, router=crossed)
     straight.thaw()
     yield cluster.done()
@@ -250,7 +250,7 @@ def test_two_nearly_full_ranks_that_prefill_for_each_other_both_go_on(cluster):
 @scripted
 def test_the_limit_on_a_request_is_what_an_empty_rank_can_hold(cluster):
     yield from cluster.start("prefill", "decode", blocks=30)
-    assert cluster.router.dispatcher.fleet.models["text"].max_tokens == 120
+    assert cluster.router.dispatcher.registry.models["text"].max_tokens == 120
     client = cluster.submit(LONG, 20)
     yield cluster.done()
     assert client.right

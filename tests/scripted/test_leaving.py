@@ -31,7 +31,7 @@ def test_text_work_stops_within_a_step_of_the_client_leaving(cluster, where, pha
     client.cancel()
     yield cluster.sleep(0.2)
     assert all(len(rank.device.steps) <= count + 1 for rank, count in zip(ranks, before, strict=True))
-    assert not any(rank.scheduler.legs for rank in ranks)
+    assert not any(rank.scheduler.tasks for rank in ranks)
 
 
 @scripted
@@ -75,7 +75,7 @@ def test_a_lost_cancel_is_made_up_for_by_the_next_poll(cluster):
     yield cluster.tokens(client, 2)
     cluster.hold_next(Cancel)
     client.cancel()
-    yield cluster.until(lambda: not rank.scheduler.legs, "the rank has dropped it", HEARTBEAT_SECONDS + 0.1)
+    yield cluster.until(lambda: not rank.scheduler.tasks, "the rank has dropped it", HEARTBEAT_SECONDS + 0.1)
 
 
 @scripted
@@ -88,8 +88,8 @@ def test_a_lease_runs_out_although_an_older_one_is_renewed(cluster):
     yield cluster.phase(prefill, orphan, Phase.RUNNING)
     later.kill()
     yield cluster.phase(prefill, orphan, Phase.HOLDING)
-    yield cluster.until(lambda: not prefill.scheduler.legs, "the later lease has run out", LEASE_SECONDS + 1)
-    assert list(prefill.core.leases) == [older.dispatcher.fleet.links[prefill.address].lease]
+    yield cluster.until(lambda: not prefill.scheduler.tasks, "the later lease has run out", LEASE_SECONDS + 1)
+    assert list(prefill.core.leases) == [older.dispatcher.registry.ranks[prefill.address].lease]
 
 
 @scripted
@@ -104,7 +104,7 @@ def test_a_new_router_needs_nothing_from_the_one_that_died(cluster):
     client = cluster.submit(OTHER)
     yield cluster.done(client)
     assert client.right
-    yield cluster.until(lambda: not cluster.leg(decode, orphan), "the orphan is dropped", LEASE_SECONDS + 1)
+    yield cluster.until(lambda: not cluster.task(decode, orphan), "the orphan is dropped", LEASE_SECONDS + 1)
 
 
 @scripted

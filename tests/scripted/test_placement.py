@@ -37,8 +37,8 @@ def test_a_router_hears_of_evictions(cluster):
     for prompt in (LONG, OTHER + OTHER[:50]):
         yield cluster.done(cluster.submit(prompt, 1))
         yield cluster.sleep(0.1)
-        assert set(cluster.link(rank).hints) == set(rank.scheduler.hints())
-    assert len(cluster.link(rank).hints) == 2
+        assert set(cluster.rank_state(rank).hints) == set(rank.scheduler.hints())
+    assert len(cluster.rank_state(rank).hints) == 2
 
 
 @scripted
@@ -88,7 +88,9 @@ def test_a_decode_rank_helps_with_a_backlog_but_keeps_its_gap(cluster):
     prefill, decode = yield from cluster.start("prefill", "decode", split="auto", blocks=999, gap_target=0.025)
     prefill.scheduler.speeds[Stage.PREFILL] = 500.0
     stream = cluster.submit([1], 300)
-    yield cluster.until(lambda: cluster.link(prefill).payload.speeds[Stage.PREFILL] == 500, "the router has heard")
+    yield cluster.until(
+        lambda: cluster.rank_state(prefill).payload.speeds[Stage.PREFILL] == 500, "the router has heard"
+    )
     prompts = [cluster.submit([first, *LONG, *LONG], 2) for first in range(6)]
     yield cluster.done()
     assert any(route(client)[0] == decode.id for client in prompts)
@@ -100,7 +102,9 @@ def test_an_idle_prefill_rank_gets_a_long_prompt_although_it_seems_slower(cluste
     prefill, decode = yield from cluster.start("prefill", "decode", split="auto", blocks=999)
     prefill.scheduler.speeds[Stage.PREFILL] = 300.0
     cluster.submit([1], 300)
-    yield cluster.until(lambda: cluster.link(prefill).payload.speeds[Stage.PREFILL] == 300, "the router has heard")
+    yield cluster.until(
+        lambda: cluster.rank_state(prefill).payload.speeds[Stage.PREFILL] == 300, "the router has heard"
+    )
     client = cluster.submit([*LONG, *LONG], 2)
     yield cluster.done()
     assert route(client) == (prefill.id, decode.id)
@@ -127,8 +131,10 @@ def test_a_paced_prompt_gives_way_to_a_request_that_waits_for_its_second_token(c
     while not all(client.end for client in cluster.clients):
         yield
         for step in decode.steps:
-            legs = [decode.scheduler.legs[row.leg] for row in step.rows]
-            joins = any(not leg.prefills and row.start == leg.given for leg, row in zip(legs, step.rows, strict=True))
+            tasks = [decode.scheduler.tasks[row.task] for row in step.rows]
+            joins = any(
+                not task.prefills and row.start == task.given for task, row in zip(tasks, step.rows, strict=True)
+            )
             shares[joins].append(max(row.count for row in step.rows))
     assert max(shares[True]) == LEAST_PREFILL < max(shares[False])
 
@@ -169,7 +175,9 @@ def test_a_role_change_loses_no_request(cluster):
     client = cluster.submit(LONG, 100)
     yield cluster.tokens(client, 5)
     changed = cluster.ranks[client.request.route[Stage.DECODE]]
-    cluster.router.handle(lambda: cluster.router.dispatcher.relay.order(cluster.link(changed), SetRole(Role.PREFILL)))
+    cluster.router.handle(
+        lambda: cluster.router.dispatcher.tracker.order(cluster.rank_state(changed), SetRole(Role.PREFILL))
+    )
     yield cluster.tokens(client, 10)
     later = [cluster.submit([first, *OTHER]) for first in range(3)]
     yield cluster.done()

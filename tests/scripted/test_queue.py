@@ -24,10 +24,10 @@ def test_a_burst_between_two_polls_spreads_over_the_ranks(cluster):
 def test_what_does_not_fit_waits_at_the_router(cluster):
     (rank,) = yield from cluster.start("mixed", blocks=64)
     clients = [cluster.submit([first, *LONG]) for first in range(5)]
-    assert len(cluster.router.dispatcher.waitlists["text"]) == 3
+    assert len(cluster.router.dispatcher.queues["text"]) == 3
     while not all(client.end for client in clients):
         yield
-        assert len(rank.scheduler.legs) <= 2
+        assert len(rank.scheduler.tasks) <= 2
     assert all(client.right for client in clients)
 
 
@@ -129,7 +129,7 @@ def test_a_long_request_waits_while_the_only_rank_that_could_hold_it_restarts(cl
     cluster.add_rank("mixed", blocks=16)
     large.kill()
     yield cluster.settled()
-    assert cluster.router.dispatcher.fleet.models["text"].max_tokens == 1024
+    assert cluster.router.dispatcher.registry.models["text"].max_tokens == 1024
     client = cluster.submit(LONG)
     cluster.restart(large)
     yield cluster.done()

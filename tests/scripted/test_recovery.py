@@ -37,8 +37,11 @@ def test_a_stream_resumes_from_its_token_ids_with_prompt_and_output_apart(cluste
     client = cluster.submit(LONG, 40, grammar="any", seed=5)
     yield cluster.tokens(client, 10)
     serving(cluster, client, Stage.DECODE).kill()
-    yield cluster.until(lambda: client.flight.attempts == 2, "it is tried again")
-    assert (client.flight.work.prompt, client.flight.work.output) == (LONG, [token.id for token in client.output])
+    yield cluster.until(lambda: client.request_state.attempts == 2, "it is tried again")
+    assert (client.request_state.work.prompt, client.request_state.work.output) == (
+        LONG,
+        [token.id for token in client.output],
+    )
     yield cluster.done()
     assert client.right
     assert client.request.cached_tokens == 0  # of the first attempt
@@ -52,12 +55,12 @@ def test_a_restart_between_two_polls_is_noticed_by_its_boot_id(cluster):
     cluster.partition(cluster.router, rank)  # so that no hang-up is seen
     client.cancel()
     other = cluster.submit(OTHER)
-    assert cluster.link(rank).hints
+    assert cluster.rank_state(rank).hints
     rank = cluster.restart(rank)
     cluster.cut.clear()
     yield cluster.settled()
     assert cluster.retries("crash") == 1
-    assert not cluster.link(rank).hints
+    assert not cluster.rank_state(rank).hints
     yield cluster.done()
     assert other.right
 
@@ -71,8 +74,8 @@ def test_a_silent_rank_does_not_make_the_others_payloads_stale(cluster):
     slow.freeze()
     while not client.end:
         yield
-        assert cluster.router.now - cluster.link(sound).updated < HEARTBEAT_SECONDS + 0.01
-    assert cluster.link(slow).state == "down"
+        assert cluster.router.now - cluster.rank_state(sound).updated < HEARTBEAT_SECONDS + 0.01
+    assert cluster.rank_state(slow).state == "down"
 
 
 @pytest.mark.parametrize("fault", ["freeze", "partition", "stuck"])
@@ -236,18 +239,18 @@ def test_a_lost_poll_costs_nothing(cluster):
     client = cluster.submit(LONG, 200)
     yield lost.caught
     yield cluster.tokens(client, 199)
-    assert client.flight.attempts == 1
+    assert client.request_state.attempts == 1
 
 
 @scripted
 def test_a_model_whose_ranks_have_left_for_good_is_no_longer_listed(cluster):
     (rank,) = yield from cluster.start("mixed", recovery_timeout=5)
     rank.kill()
-    cluster.router.handle(lambda: cluster.router.dispatcher.watch.remove(rank.address))
+    cluster.router.handle(lambda: cluster.router.dispatcher.monitor.remove(rank.address))
     yield cluster.sleep(4)
-    assert "text" in cluster.router.dispatcher.fleet.models
+    assert "text" in cluster.router.dispatcher.registry.models
     yield cluster.sleep(2)
-    assert not cluster.router.dispatcher.fleet.models
+    assert not cluster.router.dispatcher.registry.models
     cluster.restart(rank)
     yield cluster.settled()
     yield cluster.done(cluster.submit(LONG))
@@ -256,7 +259,7 @@ def test_a_model_whose_ranks_have_left_for_good_is_no_longer_listed(cluster):
 
 @scripted
 def test_an_orchestrated_router_serves_although_it_starts_while_a_role_is_away(cluster):
-    cluster.add_router(split="auto").dispatcher.fleet.orchestrated = True
+    cluster.add_router(split="auto").dispatcher.registry.orchestrated = True
     cluster.add_rank("decode")
     yield cluster.settled()
     yield cluster.done(client := cluster.submit(LONG * 2))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from node.handoff.state import Exchange
+from node.handoff.state import HandoffState
 from node.rank.core import RankCore
 from tests.scripted import schedules
 from tests.scripted.runtime import Cluster
@@ -24,15 +24,15 @@ def test_a_schedule_replays_from_its_seed():
 
 
 def test_schedules_fail_if_leases_never_run_out(monkeypatch):
-    monkeypatch.setattr(RankCore, "tick", lambda core, now: core.exchange.tick(now))
+    monkeypatch.setattr(RankCore, "tick", lambda core, now: core.handoff.tick(now))
     with pytest.raises(AssertionError, match="in vain"):
         for seed in range(400):
             schedules.run(seed)
 
 
 def test_schedules_fail_if_late_chunks_are_believed(monkeypatch):
-    conclude = Exchange._conclude
-    monkeypatch.setattr(Exchange, "_conclude", lambda exchange, intake, held: conclude(exchange, intake, True))
+    conclude = HandoffState._conclude
+    monkeypatch.setattr(HandoffState, "_conclude", lambda handoff, incoming, held: conclude(handoff, incoming, True))
     with pytest.raises(AssertionError, match="wrong output"):
         for seed in range(400):
             schedules.run(seed)

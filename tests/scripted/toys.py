@@ -58,16 +58,16 @@ class ToyText(Toy):
         return self.slowness * (0.01 + 0.001 * sum(row.count for row in step.rows))
 
     def _run_row(self, step, row):
-        if not row.tokens and row.leg not in self._sampled:
+        if not row.tokens and row.task not in self._sampled:
             return RowResult(error="the step before this one failed")
-        for position, token in enumerate(row.tokens or [self._sampled[row.leg]], row.start):
+        for position, token in enumerate(row.tokens or [self._sampled[row.task]], row.start):
             self.memory[row.blocks[position // BLOCK_SIZE]][position % BLOCK_SIZE] = _key(token, position, self.weights)
         if not row.last:
             return RowResult()
         end = row.start + row.count
         keys = [key for block in row.blocks for key in self.memory[block]][:end]
         token = _pick(keys, row.work, end - len(row.work.prompt))
-        self._sampled[row.leg] = token.id
+        self._sampled[row.task] = token.id
         return RowResult(token)
 
     def copy(self, source, blocks, into):
@@ -97,16 +97,16 @@ class ToyImage(Toy):
     def _run_row(self, step, row):
         work = row.work
         if step.stage is Stage.VAE_ENCODE:
-            return ImageResult(parcel=b"")
+            return ImageResult(stage_output=b"")
         if step.stage is Stage.ENCODE:
-            return ImageResult(parcel=b"%d" % _embed(work))
+            return ImageResult(stage_output=b"%d" % _embed(work))
         if step.stage is Stage.VAE:
-            return ImageResult(picture=Picture(work.width, work.height, row.parcel))
+            return ImageResult(picture=Picture(work.width, work.height, row.stage_output))
         start = tuple(map(int, work.checkpoint.split())) if work.checkpoint else (0, work.seed)
-        done, latents = self._states.get(row.leg, start)
-        done, latents = self._states[row.leg] = done + 1, hash((latents, int(row.parcel), done, self.weights))
+        done, latents = self._states.get(row.task, start)
+        done, latents = self._states[row.task] = done + 1, hash((latents, int(row.stage_output), done, self.weights))
         if done == work.steps:
-            return ImageResult(parcel=b"%d" % latents, done=done)
+            return ImageResult(stage_output=b"%d" % latents, done=done)
         previews = [work.steps * (index + 1) // (work.previews + 1) for index in range(work.previews)]
         return ImageResult(
             done=done,

@@ -36,31 +36,31 @@ class Denoiser:
         inputs: list[tuple[Tensor, float]] = []
         for row in rows:
             try:
-                trajectory = self._trajectories.get(row.leg) or self._begin(row)
+                trajectory = self._trajectories.get(row.task) or self._begin(row)
                 inputs += [trajectory.model_input()] * len(trajectory.conditions)
             except _SAMPLER_ERRORS as error:
-                results[row.leg] = _refusal(error)
+                results[row.task] = _refusal(error)
             else:
                 batch.append((row, trajectory))
         if batch:
             results |= self._step(batch, inputs)
-        for leg, result in results.items():
+        for task, result in results.items():
             if not result.left:
-                self.release(leg)
-        return [results[row.leg] for row in rows]
+                self.release(task)
+        return [results[row.task] for row in rows]
 
-    def release(self, leg: str) -> None:
-        self._trajectories.pop(leg, None)
+    def release(self, task: str) -> None:
+        self._trajectories.pop(task, None)
 
     def _begin(self, row: ImageRow) -> Trajectory:
-        trajectory = Trajectory(self._family, row.work, unpack(row.parcel))
+        trajectory = Trajectory(self._family, row.work, unpack(row.stage_output))
         if row.work.checkpoint is not None:
             try:
                 checkpoint.restore(trajectory, row.work.checkpoint)
             except ValueError as error:
                 # The seed leads to the same image, only later.
-                log.warning("Leg %s starts again without its checkpoint: %s", row.leg, error)
-        self._trajectories[row.leg] = trajectory
+                log.warning("Leg %s starts again without its checkpoint: %s", row.task, error)
+        self._trajectories[row.task] = trajectory
         return trajectory
 
     def _step(
@@ -75,9 +75,9 @@ class Denoiser:
         except ValueError as error:  # the model refuses the size, which all rows share
             work = batch[0][0].work
             message = f"the model cannot draw {work.width}x{work.height}; try a smaller size: {error}"
-            return {row.leg: ImageResult(error=message) for row, _ in batch}
+            return {row.task: ImageResult(error=message) for row, _ in batch}
         shares = predictions.split([len(trajectory.conditions) for _, trajectory in batch])
-        return {row.leg: self._advance(row, each, share) for (row, each), share in zip(batch, shares, strict=True)}
+        return {row.task: self._advance(row, each, share) for (row, each), share in zip(batch, shares, strict=True)}
 
     def _advance(self, row: ImageRow, trajectory: Trajectory, predictions: Tensor) -> ImageResult:
         try:
@@ -86,7 +86,7 @@ class Denoiser:
             return _refusal(error)
         result = ImageResult(done=trajectory.done, left=trajectory.calls - trajectory.done, preview=preview)
         if not result.left:
-            result.parcel = trajectory.for_vae(trajectory.latents)
+            result.stage_output = trajectory.for_vae(trajectory.latents)
         elif row.save:
             result.checkpoint = checkpoint.save(trajectory)
         return result

@@ -40,7 +40,7 @@ class Encoder:
 
     def _result(self, row: ImageRow, texts: dict[str, str | None], encoded: dict[str, Tensors]) -> ImageResult:
         try:
-            tensors = {} if row.work.image is None else unpack(row.parcel)  # an edit's latents ride along
+            tensors = {} if row.work.image is None else unpack(row.stage_output)  # an edit's latents ride along
         except ValueError as error:
             return ImageResult(error=str(error))
         for side, text in texts.items():
@@ -48,4 +48,4 @@ class Encoder:
                 tensors |= nest(side, {name: torch.zeros_like(each) for name, each in encoded[row.work.prompt].items()})
             else:
                 tensors |= nest(side, encoded[text])
-        return ImageResult(parcel=pack(tensors))
+        return ImageResult(stage_output=pack(tensors))

@@ -24,7 +24,7 @@ class Vae:
         self._decode([self._encode("image", torch.zeros(1, 3, side, side))["image.mean"]])
 
     def encode(self, rows: list[ImageRow]) -> list[ImageResult]:
-        return [ImageResult(parcel=pack(self._encode_work(row.work))) for row in rows]
+        return [ImageResult(stage_output=pack(self._encode_work(row.work))) for row in rows]
 
     def decode(self, rows: list[ImageRow]) -> list[ImageResult]:
         results: dict[int, ImageResult] = {}
@@ -32,7 +32,7 @@ class Vae:
         for index, row in enumerate(rows):
             work = row.work
             try:
-                latents = take(unpack(work.latents or row.parcel), "latents", self._family.latent_shape(work))
+                latents = take(unpack(work.latents or row.stage_output), "latents", self._family.latent_shape(work))
             except ValueError as error:
                 results[index] = ImageResult(error=str(error))
             else:

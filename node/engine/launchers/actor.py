@@ -10,13 +10,13 @@ from msgspec import Struct
 
 from adapter.auth import is_loopback
 from adapter.wire import Decoder, encode
-from node.engine.launchers.launcher import Berth, Listener
+from node.engine.launchers.launcher import Listener, WorkerSite
 from node.process.child import Channel
 from node.process.listeners import bind
 from node.process.machine import survey
 from node.process.messages import Failed, ToRank
 from node.rank import worker
-from node.settings import NodeSettings, Seat, StartupError
+from node.settings import NodeSettings, StartupError, WorkerSpec
 from node.weights.checkpoint import locate
 
 LAST_WORD_SECONDS = 1.0  # for Ray to carry a failure's cause to the engine
@@ -24,7 +24,7 @@ LAST_WORD_SECONDS = 1.0  # for Ray to carry a failure's cause to the engine
 
 class Handshake(Struct, frozen=True):
     settings: NodeSettings
-    seat: Seat  # but for its memory
+    spec: WorkerSpec  # but for its memory
     lead: bool
     handoff_port: int
     engine_ip: str  # as Ray knows it
@@ -41,11 +41,11 @@ class Actor:
     def info(self, handshake: bytes) -> bytes:
         """Gives a Berth, and then waits for the Boot as a local worker does. Or it gives a Failed."""
         try:
-            berth = _berth(Decoder[Handshake](Handshake)(handshake))
+            site = _site(Decoder[Handshake](Handshake)(handshake))
         except StartupError as error:
             return encode((None, Failed(str(error))))
         threading.Thread(target=worker.run, args=[self._channel, LAST_WORD_SECONDS], name="worker", daemon=True).start()
-        return encode((berth, None))
+        return encode((site, None))
 
     def send(self, message: bytes) -> None:
         self._relay.send_bytes(message)
@@ -54,7 +54,7 @@ class Actor:
         return self._relay.recv_bytes()
 
 
-def _berth(handshake: Handshake) -> Berth:
+def _site(handshake: Handshake) -> WorkerSite:
     settings, host = handshake.settings, ray.util.get_node_ip_address()
     advertise_host: str | None = host
     if is_loopback(settings.host):
@@ -73,18 +73,18 @@ def _berth(handshake: Handshake) -> Berth:
 
     leads = {name: listener() for name in ("control", "calls", "rendezvous") if handshake.lead}
     checkpoint = locate(settings.source, settings.revision, with_code=settings.rank.model.trust_remote_code)
-    return Berth(
-        seat=_seat(handshake.seat, settings),
+    return WorkerSite(
+        spec=_spec(handshake.spec, settings),
         folder=str(checkpoint.folder),
         host=host,
         advertise_host=advertise_host,
-        crew_host=host,
+        group_host=host,
         handoff=listener(handshake.handoff_port),
         **leads,
     )
 
 
-def _seat(asked: Seat, settings: NodeSettings) -> Seat:
+def _spec(asked: WorkerSpec, settings: NodeSettings) -> WorkerSpec:
     machine = survey(gpus=asked.device != "cpu")
     if asked.device == "cpu":
         memory = machine.memory * settings.cpu_memory_utilization * min(1, asked.threads / machine.quota)
@@ -95,4 +95,4 @@ def _seat(asked: Seat, settings: NodeSettings) -> Seat:
             f"Ray assigned GPU {ray.get_gpu_ids()[0]}, but torch sees none on that host. "
             "Install a CUDA build of torch there, or pass --devices cpu."
         )
-    return Seat(role=asked.role, device=asked.device, threads=asked.threads, memory=int(memory))
+    return WorkerSpec(role=asked.role, device=asked.device, threads=asked.threads, memory=int(memory))

@@ -7,8 +7,8 @@ from typing import Protocol, Self
 
 from msgspec import Struct, structs
 
-from node.process.messages import Boot, Crew, ToEngine
-from node.settings import Seat
+from node.process.messages import Boot, ToEngine, WorkerGroup
+from node.settings import WorkerSpec
 
 
 class Worker(Protocol):
@@ -43,25 +43,25 @@ class Listener(Struct, frozen=True):
         return cls(listening.fileno(), listening.getsockname()[1])
 
 
-class Berth(Struct, frozen=True, kw_only=True):
+class WorkerSite(Struct, frozen=True, kw_only=True):
     """What a worker has, on the host where it runs."""
 
-    seat: Seat
+    spec: WorkerSpec
     folder: str
     host: str  # what its handoff socket is bound to
     advertise_host: str | None
-    crew_host: str  # and its links to the rank's other workers
+    group_host: str  # and its links to the rank's other workers
     handoff: Listener
     control: Listener = Listener()  # these three are the lead's alone
     calls: Listener = Listener()
     rendezvous: Listener = Listener()
 
 
-def assign(boot: Boot, berths: Sequence[Berth]) -> list[Boot]:
-    lead = berths[0]
-    crew = Crew(
+def assign(boot: Boot, sites: Sequence[WorkerSite]) -> list[Boot]:
+    lead = sites[0]
+    group = WorkerGroup(
         key=secrets.token_bytes(16),
-        lead_host=lead.crew_host,
+        lead_host=lead.group_host,
         calls_port=lead.calls.port,
         rendezvous_port=lead.rendezvous.port,
     )
@@ -70,18 +70,18 @@ def assign(boot: Boot, berths: Sequence[Berth]) -> list[Boot]:
         structs.replace(
             boot,
             boot_id=boot_id,
-            folder=berth.folder,
-            seat=berth.seat,
-            settings=structs.replace(boot.settings, advertise_host=berth.advertise_host),
-            host=berth.host,
-            control_fd=berth.control.fd,
-            handoff_fd=berth.handoff.fd,
-            handoff_port=berth.handoff.port,
-            crew=structs.replace(
-                crew, worker=worker, host=berth.crew_host, calls_fd=berth.calls.fd, rendezvous_fd=berth.rendezvous.fd
+            folder=site.folder,
+            spec=site.spec,
+            settings=structs.replace(boot.settings, advertise_host=site.advertise_host),
+            host=site.host,
+            control_fd=site.control.fd,
+            handoff_fd=site.handoff.fd,
+            handoff_port=site.handoff.port,
+            group=structs.replace(
+                group, worker=worker, host=site.group_host, calls_fd=site.calls.fd, rendezvous_fd=site.rendezvous.fd
             )
-            if len(berths) > 1
+            if len(sites) > 1
             else None,
         )
-        for worker, berth in enumerate(berths)
+        for worker, site in enumerate(sites)
     ]

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from msgspec import structs
 
 from adapter.sockets import listen
-from node.engine.launchers.launcher import Berth, Listener, assign
+from node.engine.launchers.launcher import Listener, WorkerSite, assign
 from node.process.child import Child
 from node.process.messages import Boot, ToEngine
 
@@ -22,24 +22,24 @@ class LocalLauncher:
 
     async def launch(self, boot: Boot, progress: Callable[[str], None]) -> Sequence[Child[ToEngine]]:
         lead, *followers = (
-            Berth(
-                seat=seat,
+            WorkerSite(
+                spec=spec,
                 folder=boot.folder,
                 host=boot.host,
                 advertise_host=boot.settings.advertise_host,
-                crew_host=_LOOPBACK,
+                group_host=_LOOPBACK,
                 handoff=Listener.of(handoff),
             )
-            for seat, handoff in zip((boot.seat, *boot.seat.followers), self._handoffs, strict=True)
+            for spec, handoff in zip((boot.spec, *boot.spec.followers), self._handoffs, strict=True)
         )
         lead = structs.replace(lead, control=Listener.of(self._control))
         with ExitStack() as opened:
             if followers:
                 calls, rendezvous = (Listener.of(opened.enter_context(listen(_LOOPBACK, 0))) for _ in range(2))
                 lead = structs.replace(lead, calls=calls, rendezvous=rendezvous)
-            berths = [lead, *followers]
-            for berth, own in zip(berths, assign(boot, berths), strict=True):
-                fds = [each.fd for each in (berth.handoff, berth.control, berth.calls, berth.rendezvous) if each.port]
+            sites = [lead, *followers]
+            for site, own in zip(sites, assign(boot, sites), strict=True):
+                fds = [each.fd for each in (site.handoff, site.control, site.calls, site.rendezvous) if each.port]
                 self._children.append(child := Child[ToEngine]("node.rank", ToEngine, fds))
                 child.send(own)
         return self._children

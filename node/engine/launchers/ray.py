@@ -19,14 +19,14 @@ from adapter.addresses import split_address
 from adapter.wire import Decoder, encode
 from node.engine.launchers.actor import Actor, Handshake
 from node.engine.launchers.forward import forward
-from node.engine.launchers.launcher import Berth, assign
+from node.engine.launchers.launcher import WorkerSite, assign
 from node.process.child import JOIN_SECONDS
 from node.process.messages import Boot, Failed, ToEngine
-from node.settings import NodeSettings, Seat, StartupError
+from node.settings import NodeSettings, StartupError, WorkerSpec
 
 CONNECT_SECONDS = 5.0
 _decode = Decoder[ToEngine](ToEngine)
-_decode_info = Decoder[tuple[Berth | None, Failed | None]](tuple[Berth | None, Failed | None])
+_decode_info = Decoder[tuple[WorkerSite | None, Failed | None]](tuple[WorkerSite | None, Failed | None])
 
 
 def connect(address: str) -> bool:
@@ -74,21 +74,21 @@ class RayLauncher:
         self._forwarding: asyncio.Task[None] | None = None
 
     async def launch(self, boot: Boot, progress: Callable[[str], None]) -> Sequence[RayWorker]:
-        seat, count = boot.seat, len(self._handoff_ports)
-        bundle = {"CPU": float(seat.threads)} | ({} if seat.device == "cpu" else {"GPU": 1.0})
+        spec, count = boot.spec, len(self._handoff_ports)
+        bundle = {"CPU": float(spec.threads)} | ({} if spec.device == "cpu" else {"GPU": 1.0})
         needs = " and ".join(f"{amount:g} {name}" for name, amount in bundle.items())
         progress(f"waiting for Ray to find {count} x {needs}")
         try:
             self._group = ray.util.placement_group([bundle] * count, strategy="PACK")
             await self._group.ready()
             progress("starting actors")
-            self._workers = [RayWorker(self._start_actor(index, seat)) for index in self._bundles_by_host()]
-            berths = await asyncio.gather(*(self._shake_hands(boot, worker) for worker in range(count)))
+            self._workers = [RayWorker(self._start_actor(index, spec)) for index in self._bundles_by_host()]
+            sites = await asyncio.gather(*(self._shake_hands(boot, worker) for worker in range(count)))
         except RayError as error:
             raise StartupError(f"Ray can't start the workers of rank {boot.rank_id}: {error}") from None
-        for worker, own in zip(self._workers, assign(boot, berths), strict=True):
+        for worker, own in zip(self._workers, assign(boot, sites), strict=True):
             worker.send(own)
-        self._forwarding = asyncio.create_task(forward(self._control, berths[0].host, berths[0].control.port))
+        self._forwarding = asyncio.create_task(forward(self._control, sites[0].host, sites[0].control.port))
         return self._workers
 
     def _bundles_by_host(self) -> list[int]:
@@ -97,12 +97,12 @@ class RayLauncher:
         sizes = Counter(hosts.values())
         return sorted(hosts, key=lambda index: (-sizes[hosts[index]], hosts[index]))
 
-    def _start_actor(self, bundle: int, seat: Seat) -> Any:
+    def _start_actor(self, bundle: int, spec: WorkerSpec) -> Any:
         return (
             ray.remote(Actor)
             .options(
-                num_cpus=seat.threads,
-                num_gpus=int(seat.device != "cpu"),
+                num_cpus=spec.threads,
+                num_gpus=int(spec.device != "cpu"),
                 max_concurrency=3,
                 max_restarts=0,  # a worker is no use without the others, so the supervisor rebuilds them all
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, bundle),
@@ -110,18 +110,18 @@ class RayLauncher:
             .remote()
         )
 
-    async def _shake_hands(self, boot: Boot, worker: int) -> Berth:
+    async def _shake_hands(self, boot: Boot, worker: int) -> WorkerSite:
         # Another host takes a folder by its full path, and a hub's model by the commit that this host has.
         if Path(self._settings.source).expanduser().is_dir():
             settings = structs.replace(self._settings, source=boot.folder)
         else:
             settings = structs.replace(self._settings, revision=Path(boot.folder).name)
         port, ip = self._handoff_ports[worker], ray.util.get_node_ip_address()
-        handshake = Handshake(settings, boot.seat, worker == 0, port, ip)
-        berth, failed = _decode_info(await self._workers[worker].actor.info.remote(encode(handshake)))
-        if berth is None:
+        handshake = Handshake(settings, boot.spec, worker == 0, port, ip)
+        site, failed = _decode_info(await self._workers[worker].actor.info.remote(encode(handshake)))
+        if site is None:
             raise StartupError(f"Worker {worker} of rank {boot.rank_id} can't start: {failed and failed.cause}")
-        return berth
+        return site
 
     async def stop(self, request: object | None) -> None:
         if self._workers and request is not None:

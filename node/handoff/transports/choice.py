@@ -8,7 +8,7 @@ from adapter.auth import Keys
 from adapter.handoff import Expose, Exposed, Shard
 from adapter.messages import Source
 from node.cache import memory
-from node.handoff.store import Landing, Store
+from node.handoff.store import Destination, Store
 from node.handoff.transports.caller import Caller
 from node.handoff.transports.shared_memory import SharedMemory
 from node.handoff.transports.tcp import Tcp
@@ -18,7 +18,7 @@ from node.settings import Transport as Choice
 class Transport(Protocol):
     name: str
 
-    def read(self, shard: Shard, blocks: Sequence[int], landing: Landing) -> None:
+    def read(self, shard: Shard, blocks: Sequence[int], destination: Destination) -> None:
         """Copies what the shard has of the landing's cells. Raises ValueError or OSError if it can't.
 
         Either way, nothing more is written once the call has ended.

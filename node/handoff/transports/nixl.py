@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from adapter.handoff import Exposed, Shard
 from node.handoff.nixl_agent import BEACON, ERRORS, Agent, as_os_errors, segment_kind
 from node.handoff.pieces import runs
-from node.handoff.store import Landing
+from node.handoff.store import Destination
 
 _abandoned: list[object] = []  # probes whose reads never ended, and may yet write to their buffers
 
@@ -26,14 +26,14 @@ class Nixl:
         with as_os_errors():
             self._peer_name = agent.native.loadRemoteMD(peer.metadata)
 
-    def read(self, shard: Shard, blocks: Sequence[int], landing: Landing) -> None:
-        store = landing.store
+    def read(self, shard: Shard, blocks: Sequence[int], destination: Destination) -> None:
+        store = destination.store
         sources, targets, sizes = np.array(runs(shard.cells, store.shard.cells, store.cell_bytes)).T
         stride = shard.cells.count * store.cell_bytes
         if (max(blocks) + 1) * stride > self._peer.size:
             raise ValueError(f"the sender has no block {max(blocks)}")
         sources = np.add.outer(np.array(blocks) * stride, sources)  # [blocks, runs]
-        self.move(sources, np.add.outer(np.array(landing.blocks) * store.block_bytes, targets), sizes)
+        self.move(sources, np.add.outer(np.array(destination.blocks) * store.block_bytes, targets), sizes)
 
     def move(self, sources: NDArray[Any], targets: NDArray[Any], sizes: NDArray[Any], patience: float = np.inf) -> bool:
         """Takes offsets into the two memories. A read can't be called back, so after False it may still land."""
@@ -72,10 +72,10 @@ def _describe(memory: Exposed, offsets: NDArray[Any], sizes: NDArray[Any]) -> An
 
 def reads_beacon(beacon: Exposed, patience: float) -> bool:
     """It takes an agent of its own, whose connection comes and goes without touching a handoff's."""
-    landing, start = torch.zeros(1, len(BEACON), dtype=torch.uint8), np.zeros(1, np.int64)
-    link = Nixl(Agent(landing), beacon)
+    destination, start = torch.zeros(1, len(BEACON), dtype=torch.uint8), np.zeros(1, np.int64)
+    link = Nixl(Agent(destination), beacon)
     if not link.move(start, start, np.array([len(BEACON)]), patience):
         _abandoned.append(link)
         return False
     link.close()
-    return bool(landing.numpy().tobytes() == BEACON)
+    return bool(destination.numpy().tobytes() == BEACON)

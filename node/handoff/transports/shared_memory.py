@@ -7,7 +7,7 @@ import numpy as np
 
 from adapter.handoff import Shard
 from node.handoff.pieces import runs
-from node.handoff.store import Landing
+from node.handoff.store import Destination
 
 
 class SharedMemory:
@@ -18,13 +18,13 @@ class SharedMemory:
     def __init__(self, fd: int) -> None:
         self._fd = fd
 
-    def read(self, shard: Shard, blocks: Sequence[int], landing: Landing) -> None:
-        store = landing.store
+    def read(self, shard: Shard, blocks: Sequence[int], destination: Destination) -> None:
+        store = destination.store
         found = runs(shard.cells, store.shard.cells, store.cell_bytes)
         first, end = found[0].source, found[-1].source + found[-1].size
         # One call for a block, since each must win the GIL back. So other workers' heads are read too, and dropped.
         dropped = np.empty(end - first, np.uint8).data
-        for row, block in zip(landing.rows(), blocks, strict=True):
+        for row, block in zip(destination.rows(), blocks, strict=True):
             buffers, at = [], first
             for source, target, size in found:
                 buffers += [dropped[: source - at], row.data[target : target + size]]

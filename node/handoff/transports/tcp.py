@@ -6,7 +6,7 @@ import numpy as np
 
 from adapter.handoff import Read, Served, Shard
 from node.handoff.pieces import overlap, runs
-from node.handoff.store import Landing
+from node.handoff.store import Destination
 from node.handoff.transports.caller import Caller
 
 
@@ -16,13 +16,13 @@ class Tcp:
     def __init__(self, caller: Caller, ticket: bytes) -> None:
         self._caller, self._ticket = caller, ticket
 
-    def read(self, shard: Shard, blocks: Sequence[int], landing: Landing) -> None:
-        store = landing.store
+    def read(self, shard: Shard, blocks: Sequence[int], destination: Destination) -> None:
+        store = destination.store
         cells = overlap(shard.cells, store.shard.cells)
         _, data = self._caller.ask(Read(self._ticket, list(blocks), cells), Served)
         received = np.frombuffer(data, np.uint8).reshape(len(blocks), cells.count * store.cell_bytes)
         found = runs(cells, store.shard.cells, store.cell_bytes)
-        for row, block in zip(landing.rows(), received, strict=True):
+        for row, block in zip(destination.rows(), received, strict=True):
             for source, target, size in found:
                 row[target : target + size] = block[source : source + size]
 

@@ -12,7 +12,7 @@ from node.kernels.interface import Kernels, Matrix, Norm, Rotary
 from node.kernels.reference.attention import PagedAttention
 
 
-class TorchKernels(Kernels):
+class ReferenceKernels(Kernels):
     name = "torch"
 
     def __init__(self, device: torch.device, dtype: torch.dtype, reason: str | None = None) -> None:

@@ -16,13 +16,13 @@ BLOCK_TOKENS = 64  # latent tokens
 
 def load(boot: Boot, identity: Payload, progress: Callable[[str], None]) -> Loaded:
     settings = boot.settings.model
-    if boot.crew:
+    if boot.group:
         from node.diffusion.sharded import lead_image
 
         runner, lead = lead_image(boot)
         followers = lead.followers
     else:
-        runner, followers = ImageRunner(Path(boot.folder), settings, boot.seat), []
+        runner, followers = ImageRunner(Path(boot.folder), settings, boot.spec), []
     progress("warming up")
     runner.warm_up()
     card = runner.card

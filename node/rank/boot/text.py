@@ -23,14 +23,14 @@ WARM_UP_TOKENS = 32
 
 def load(boot: Boot, identity: Payload, progress: Callable[[str], None]) -> Loaded:
     folder, settings, memory = Path(boot.folder), boot.settings.model, CacheMemory(boot)
-    if boot.crew:
+    if boot.group:
         from node.text.sharded import lead_text
 
         model, lead, blocks = lead_text(boot)
-        runner = TextRunner(folder, settings, boot.seat, memory.allocate, model, blocks)
+        runner = TextRunner(folder, settings, boot.spec, memory.allocate, model, blocks)
         whole, cells, followers = model.whole_shape, model.cells, lead.followers
     else:
-        runner = TextRunner(folder, settings, boot.seat, memory.allocate)
+        runner = TextRunner(folder, settings, boot.spec, memory.allocate)
         whole, followers = runner.cache.shape, []
         cells = Cells((0, whole.layers), (0, whole.kv_heads))
     store, blocks = memory.store(runner.cache, cells), runner.cache.blocks

@@ -36,9 +36,9 @@ def load_model(folder: Path, config: Json, settings: ModelSettings, device: str)
     check_checkpoint(folder, config, settings)
     if supports(config):
         return Decoder(folder, settings, device)
-    from node.text.models.transformers_model import Fallback  # importing transformers takes seconds
+    from node.text.models.transformers_model import TransformersModel  # importing transformers takes seconds
 
-    return Fallback(folder, settings, device)
+    return TransformersModel(folder, settings, device)
 
 
 def check_checkpoint(folder: Path, config: Json, settings: ModelSettings) -> None:

@@ -28,7 +28,7 @@ class _Echo(torch.nn.Module):
         return self._output_type(last_hidden_state=inputs_embeds)
 
 
-class Fallback:
+class TransformersModel:
     def __init__(self, folder: Path, settings: ModelSettings, device: str | torch.device = "cpu") -> None:
         self.device = torch.device(device)
         model, self.has_head, self.context_length = load_pretrained(folder, settings, self.device)

@@ -1,4 +1,4 @@
-"""One leg's output so far, and what follows from it for the next token: bias, penalties and masks."""
+"""One task's output so far, and what follows from it for the next token: bias, penalties and masks."""
 
 import math
 from collections import Counter
@@ -13,7 +13,7 @@ HUGE = 1e30  # adjusted logits stay within this, so that no bias or penalty over
 
 
 class Output:
-    """All of it is a function of the work and the tokens, so any rank can take a leg over."""
+    """All of it is a function of the work and the tokens, so any rank can take a task over."""
 
     def __init__(self, work: TextWork, vocab_size: int) -> None:
         _check(work, vocab_size)
@@ -33,7 +33,7 @@ class Output:
             self._seen = torch.cat([self._seen, self._seen.new_tensor([token])])
 
     def catch_up(self, work: TextWork) -> None:
-        """Takes on a later copy of the work. A decode leg may be prepared before prefill has sent its first token."""
+        """Takes on a later copy of the work. A decode task may be prepared before prefill has sent its first token."""
         if work is not self.work:
             _check(work, self._vocab_size)
             self.work = work
@@ -41,7 +41,7 @@ class Output:
                 self.append(token)
 
     def rewind(self, length: int) -> None:
-        """Drops tokens that were sampled ahead and never used, as when the leg was preempted."""
+        """Drops tokens that were sampled ahead and never used, as when the task was preempted."""
         del self.tokens[length:]
         self._counts, self._seen = Counter(self.tokens), None
         if self.grammar is not None and self._parsed > length:

@@ -10,7 +10,7 @@ from router import limits
 from router.api.backend import BACKEND
 from router.api.body import read_body
 from router.api.openai.chat_writer import ChatWriter
-from router.api.openai.generation import Generation, Strand, make_strands
+from router.api.openai.generation import ChoiceState, Generation, make_choice_states
 from router.api.openai.structured_output import constraint_of
 from router.api.openai.text_body import TextBody, TopLogprobs
 from router.api.openai.writer import Envelope, Writer
@@ -18,7 +18,7 @@ from router.errors import invalid
 from router.generate.chat_format import CALL, END_CALL, END_THINK, THINK, CallFormat, Thinking
 from router.generate.conversation import Function, Messages, Tools, functions_of, render
 from router.generate.grammar import checked_grammar
-from router.generate.output_parser import Splitter
+from router.generate.output_parser import OutputParser
 from router.generate.text_model import TextModel
 from router.generate.tool_calls import Calling
 
@@ -72,7 +72,7 @@ async def complete(http: web.Request) -> web.StreamResponse:
     backend.gateway.check_room()
     text_model = await backend.text_model(model)
     answer = constraint_of(body)
-    prompt = await backend.lane(http).admit(_prompt, body, text_model, model.max_tokens)
+    prompt = await backend.pool(http).admit(_prompt, body, text_model, model.max_tokens)
     grammar, calling = None, prompt.calling
     if answer or (calling and (calling.required or any(function.strict for function in calling.functions))):
         added = text_model.vocabulary.added
@@ -80,8 +80,8 @@ async def complete(http: web.Request) -> web.StreamResponse:
             checked_grammar, backend.check_grammar, answer, calling, prompt.thinking, added
         )
     envelope = Envelope("chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion", model.name, body)
-    strands = await backend.lane(http).run(_plan, body, text_model, model.max_tokens, prompt, grammar, envelope)
-    return await Generation(http, model, body, envelope, strands).respond()
+    states = await backend.pool(http).run(_plan, body, text_model, model.max_tokens, prompt, grammar, envelope)
+    return await Generation(http, model, body, envelope, states).respond()
 
 
 def _prompt(body: ChatBody, model: TextModel, limit: int) -> Prompt:
@@ -98,12 +98,12 @@ def _prompt(body: ChatBody, model: TextModel, limit: int) -> Prompt:
     ids = model.prompt_ids(text, "messages", limit=limit, special=body.add_special_tokens)
     if (total := body.n * len(ids)) > limits.PROMPT_TOKENS:
         raise invalid("n", f"makes {total} prompt tokens over all choices, and the limit is {limits.PROMPT_TOKENS}.")
-    return Prompt(ids, model.dialect.thinking(text, continued=continued), calling)
+    return Prompt(ids, model.chat_format.thinking(text, continued=continued), calling)
 
 
 def _effort(effort: str | None, model: TextModel) -> dict[str, Any]:
     template = model.card.chat_template or ""
-    if effort is None or (effort == "none" and not model.dialect.thinks):
+    if effort is None or (effort == "none" and not model.chat_format.thinks):
         return {}
     if "reasoning_effort" not in template and "enable_thinking" not in template:
         raise invalid("reasoning_effort", "has no effect on this model. Leave it out.", "unsupported_parameter")
@@ -118,7 +118,7 @@ def _calling(body: ChatBody, model: TextModel) -> Calling | None:
         functions = [function for function in functions if function.name == choice.function.name]
     if not functions:
         raise invalid("tool_choice", "asks for a function that `tools` does not list.")
-    form = model.dialect.calls
+    form = model.chat_format.calls
     if form is None and choice == "auto":
         problem = (
             "can't be left to this model: its chat template has neither the Hermes nor the Llama 3 tool format. "
@@ -132,7 +132,7 @@ def _calling(body: ChatBody, model: TextModel) -> Calling | None:
 
 def _plan(
     body: ChatBody, model: TextModel, limit: int, prompt: Prompt, grammar: str | None, envelope: Envelope
-) -> list[Strand]:
+) -> list[ChoiceState]:
     logprobs = body.top_logprobs if body.logprobs else None
     works = body.works(model, [prompt.ids], limit=limit, default_length=limit, grammar=grammar, logprobs=logprobs)
     vocabulary = model.vocabulary
@@ -142,6 +142,6 @@ def _plan(
     hidden -= {vocabulary.added.get(tag) for tag in tags}
     writers: list[Writer] = []
     for index in range(body.n):
-        splitter = Splitter(prompt.thinking, prompt.calling) if parsed else None
-        writers.append(ChatWriter(envelope, index, prompt.ids, vocabulary, splitter, scored=body.logprobs))
-    return make_strands(body, works, writers, vocabulary, hidden=hidden, fresh=not body.continue_final_message)
+        parser = OutputParser(prompt.thinking, prompt.calling) if parsed else None
+        writers.append(ChatWriter(envelope, index, prompt.ids, vocabulary, parser, scored=body.logprobs))
+    return make_choice_states(body, works, writers, vocabulary, hidden=hidden, fresh=not body.continue_final_message)

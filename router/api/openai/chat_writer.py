@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from adapter.results import Score
 from router.api.openai.writer import Envelope, Json, Step, Writer, finite
-from router.generate.output_parser import Parts, Splitter
+from router.generate.output_parser import OutputParser, Parts
 from router.generate.vocabulary import Vocabulary
 
 
@@ -15,22 +15,22 @@ class ChatWriter(Writer):
         index: int,
         prompt: list[int],
         vocabulary: Vocabulary,
-        splitter: Splitter | None,
+        parser: OutputParser | None,
         *,
         scored: bool,
     ) -> None:
         super().__init__(envelope, index, prompt, scored=scored)
         self._vocabulary = vocabulary
-        self._splitter = splitter
+        self._parser = parser
         self._scored = scored
 
     def _fields(self, steps: Sequence[Step], *, streamed: bool) -> Json | None:
         finish = steps[-1].finish
         text = steps[0].text if streamed else "".join(step.text for step in steps)
-        if self._splitter is None:
+        if self._parser is None:
             parts = Parts(content=text)
         else:
-            parts = self._splitter.push(text, last=finish is not None) if streamed else self._splitter.split(text)
+            parts = self._parser.push(text, last=finish is not None) if streamed else self._parser.split(text)
         if not (parts.content or parts.reasoning or parts.calls or finish or self._detailed):
             return None
 
@@ -51,7 +51,7 @@ class ChatWriter(Writer):
         if self._scored:
             tokens = (step.token for step in steps if step.token)
             fields["logprobs"] = {"content": [self._entry(token.id, token.score) for token in tokens if token.score]}
-        if finish == "stop" and self._splitter and self._splitter.calls:
+        if finish == "stop" and self._parser and self._parser.calls:
             fields["finish_reason"] = "tool_calls"
         return fields
 

@@ -10,7 +10,7 @@ from adapter.results import Score
 from router import limits
 from router.api.backend import BACKEND
 from router.api.body import read_body
-from router.api.openai.generation import Generation, Strand, make_strands
+from router.api.openai.generation import ChoiceState, Generation, make_choice_states
 from router.api.openai.structured_output import constraint_of
 from router.api.openai.text_body import TextBody, TopLogprobs
 from router.api.openai.writer import Envelope, Json, Step, Writer, finite
@@ -43,11 +43,13 @@ async def complete(http: web.Request) -> web.StreamResponse:
     if answer := constraint_of(body):
         grammar = await backend.grammars.admit(checked_grammar, backend.check_grammar, answer, None, Thinking.NO, {})
     envelope = Envelope("cmpl", "text_completion", model.name, body)
-    strands = await backend.lane(http).admit(_plan, body, text_model, model.max_tokens, grammar, envelope)
-    return await Generation(http, model, body, envelope, strands).respond()
+    states = await backend.pool(http).admit(_plan, body, text_model, model.max_tokens, grammar, envelope)
+    return await Generation(http, model, body, envelope, states).respond()
 
 
-def _plan(body: CompletionBody, model: TextModel, limit: int, grammar: str | None, envelope: Envelope) -> list[Strand]:
+def _plan(
+    body: CompletionBody, model: TextModel, limit: int, grammar: str | None, envelope: Envelope
+) -> list[ChoiceState]:
     given = split_prompts(body.prompt, "prompt")
     prompts = [model.prompt_ids(prompt, "prompt", limit=limit, special=body.add_special_tokens) for prompt in given]
     if (total := body.n * sum(map(len, prompts))) > limits.PROMPT_TOKENS:
@@ -70,7 +72,7 @@ def _plan(body: CompletionBody, model: TextModel, limit: int, grammar: str | Non
             echoed = prompt if isinstance(prompt, str) else vocabulary.decode([id for id in ids if id not in hidden])
         for _ in range(body.n):
             writers.append(CompletionWriter(envelope, len(writers), ids, echoed, vocabulary, body.logprobs is not None))
-    return make_strands(body, works, writers, vocabulary, hidden=hidden, fresh=False)
+    return make_choice_states(body, works, writers, vocabulary, hidden=hidden, fresh=False)
 
 
 class CompletionWriter(Writer):

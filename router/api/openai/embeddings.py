@@ -41,7 +41,7 @@ async def embed(http: web.Request) -> web.Response:
     body = await read_body(http, EmbeddingBody)
     model = backend.find(body.model, TextCard)
     backend.gateway.check_room()
-    works = await backend.lane(http).admit(_works, body, await backend.text_model(model), model.max_tokens)
+    works = await backend.pool(http).admit(_works, body, await backend.text_model(model), model.max_tokens)
 
     vectors: list[list[float]] = [[] for _ in works]
     ends: asyncio.Queue[End] = asyncio.Queue()

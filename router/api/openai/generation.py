@@ -27,7 +27,7 @@ _INLINE_ENTRIES = 2048  # tokens and logprobs that are quicker to write than to 
 
 
 @dataclass(slots=True)
-class Strand:
+class ChoiceState:
     """One choice, from its work to its writer."""
 
     work: TextWork
@@ -39,7 +39,7 @@ class Strand:
     ended: bool = False
 
 
-def make_strands(
+def make_choice_states(
     body: TextBody,
     works: list[TextWork],
     writers: list[Writer],
@@ -47,35 +47,35 @@ def make_strands(
     *,
     hidden: frozenset[int],
     fresh: bool,
-) -> list[Strand]:
+) -> list[ChoiceState]:
     strings, keep = body.stop_strings(), body.include_stop_str_in_output
-    strands = []
+    states = []
     for work, writer in zip(works, writers, strict=True):
         scanner = StopScanner(strings, keep=keep) if strings else None
         choice = Choice(work, Detokenizer(vocabulary, hidden, fresh=fresh), scanner, keep, body.stop_token_ids)
-        strands.append(Strand(work, choice, writer))
-    return strands
+        states.append(ChoiceState(work, choice, writer))
+    return states
 
 
-Item = tuple[Strand, Step | PromptScores | End] | Exception
+Item = tuple[ChoiceState, Step | PromptScores | End] | Exception
 
 
 class Generation:
     def __init__(
-        self, http: web.Request, model: Model, body: TextBody, envelope: Envelope, strands: list[Strand]
+        self, http: web.Request, model: Model, body: TextBody, envelope: Envelope, states: list[ChoiceState]
     ) -> None:
         self._backend = http.app[BACKEND]
         self._body = body
         self._envelope = envelope
-        self._strands = strands
+        self._states = states
         self._mute = body.output_limit()[1] == 0
-        self._running = len(strands)
-        for place, strand in enumerate(strands):
-            deliver = partial(self._deliver, strand)
-            strand.request = Request(
-                f"{envelope.id}-{place}", model, strand.work, deliver, body.priority, origin_of(http)
+        self._running = len(states)
+        for place, state in enumerate(states):
+            deliver = partial(self._deliver, state)
+            state.request = Request(
+                f"{envelope.id}-{place}", model, state.work, deliver, body.priority, origin_of(http)
             )
-        self._requests = [strand.request for strand in strands]
+        self._requests = [state.request for state in states]
         self._stream: EventStream[Item] | None = None
         if body.stream:
             self._stream = self._backend.stream(http, self._requests)
@@ -88,62 +88,62 @@ class Generation:
         with submitted(self._backend.gateway, self._requests):
             if error := await self._over.get():
                 raise error
-        lane = self._backend.small if (entries := self._entries()) < 32 * _INLINE_ENTRIES else self._backend.large
-        reply = self._whole() if entries < _INLINE_ENTRIES else await lane.run(self._whole)
+        pool = self._backend.small if (entries := self._entries()) < 32 * _INLINE_ENTRIES else self._backend.large
+        reply = self._whole() if entries < _INLINE_ENTRIES else await pool.run(self._whole)
         return json_reply(reply, route_header(self._requests))
 
-    def _deliver(self, strand: Strand, result: Result | End) -> None:
+    def _deliver(self, state: ChoiceState, result: Result | End) -> None:
         """Text is made here, so that a stop string ends the work even if nobody reads."""
         try:
             match result:
                 case Token():
-                    self._on_token(strand, result)
+                    self._on_token(state, result)
                 case PromptScores() if self._stream is None:
-                    strand.scores = result.scores
+                    state.scores = result.scores
                 case PromptScores() if self._stream is not None:
-                    self._stream.put((strand, result))
+                    self._stream.put((state, result))
                 case End():
-                    self._on_end(strand, result)
+                    self._on_end(state, result)
         except Exception as error:  # the gateway must not see it, so the handler reports it
             self._fail(error)
 
-    def _on_token(self, strand: Strand, token: Token) -> None:
-        choice = strand.choice
+    def _on_token(self, state: ChoiceState, token: Token) -> None:
+        choice = state.choice
         if choice.finish or self._mute:
             return
-        self._record(strand, Step(token, choice.advance(token.id), choice.finish, choice.stop_reason))
+        self._record(state, Step(token, choice.advance(token.id), choice.finish, choice.stop_reason))
         if isinstance(choice.stop_reason, str):
-            asyncio.get_running_loop().call_soon(self._stop, strand)  # the gateway is in the middle of a call
+            asyncio.get_running_loop().call_soon(self._stop, state)  # the gateway is in the middle of a call
 
-    def _on_end(self, strand: Strand, end: End) -> None:
-        if strand.choice.finish is None:
+    def _on_end(self, state: ChoiceState, end: End) -> None:
+        if state.choice.finish is None:
             if end.outcome not in (Outcome.STOP, Outcome.LENGTH):
                 raise failure(end.outcome, end.message)
-            text = strand.choice.end("length" if self._mute else end.outcome.value)
-            self._record(strand, Step(None, text, strand.choice.finish))
-        self._end(strand)
+            text = state.choice.end("length" if self._mute else end.outcome.value)
+            self._record(state, Step(None, text, state.choice.finish))
+        self._end(state)
 
-    def _record(self, strand: Strand, step: Step) -> None:
+    def _record(self, state: ChoiceState, step: Step) -> None:
         if self._stream is None:
-            strand.steps.append(step)
+            state.steps.append(step)
         else:
-            self._stream.put((strand, step))
+            self._stream.put((state, step))
 
-    def _stop(self, strand: Strand) -> None:
-        self._backend.gateway.close(strand.request, Outcome.STOP)
-        self._end(strand)
+    def _stop(self, state: ChoiceState) -> None:
+        self._backend.gateway.close(state.request, Outcome.STOP)
+        self._end(state)
 
-    def _end(self, strand: Strand) -> None:
-        if strand.ended:
+    def _end(self, state: ChoiceState) -> None:
+        if state.ended:
             return
-        strand.ended = True
+        state.ended = True
         self._running -= 1
         if self._running:
             return
         if self._stream is None:
             self._over.put_nowait(None)
         else:
-            self._stream.put((strand, End(Outcome.STOP)))
+            self._stream.put((state, End(Outcome.STOP)))
 
     def _fail(self, error: Exception) -> None:
         if self._stream is None:
@@ -160,35 +160,35 @@ class Generation:
                 item = await stream.next()
                 if isinstance(item, Exception):
                     raise item
-                strand, news = item
+                state, news = item
                 if isinstance(news, End):
                     break
                 if isinstance(news, PromptScores):
-                    await stream.send(await self._backend.large.run(_echo_chunk, strand.writer, news.scores))
+                    await stream.send(await self._backend.large.run(_echo_chunk, state.writer, news.scores))
                 else:
-                    await stream.send(strand.writer.chunk(news))
+                    await stream.send(state.writer.chunk(news))
         totals = self._envelope.event([], self._usage()) if self._envelope.final_usage else b""
         await stream.finish(totals + b"data: [DONE]\n\n")
 
     def _usage(self) -> Json:
         n = self._body.n
-        by_prompt = [self._strands[start : start + n] for start in range(0, len(self._strands), n)]
-        prompt = sum(len(strands[0].work.prompt) for strands in by_prompt)  # once, however many choices it has
+        by_prompt = [self._states[start : start + n] for start in range(0, len(self._states), n)]
+        prompt = sum(len(states[0].work.prompt) for states in by_prompt)  # once, however many choices it has
         # Later choices hit the blocks that the first one computed, which saved this request nothing.
-        cached = sum(min(strand.request.cached_tokens for strand in strands) for strands in by_prompt)
-        return usage(prompt, sum(strand.choice.count for strand in self._strands), cached)
+        cached = sum(min(state.request.cached_tokens for state in states) for states in by_prompt)
+        return usage(prompt, sum(state.choice.count for state in self._states), cached)
 
     def _entries(self) -> int:
-        each = 1 + (self._strands[0].work.sampling.logprobs or 0)
-        return each * sum(len(strand.steps) + len(strand.scores or ()) for strand in self._strands)
+        each = 1 + (self._states[0].work.sampling.logprobs or 0)
+        return each * sum(len(state.steps) + len(state.scores or ()) for state in self._states)
 
     def _whole(self) -> bytes:
         choices = []
-        for strand in self._strands:
-            if strand.scores is not None:
-                strand.writer.echo(strand.scores)
+        for state in self._states:
+            if state.scores is not None:
+                state.writer.echo(state.scores)
             # One call of orjson for a whole batch would hold the GIL for too long.
-            choices.append(orjson.Fragment(orjson.dumps(strand.writer.whole(strand.steps))))
+            choices.append(orjson.Fragment(orjson.dumps(state.writer.whole(state.steps))))
         return orjson.dumps({**self._envelope.fields, "choices": choices, "usage": self._usage()})
 
 

@@ -35,7 +35,7 @@ class News:
     result: Result | End
 
 
-class Drawing:
+class ImageGeneration:
     def __init__(self, http: web.Request, model: Model, body: ImageBody, works: list[ImageWork]) -> None:
         self._http = http
         self._backend = http.app[BACKEND]

@@ -10,7 +10,7 @@ from router.api.body import check_fields, read_body
 from router.api.form import read_form
 from router.api.openai import pictures
 from router.api.openai.image_body import ImageBody
-from router.api.openai.image_generation import Drawing
+from router.api.openai.image_generation import ImageGeneration
 from router.errors import ApiError, invalid
 
 FILES = "/v1/images/files/"
@@ -24,7 +24,7 @@ async def generate(http: web.Request) -> web.StreamResponse:
     body = await read_body(http, ImageBody)
     model = backend.find(body.model, ImageCard)
     assert isinstance(model.card, ImageCard)
-    drawing = Drawing(http, model, body, body.works(model.card, {}))
+    drawing = ImageGeneration(http, model, body, body.works(model.card, {}))
     return await (drawing.stream("image_generation") if body.stream else drawing.reply(_files_url(http)))
 
 
@@ -37,7 +37,7 @@ async def edit(http: web.Request) -> web.StreamResponse:
     model = backend.find(body.model, ImageCard)
     assert isinstance(model.card, ImageCard)
     backend.gateway.check_room()
-    drawing = Drawing(http, model, body, await backend.pictures.admit(body.works, model.card, uploads))
+    drawing = ImageGeneration(http, model, body, await backend.pictures.admit(body.works, model.card, uploads))
     uploads.clear()  # the files can be far larger than their pixels, and drawing takes a while
     return await (drawing.stream("image_edit") if body.stream else drawing.reply(_files_url(http)))
 

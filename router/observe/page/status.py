@@ -7,22 +7,22 @@ from typing import Any
 from adapter.card import TextCard
 from metrics.buckets import SECONDS
 from router.observe.history import SLOT_SECONDS, add_up, slot_at
-from router.ranks.registry import Fleet
-from router.ranks.state import Link
+from router.ranks.registry import RankRegistry
+from router.ranks.state import RankState
 from router.request import Model
 from router.workers import Share
 
 SETTLE_SECONDS = 0.5  # by which every worker has closed a slot
 
 
-def status(fleet: Fleet, shares: list[Share], *, draining: bool) -> dict[str, Any]:
+def status(registry: RankRegistry, shares: list[Share], *, draining: bool) -> dict[str, Any]:
     now, in_flight = time.time(), in_flight_of(shares)
     return {
         "now": now,
         "workers": len(shares),
         "draining": draining,
-        "models": [_model(fleet, model, shares) for _, model in sorted(fleet.models.items())],
-        "ranks": [_rank(fleet, link, in_flight[link.address]) for link in fleet.links.values()],
+        "models": [_model(registry, model, shares) for _, model in sorted(registry.models.items())],
+        "ranks": [_rank(registry, rank, in_flight[rank.address]) for rank in registry.ranks.values()],
         "requests": [record for share in shares for record in share.records],
         "history": add_up(share.history for share in shares),
         "last_slot": slot_at(now - SETTLE_SECONDS) - 1,
@@ -38,7 +38,7 @@ def in_flight_of(shares: list[Share]) -> Counter[str]:
     return total
 
 
-def _model(fleet: Fleet, model: Model, shares: list[Share]) -> dict[str, Any]:
+def _model(registry: RankRegistry, model: Model, shares: list[Share]) -> dict[str, Any]:
     card = model.card
     if isinstance(card, TextCard):
         kind = "embedding" if not card.generates else "chat" if card.chat_template else "completion"
@@ -47,20 +47,20 @@ def _model(fleet: Fleet, model: Model, shares: list[Share]) -> dict[str, Any]:
     return {
         "name": model.name,
         "kind": kind,
-        "ready": fleet.routable(model.name),
+        "ready": registry.routable(model.name),
         "waiting": sum(share.waiting.get(model.name, 0) for share in shares),
         "running": sum(share.running.get(model.name, 0) for share in shares),
     }
 
 
-def _rank(fleet: Fleet, link: Link, in_flight: int) -> dict[str, Any]:
+def _rank(registry: RankRegistry, rank: RankState, in_flight: int) -> dict[str, Any]:
     """A fifth of what /ranks says, since a page polls a thousand of these every second."""
-    rank: dict[str, Any] = {"address": link.address, "state": link.state}
-    if note := link.problem or fleet.notes.get(link):
-        rank["note"] = note
-    if link.known:
-        payload = link.payload
-        rank |= {
+    row: dict[str, Any] = {"address": rank.address, "state": rank.state}
+    if note := rank.problem or registry.notes.get(rank):
+        row["note"] = note
+    if rank.known:
+        payload = rank.payload
+        row |= {
             "id": payload.rank_id,
             "model": payload.model,
             "role": payload.splitwise_role,
@@ -71,4 +71,4 @@ def _rank(fleet: Fleet, link: Link, in_flight: int) -> dict[str, Any]:
             "in_flight": in_flight,
             "transports": sorted(set(payload.transports.values())),
         }
-    return rank
+    return row

@@ -10,7 +10,7 @@ from adapter.roles import Role, Stage
 from adapter.work import ImageWork
 from node.diffusion.runner import ImageRunner
 from node.diffusion.step import ImageResult, ImageRow, ImageStep
-from node.settings import ModelSettings, Seat
+from node.settings import ModelSettings, WorkerSpec
 
 WIDTH, HEIGHT = 48, 32
 PHOTO = np.random.default_rng(0).integers(0, 256, (HEIGHT, WIDTH, 3), dtype=np.uint8).tobytes()
@@ -23,7 +23,7 @@ def work(prompt: str = "a lighthouse", *, steps: int = 4, seed: int = 1, **optio
 
 
 def runner(folder: Path, role: Role = Role.MIXED, device: str = "cpu", **settings) -> ImageRunner:
-    return ImageRunner(folder, ModelSettings(**{"dtype": "float32"} | settings), Seat(role=role, device=device))
+    return ImageRunner(folder, ModelSettings(**{"dtype": "float32"} | settings), WorkerSpec(role=role, device=device))
 
 
 class Ranks:
@@ -40,24 +40,26 @@ class Ranks:
             due = [row for row in rows if stage in row.work.stages]
             for row, result in zip(due, self.run(stage, due), strict=True):
                 assert result.error is None, result.error
-                row.parcel = result.parcel
+                row.stage_output = result.stage_output
         return rows
 
     def denoise(self, rows: list[ImageRow]) -> list[list[ImageResult]]:
         """Every result of every row. One more row joins the batch at each step."""
-        history: dict[str, list[ImageResult]] = {row.leg: [] for row in rows}
+        history: dict[str, list[ImageResult]] = {row.task: [] for row in rows}
         waiting, running = list(rows), []
         while waiting or running:
             running += waiting[:1]
             del waiting[:1]
             for row, result in zip(running, self.run(Stage.DENOISE, running), strict=True):
-                history[row.leg].append(result)
-            running = [row for row in running if history[row.leg][-1].left]
+                history[row.task].append(result)
+            running = [row for row in running if history[row.task][-1].left]
         return list(history.values())
 
     def decode(self, rows: list[ImageRow], history: list[list[ImageResult]]) -> list[Picture]:
         assert [results[-1].error for results in history] == [None] * len(rows)
-        last = [ImageRow(row.leg, row.work, results[-1].parcel) for row, results in zip(rows, history, strict=True)]
+        last = [
+            ImageRow(row.task, row.work, results[-1].stage_output) for row, results in zip(rows, history, strict=True)
+        ]
         return [result.picture for result in self.run(Stage.VAE, last)]
 
     def draw(self, works: list[ImageWork]) -> list[Picture]:

@@ -15,7 +15,7 @@ def saved_run(ranks, request):
 
 
 def resumed(ranks, row, data):
-    [results] = ranks.denoise([ImageRow("resumed", replace(row.work, checkpoint=data), row.parcel)])
+    [results] = ranks.denoise([ImageRow("resumed", replace(row.work, checkpoint=data), row.stage_output)])
     return results
 
 
@@ -41,7 +41,7 @@ def test_another_rank_reaches_the_same_latents_from_every_checkpoint(checkpoint,
     for before in results[:-1]:
         rest = resumed(mixed(checkpoint(name)), row, before.checkpoint)
         assert [each.done for each in rest] == list(range(before.done + 1, len(results) + 1))
-        assert rest[-1].parcel == results[-1].parcel
+        assert rest[-1].stage_output == results[-1].stage_output
 
 
 def test_inpainting_resumes_with_the_previews_that_are_still_due(checkpoint):
@@ -49,7 +49,7 @@ def test_inpainting_resumes_with_the_previews_that_are_still_due(checkpoint):
     row, results = saved_run(staged(folder), work(steps=10, image=PHOTO, mask=MASK, strength=0.8, previews=3))
     rest = resumed(mixed(folder), row, results[2].checkpoint)
     assert [each.preview for each in rest] == [each.preview for each in results[3:]]
-    assert rest[-1].parcel == results[-1].parcel
+    assert rest[-1].stage_output == results[-1].stage_output
 
 
 def forge(data, **changes):
@@ -72,14 +72,14 @@ def test_a_checkpoint_that_does_not_fit_costs_only_time(checkpoint):
     ]
     for data in unfit:
         again = resumed(ranks, row, data)
-        assert (again[0].done, again[-1].parcel) == (1, results[-1].parcel)
+        assert (again[0].done, again[-1].stage_output) == (1, results[-1].stage_output)
 
 
 def test_a_forged_history_fails_its_own_row_alone(checkpoint):
     ranks = staged(checkpoint("sd1"))
     row, results = saved_run(ranks, work())
     forged = replace(row.work, checkpoint=forge(results[1].checkpoint, sampler={"ets": 7}))
-    bad, good = ranks.run(Stage.DENOISE, [ImageRow("forged", forged, row.parcel), row])
-    ranks.runners[Stage.DENOISE.role].release(row.leg)
+    bad, good = ranks.run(Stage.DENOISE, [ImageRow("forged", forged, row.stage_output), row])
+    ranks.runners[Stage.DENOISE.role].release(row.task)
     assert "sampler" in bad.error
     assert (good.error, good.done) == (None, 1)

@@ -23,7 +23,7 @@ def test_unlike_rows_share_one_model_call(checkpoint):
     with denoiser.pipeline.family.denoiser.register_forward_pre_hook(lambda _, inputs: batches.append(len(inputs[0]))):
         ranks.run(Stage.DENOISE, rows)
     for row in rows:
-        denoiser.release(row.leg)
+        denoiser.release(row.task)
     assert batches == [2 + 1 + 2]
 
 
@@ -31,7 +31,7 @@ def test_a_released_leg_starts_again(checkpoint):
     ranks = staged(checkpoint("sd2"))
     [row] = ranks.encode([work()])
     assert [ranks.run(Stage.DENOISE, [row])[0].done for _ in range(2)] == [1, 2]
-    ranks.runners[Role.DENOISE].release(row.leg)
+    ranks.runners[Role.DENOISE].release(row.task)
     ranks.runners[Role.DENOISE].release("never seen")
     assert [(each.done, each.left) for each in ranks.denoise([row])[0]] == [(1, 3), (2, 2), (3, 1), (4, 0)]
 
@@ -71,7 +71,7 @@ def test_refused_arguments_are_the_rows_error(checkpoint, name, bad, cause):
             pass
         if result.error:
             break
-        row.parcel = result.parcel
+        row.stage_output = result.stage_output
     assert cause in result.error
 
 
@@ -79,8 +79,8 @@ def test_bad_rows_leave_their_neighbour_alone(checkpoint):
     folder = checkpoint("sd1")
     ranks = staged(folder)
     rows = ranks.encode([work(steps=8), work(image=PHOTO, strength=0.1), work(), work()])
-    rows[2].parcel = b"junk"
-    rows[3].parcel = staged(checkpoint("sdxl")).encode([work()])[0].parcel
+    rows[2].stage_output = b"junk"
+    rows[3].stage_output = staged(checkpoint("sdxl")).encode([work()])[0].stage_output
     history = ranks.denoise(rows)
     assert [results[-1].error is None for results in history] == [True, False, False, False]
     assert difference(ranks.decode(rows[:1], history[:1])[0], reference(folder, rows[0].work)) <= 2
@@ -100,7 +100,7 @@ def test_a_preview_decodes_and_does_not_disturb_the_image(checkpoint, name):
     [preview] = [each.preview for each in results if each.preview]
     [decoded] = ranks.run(Stage.VAE, [ImageRow("preview", work(latents=preview.latents))])
     assert (decoded.picture.width, decoded.picture.height) == (48, 32)
-    assert results[-1].parcel == ranks.denoise(ranks.encode([work()]))[0][-1].parcel
+    assert results[-1].stage_output == ranks.denoise(ranks.encode([work()]))[0][-1].stage_output
 
 
 @pytest.mark.parametrize("name", ["sd1+ancestral", "sd2"])
@@ -152,7 +152,10 @@ def test_bfloat16_draws_the_noise_that_diffusers_draws(checkpoint, name):
 
 def test_a_guided_row_alone_carries_a_negative_prompt(checkpoint):
     rows = staged(checkpoint("sd1")).encode([work(), work(guidance_scale=1.0)])
-    assert [sorted(unpack(row.parcel)) for row in rows] == [["negative.embeds", "prompt.embeds"], ["prompt.embeds"]]
+    assert [sorted(unpack(row.stage_output)) for row in rows] == [
+        ["negative.embeds", "prompt.embeds"],
+        ["prompt.embeds"],
+    ]
 
 
 @pytest.mark.parametrize("name", ["sd1", "sdxl", "sd3", "flux-dev", "pixart"])

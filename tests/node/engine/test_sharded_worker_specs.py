@@ -6,7 +6,7 @@ import pytest
 
 from adapter.roles import Role
 from baton.options.sharding import ShardingOptions
-from node.engine.worker_specs import plan_ray_seats, plan_seats
+from node.engine.worker_specs import plan_ray_workers, plan_workers
 from node.process.machine import Machine
 from node.settings import NodeSettings, RankSettings, StartupError
 from node.weights.checkpoint import Checkpoint
@@ -19,10 +19,10 @@ def plan(folder, gpus, pipeline=None, devices=(), ray=False, **flags):
         source="m", rank=RankSettings(sharding=ShardingOptions(**flags).sharding()), devices=devices
     )
     if ray:
-        seats = plan_ray_seats(settings, Checkpoint(folder), gpus=bool(gpus))
+        specs = plan_ray_workers(settings, Checkpoint(folder), gpus=bool(gpus))
     else:
-        seats = plan_seats(settings, Checkpoint(folder), Machine([(0,), (1,)], 2, 2**30, [2**30] * gpus))
-    return [(seat.role, [each.device.removeprefix("cuda:") for each in (seat, *seat.followers)]) for seat in seats]
+        specs = plan_workers(settings, Checkpoint(folder), Machine([(0,), (1,)], 2, 2**30, [2**30] * gpus))
+    return [(spec.role, [each.device.removeprefix("cuda:") for each in (spec, *spec.followers)]) for spec in specs]
 
 
 def test_ranks_take_neighbouring_gpus(tmp_path):

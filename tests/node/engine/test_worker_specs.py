@@ -3,22 +3,22 @@ from types import SimpleNamespace
 import pytest
 
 from baton.options import lists
-from node.engine.worker_specs import plan_seats
+from node.engine.worker_specs import plan_workers
 from node.process.machine import Machine
 from node.settings import NodeSettings, StartupError
 
 GIB = 2**30
 CORES = [(core, core + 4) for core in range(4)]
-TEXT = SimpleNamespace(draws=False, weight_bytes=GIB)
-LARGE = SimpleNamespace(draws=False, weight_bytes=6 * GIB)
-STAGED = SimpleNamespace(draws=True, pipeline=SimpleNamespace(class_name="FluxPipeline", own_code=list))
-WHOLE = SimpleNamespace(draws=True, pipeline=SimpleNamespace(class_name="SanaPipeline", own_code=list))
+TEXT = SimpleNamespace(is_diffusion=False, weight_bytes=GIB)
+LARGE = SimpleNamespace(is_diffusion=False, weight_bytes=6 * GIB)
+STAGED = SimpleNamespace(is_diffusion=True, pipeline=SimpleNamespace(class_name="FluxPipeline", own_code=list))
+WHOLE = SimpleNamespace(is_diffusion=True, pipeline=SimpleNamespace(class_name="SanaPipeline", own_code=list))
 
 
 def plan(checkpoint, ranks=None, *, devices=(), gpus=0, quota=4):
     shares = {"cpu_memory_utilization": 0.5, "gpu_memory_utilization": 0.75}
     settings = NodeSettings(source="model", roles=lists.roles(ranks), devices=devices, **shares)
-    return plan_seats(settings, checkpoint, Machine(CORES, quota, 16 * GIB, [80 * GIB] * gpus))
+    return plan_workers(settings, checkpoint, Machine(CORES, quota, 16 * GIB, [80 * GIB] * gpus))
 
 
 @pytest.mark.parametrize(
@@ -34,31 +34,31 @@ def plan(checkpoint, ranks=None, *, devices=(), gpus=0, quota=4):
     ],
 )
 def test_the_default_roles_suit_the_model_and_the_hardware(checkpoint, gpus, roles):
-    assert tuple(seat.role for seat in plan(checkpoint, gpus=gpus)) == lists.roles(roles)
+    assert tuple(spec.role for spec in plan(checkpoint, gpus=gpus)) == lists.roles(roles)
 
 
 def test_ranks_on_a_cpu_split_its_cores_and_memory():
-    seats = [(seat.cores, seat.threads, seat.memory) for seat in plan(TEXT, "prefill,decode")]
-    assert seats == [((0, 4, 1, 5), 2, 4 * GIB), ((2, 6, 3, 7), 2, 4 * GIB)]
+    specs = [(spec.cores, spec.threads, spec.memory) for spec in plan(TEXT, "prefill,decode")]
+    assert specs == [((0, 4, 1, 5), 2, 4 * GIB), ((2, 6, 3, 7), 2, 4 * GIB)]
 
 
 @pytest.mark.parametrize(("ranks", "quota"), [(2, 2), (6, 4)])
 def test_ranks_are_not_pinned_under_a_quota_or_when_they_outnumber_the_cores(ranks, quota):
-    assert [(seat.cores, seat.threads) for seat in plan(TEXT, f"mixed={ranks}", quota=quota)] == [((), 1)] * ranks
+    assert [(spec.cores, spec.threads) for spec in plan(TEXT, f"mixed={ranks}", quota=quota)] == [((), 1)] * ranks
 
 
 def test_encode_and_vae_take_no_cores_from_denoise():
-    assert [seat.threads for seat in plan(STAGED) if seat.role == "denoise"] == [4]
+    assert [spec.threads for spec in plan(STAGED) if spec.role == "denoise"] == [4]
 
 
 def test_each_denoise_rank_has_its_own_gpu_and_ranks_that_share_one_split_its_memory():
-    seats = plan(STAGED, "encode,denoise=2", gpus=2)
-    assert [(seat.device, seat.memory // GIB) for seat in seats] == [("cuda:0", 30), ("cuda:0", 30), ("cuda:1", 60)]
+    specs = plan(STAGED, "encode,denoise=2", gpus=2)
+    assert [(spec.device, spec.memory // GIB) for spec in specs] == [("cuda:0", 30), ("cuda:0", 30), ("cuda:1", 60)]
 
 
 def test_a_device_for_each_rank_is_taken_in_order():
     devices = ("cpu", "cuda:1", "cuda:0")
-    assert tuple(seat.device for seat in plan(STAGED, "encode,denoise,vae", devices=devices, gpus=2)) == devices
+    assert tuple(spec.device for spec in plan(STAGED, "encode,denoise,vae", devices=devices, gpus=2)) == devices
 
 
 @pytest.mark.parametrize(

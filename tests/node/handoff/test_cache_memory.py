@@ -12,6 +12,6 @@ from node.settings import ModelSettings
 @pytest.mark.parametrize("commit", [False, True])
 def test_a_cache_takes_its_memory_at_once_only_if_asked(commit):
     settings = SimpleNamespace(model=ModelSettings(commit_cache=commit), transport="auto")
-    memory = CacheMemory(SimpleNamespace(seat=SimpleNamespace(device="cpu"), settings=settings, boot_id="boot"))
+    memory = CacheMemory(SimpleNamespace(spec=SimpleNamespace(device="cpu"), settings=settings, boot_id="boot"))
     pages = memory.allocate(4 * 2**20)
     assert os.fstat(memory._segment.fd).st_blocks * 512 == commit * len(pages)

@@ -11,7 +11,7 @@ from tests.scripted.toys import LONG
 
 
 def copy_from(boot_id):
-    return SimpleNamespace(intake=SimpleNamespace(source=SimpleNamespace(boot_id=boot_id)))
+    return SimpleNamespace(incoming=SimpleNamespace(source=SimpleNamespace(boot_id=boot_id)))
 
 
 def test_a_copy_that_one_worker_has_failed_ends_only_with_the_last():
@@ -32,16 +32,16 @@ def test_a_copy_that_waits_behind_others_has_not_stalled_while_its_source_delive
 @scripted
 def test_a_stalled_read_frees_its_request_at_once_and_its_blocks_only_when_it_ends(cluster):
     _, decode = yield from cluster.start("prefill", "decode")
-    exchange, withheld = decode.core.exchange, []
-    exchange.copied = lambda *arguments: withheld.append(arguments)
+    handoff, withheld = decode.core.handoff, []
+    handoff.copied = lambda *arguments: withheld.append(arguments)
     client = cluster.submit(LONG)
     yield cluster.until(lambda: withheld, "a read is under way")
-    del exchange.copied
+    del handoff.copied
     copy, transport, _ = withheld[0]
-    exchange.stalled(copy)
+    handoff.stalled(copy)
     yield cluster.done()
     assert client.right and cluster.retries(Reason.HANDOFF) == 1
     payload = decode.core.payload()
     assert payload.max_block_num - payload.block_num >= len(copy.into)
-    exchange.copied(copy, transport, decode.now)
+    handoff.copied(copy, transport, decode.now)
     assert decode.core.payload().block_num == payload.max_block_num

@@ -45,10 +45,10 @@ def test_a_copy_does_not_queue_behind_a_step():
         pages.write([4, 1, 3], ROWS)
         return np.array_equal(pages.read([4, 1, 3]), ROWS)
 
-    with ThreadPoolExecutor(1) as courier:
-        assert courier.submit(there_and_back).result()  # allocating pinned memory may wait for the GPU, once
+    with ThreadPoolExecutor(1) as handoff_loop:
+        assert handoff_loop.submit(there_and_back).result()  # allocating pinned memory may wait for the GPU, once
         torch.cuda._sleep(5 * 10**9)  # cycles
         step = torch.cuda.current_stream().record_event()
-        assert courier.submit(there_and_back).result()
+        assert handoff_loop.submit(there_and_back).result()
     assert not step.query()
     step.synchronize()

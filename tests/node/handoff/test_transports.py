@@ -19,7 +19,7 @@ import zmq
 from msgspec import structs
 
 from adapter.auth import Keys
-from adapter.handoff import Cells, Chunk, Errand, Expose, Exposed, Fetch, Fetched, Read, Served, Shard
+from adapter.handoff import Cells, Chunk, Expose, Exposed, Fetch, Fetched, Read, Served, Shard, TransferRequest
 from adapter.messages import Source
 from adapter.server import Server
 from adapter.sockets import listen
@@ -28,7 +28,7 @@ from node.cache import memory
 from node.handoff.pages import Pages
 from node.handoff.probe import probe
 from node.handoff.store import Store
-from node.handoff.transfer_worker import Porter
+from node.handoff.transfer_worker import TransferWorker
 from node.handoff.transports.caller import Caller
 from node.settings import Sharding
 from node.text.models.part import Part
@@ -55,9 +55,9 @@ class Worker:
             agent = Agent(tensor)
         listener = listen("127.0.0.1", 0)
         self.shard = Shard(cells, None, listener.getsockname()[1], segment, nixl=agent is not None)
-        self._server = Server(listener.detach(), KEYS, Errand)
+        self._server = Server(listener.detach(), KEYS, TransferRequest)
         store, choice = Store(Pages(tensor), BLOCKS, self.shard, agent), transport.replace("shm", "auto")
-        self.porter = Porter(self._server, store, rank.key, KEYS, choice)
+        self.transfer_worker = TransferWorker(self._server, store, rank.key, KEYS, choice)
         self._running = True
         self._thread = threading.Thread(target=self._serve)
         self._thread.start()
@@ -65,8 +65,8 @@ class Worker:
     def _serve(self):
         while self._running:
             if self._server.socket.poll(20, zmq.POLLIN):
-                for peer, errand in self._server.receive():
-                    self.porter.serve(peer, errand)
+                for peer, request in self._server.receive():
+                    self.transfer_worker.serve(peer, request)
         self._server.close()
 
     def close(self):
@@ -84,7 +84,11 @@ class Rank:
 
     def chunk(self, blocks):
         return Chunk(
-            "leg", 0, blocks, shards=[each.shard for each in self.workers], ticket=self.workers[0].porter.ticket
+            "leg",
+            0,
+            blocks,
+            shards=[each.shard for each in self.workers],
+            ticket=self.workers[0].transfer_worker.ticket,
         )
 
     def fetch(self, sender, chunk, into):
@@ -94,7 +98,7 @@ class Rank:
             queue.Queue(),
         )
         for worker in self.workers:
-            worker.porter.fetch(fetch, done.put)
+            worker.transfer_worker.fetch(fetch, done.put)
         return {done.get(timeout=PATIENCE).transport for _ in self.workers}
 
     def holds(self, whole):
@@ -164,16 +168,16 @@ def test_a_worker_serves_only_a_ticket_holder_and_fetches_only_for_its_lead(rank
         Fetched: Fetch(chunk.ticket, 1, source, chunk, [1]),
     }
     with Caller(rank.address, KEYS) as caller:
-        for kind, errand in errands.items():
+        for kind, request in errands.items():
             with pytest.raises(ValueError, match="turned"):
-                caller.ask(errand, kind)
+                caller.ask(request, kind)
     assert rank.holds(rank.before)
 
 
 def test_a_probe_opens_the_link_that_a_handoff_would_use(ranks, transport):
     worker, choice = ranks().workers[0], transport.replace("shm", "auto")
     assert probe("127.0.0.1", str(worker.shard.port), KEYS, choice)
-    if agent := worker.porter._store.agent:
+    if agent := worker.transfer_worker._store.agent:
         agent._beacon.zero_()
         assert not probe("127.0.0.1", str(worker.shard.port), KEYS, choice)
 

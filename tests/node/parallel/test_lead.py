@@ -11,8 +11,8 @@ from adapter.sockets import dial, listen
 from adapter.wire import Decoder, encode
 from node.parallel.calls import Call, Done, Joined, Logits
 from node.parallel.lead import Lead
-from node.process.messages import Boot, Crew, RankFailure
-from node.settings import RankSettings, Seat, Sharding
+from node.process.messages import Boot, RankFailure, WorkerGroup
+from node.settings import RankSettings, Sharding, WorkerSpec
 
 SECRET = "a secret of some length"
 
@@ -22,14 +22,16 @@ def rank():
     """A lead and its two followers. Two strangers have tried to join first."""
     listener = listen("127.0.0.1", 0)
     port = listener.getsockname()[1]
-    crew = Crew(key=b"key", lead_host="127.0.0.1", calls_port=port, rendezvous_port=0, calls_fd=listener.detach())
+    group = WorkerGroup(
+        key=b"key", lead_host="127.0.0.1", calls_port=port, rendezvous_port=0, calls_fd=listener.detach()
+    )
     settings = RankSettings(sharding=Sharding(tp=3), secret=SECRET, step_timeout=2)
-    joined, keys, context = Joined(9, crew.key, Process("", 0, "cpu"), "", "", None), Keys(SECRET), zmq.Context()
+    joined, keys, context = Joined(9, group.key, Process("", 0, "cpu"), "", "", None), Keys(SECRET), zmq.Context()
     callers = [(None, {}), (keys, {"key": b"a guess"}), (keys, {"worker": 2}), (keys, {"worker": 1})]
     dealers = [dial(context, f"tcp://127.0.0.1:{port}", keys) for keys, _ in callers]
     for dealer, (_, fields) in zip(dealers, callers, strict=True):
         dealer.send(encode(structs.replace(joined, **fields)))
-    lead = Lead(Boot("0", "", "", Seat(role=Role.MIXED), settings, "127.0.0.1", [], crew=crew))
+    lead = Lead(Boot("0", "", "", WorkerSpec(role=Role.MIXED), settings, "127.0.0.1", [], group=group))
     yield lead, dealers[3], dealers[2]
     context.destroy()
     lead._server.close()

@@ -8,18 +8,18 @@ import torch
 from adapter.results import Token
 from adapter.roles import Role
 from adapter.work import TextWork
-from node.settings import ModelSettings, Seat
+from node.settings import ModelSettings, WorkerSpec
 from node.text.runner import TextRunner
 from node.text.step import Row, RowResult, TextStep
 
-TABLE = 8  # blocks for each leg
+TABLE = 8  # blocks for each task
 
 
 def make_runner(folder: Path, memory: int = 2**32, **settings: Any) -> TextRunner:
     return TextRunner(
         folder,
         ModelSettings(**{"kv_blocks": 8 * TABLE} | settings),
-        Seat(role=Role.MIXED, memory=memory),
+        WorkerSpec(role=Role.MIXED, memory=memory),
         lambda size: torch.empty(size, dtype=torch.uint8),
     )
 
@@ -35,20 +35,20 @@ def drive(runner: TextRunner, *works: TextWork, chunk: int = 1000, start: int = 
             blocks = list(range(index * TABLE, (index + 1) * TABLE))
             rows.append(Row(str(index), works[index], given[at : at + chunk], at, blocks, at + chunk >= len(given)))
         for row, result in zip(rows, runner.run(TextStep(rows)), strict=True):
-            index = int(row.leg)
+            index = int(row.task)
             results[index].append(result)
             fed[index] += row.count
             stopped = isinstance(result.value, Token) and result.value.id in row.work.stop_tokens
             if result.error or stopped or fed[index] + 1 == len(row.work.prompt) + row.work.max_tokens:
                 del fed[index]
-                runner.release(row.leg)
+                runner.release(row.task)
     return results
 
 
 def generate(runner: TextRunner, *works: TextWork, chunk: int = 1000, start: int = 0) -> list[list[int]]:
     results = drive(runner, *works, chunk=chunk, start=start)
-    assert [result.error for leg in results for result in leg if result.error] == []
-    return [[result.value.id for result in leg if isinstance(result.value, Token)] for leg in results]
+    assert [result.error for task in results for result in task if result.error] == []
+    return [[result.value.id for result in task if isinstance(result.value, Token)] for task in results]
 
 
 @torch.inference_mode()

@@ -10,7 +10,7 @@ from adapter.results import Token
 from adapter.roles import Role, Stage
 from adapter.work import TextWork
 from node.rank.core import RankCore
-from node.rank.locked_core import Hub
+from node.rank.locked_core import LockedCore
 from node.rank.step_loop import run_steps
 from node.text.runner import TextRunner
 from node.text.scheduler import TextScheduler
@@ -45,24 +45,24 @@ def serve(runner: TextRunner, *works: TextWork, slots: int = 64, step_tokens: in
         **dict.fromkeys(["rank_id", "boot_id", "model", "fingerprint", "layout", "card_id"], "test"),
     )
     scheduler = TextScheduler(identity, slots, {Stage.PREFILL: 1.0, Stage.DECODE: 1.0}, step_tokens)
-    hub = Hub(RankCore(scheduler), runner.prepare)
-    hub.changed = _NeverWaits()
-    with hub.turn() as (core, now):
+    locked = LockedCore(RankCore(scheduler), runner.prepare)
+    locked.changed = _NeverWaits()
+    with locked.turn() as (core, now):
         core.on_claim((), "", Claim(), now)
         orders = [Submit(str(i), str(i), work, work.stages, b"") for i, work in enumerate(works)]
         core.on_dispatch((), Dispatch("", next(iter(core.leases)), 1, orders), now)
         while scheduler.to_prepare:
-            leg = scheduler.to_prepare.pop()
-            runner.prepare(leg.id, leg.work)
-            scheduler.prepared(leg, None)
+            task = scheduler.to_prepare.pop()
+            runner.prepare(task.id, task.work)
+            scheduler.prepared(task, None)
     with contextlib.suppress(_Idle):
-        run_steps(hub, runner)
-    assert (scheduler.legs, scheduler.pool.free, hub.step_began) == ({}, runner.cache.blocks, None)
+        run_steps(locked, runner)
+    assert (scheduler.tasks, scheduler.pool.free, locked.step_began) == ({}, runner.cache.blocks, None)
 
     answers = [Answer() for _ in works]
-    for event in (event for _, reply in hub.replies.take() for event in reply.report.events):
+    for event in (event for _, reply in locked.replies.take() for event in reply.report.events):
         if isinstance(event, Output) and isinstance(event.result, Token):
-            answers[int(event.leg)].tokens.append(event.result)
+            answers[int(event.task)].tokens.append(event.result)
         elif isinstance(event, Returned):
-            answers[int(event.leg)].returned = event
+            answers[int(event.task)].returned = event
     return answers

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from adapter.messages import Reason
 from adapter.roles import Role
 from adapter.work import Sampling, TextWork
-from node.settings import ModelSettings, Seat
+from node.settings import ModelSettings, WorkerSpec
 from node.text.graphs import batch_sizes
 from node.text.models import decoder
 from node.text.runner import TextRunner
@@ -44,7 +44,9 @@ def plain(folder):
 
 
 def gpu_runner(folder, memory=2**32, **settings):
-    return TextRunner(folder, ModelSettings(**settings), Seat(role=Role.MIXED, device="cuda:0", memory=memory), None)
+    return TextRunner(
+        folder, ModelSettings(**settings), WorkerSpec(role=Role.MIXED, device="cuda:0", memory=memory), None
+    )
 
 
 def graphed(folder, device, largest=1):

@@ -40,7 +40,7 @@ def test_a_pipelines_fingerprint_covers_each_of_its_parts(tmp_path):
         save(tmp_path / name / "vae", vae)
         (tmp_path / name / "model_index.json").write_text(json.dumps(INDEX))
     one, two = (locate(str(tmp_path / name), None, with_code=False) for name in ("one", "two"))
-    assert one.draws
+    assert one.is_diffusion
     assert one.fingerprint() != two.fingerprint()
     before = one.fingerprint()
     save(tmp_path / "one/text_encoders", WEIGHTS)

@@ -20,7 +20,7 @@ def test_a_timeline_names_each_stages_rank_the_handoffs_and_the_recovery(cluster
     prefill, *_ = yield from cluster.start("prefill", "decode", "decode")
     began, client = cluster.world.now, cluster.submit(LONG, 40)
     yield cluster.tokens(client, 10)
-    timeline, victim = client.flight.timeline, client.request.route[Stage.DECODE]
+    timeline, victim = client.request_state.timeline, client.request.route[Stage.DECODE]
     cluster.ranks[victim].kill()
     yield cluster.done()
     heir = client.request.route[Stage.DECODE]
@@ -44,8 +44,8 @@ def test_a_timeline_names_each_stages_rank_the_handoffs_and_the_recovery(cluster
 def test_an_images_parts_follow_each_other_with_no_overlap(cluster):
     yield from cluster.start("encode", "denoise", "vae")
     client = cluster.draw()
-    yield cluster.until(lambda: client.flight, "it is taken in")
-    timeline = client.flight.timeline
+    yield cluster.until(lambda: client.request_state, "it is taken in")
+    timeline = client.request_state.timeline
     yield cluster.done()
     names = [part.name for part in timeline.parts]
     assert names == ["queue", "encode", "handoff", "queue", "denoise", "handoff", "queue", "vae"]

@@ -9,10 +9,10 @@ from jinja2.exceptions import SecurityError
 from msgspec import structs
 from tokenizers import Tokenizer
 
-from router.generate.chat_format import CallFormat, Dialect, Thinking
+from router.generate.chat_format import CallFormat, ChatFormat, Thinking
 from router.generate.conversation import Function
 from router.generate.detokenizer import Detokenizer
-from router.generate.output_parser import Splitter
+from router.generate.output_parser import OutputParser
 from router.generate.stops import StopScanner, StopStrings
 from router.generate.template import SANDBOX
 from router.generate.tool_calls import Calling
@@ -67,8 +67,8 @@ def test_text_is_cut_at_the_stop_string_that_ends_first(stops, pieces):
 
 
 def split(pieces, form, parallel=True):
-    splitter = Splitter(Thinking.MAYBE, form and Calling(form, [Function("f")], False, parallel))
-    parts = [*map(splitter.push, pieces), splitter.push("", last=True)]
+    parser = OutputParser(Thinking.MAYBE, form and Calling(form, [Function("f")], False, parallel))
+    parts = [*map(parser.push, pieces), parser.push("", last=True)]
     calls = {}
     for call in (call for part in parts for call in part.calls):
         calls.setdefault(call["index"], [call["function"].get("name"), ""])[1] += call["function"]["arguments"]
@@ -118,7 +118,7 @@ def test_the_split_does_not_depend_on_where_tokens_end(words, form):
 
 
 def test_a_template_with_xml_calls_is_not_taken_for_hermes():
-    assert Dialect.of("<tool_call><function=name>").calls is None
+    assert ChatFormat.of("<tool_call><function=name>").calls is None
 
 
 @pytest.mark.parametrize("source", ["{{ messages.append(1) }}", "{{ messages.__class__.__mro__ }}"])

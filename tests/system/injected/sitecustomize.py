@@ -11,7 +11,7 @@ from pathlib import Path
 class FaultyRunner:
     def __init__(self, runner, folder):
         self._runner, self._folder = runner, folder
-        self._steps = Counter()  # of each image leg
+        self._steps = Counter()  # of each image task
         self.release = runner.release
 
     def run(self, step):
@@ -28,8 +28,8 @@ class FaultyRunner:
     def _describe(self, step, row):
         if not hasattr(step, "stage"):
             return row.work.sampling.seed, row.start + row.count - len(row.work.prompt)
-        self._steps[row.leg] += step.stage == "denoise"
-        return row.work.seed, self._steps[row.leg] - 1
+        self._steps[row.task] += step.stage == "denoise"
+        return row.work.seed, self._steps[row.task] - 1
 
     def _strike(self, kind):
         if kind == "exit":
@@ -50,4 +50,6 @@ if "node.rank" in sys.orig_argv:
     from node.rank import step_loop
 
     run_steps = step_loop.run_steps
-    step_loop.run_steps = lambda hub, runner: run_steps(hub, FaultyRunner(runner, Path(os.environ["FAULTS_FOLDER"])))
+    step_loop.run_steps = lambda locked, runner: run_steps(
+        locked, FaultyRunner(runner, Path(os.environ["FAULTS_FOLDER"]))
+    )

@@ -5,7 +5,7 @@ from node.cache.kv_cache import CacheShape, KvCache
 from node.kernels.batch import Batch
 from node.kernels.cpu.library import Level
 from node.kernels.interface import Norm, Rotary
-from node.kernels.reference.backend import TorchKernels
+from node.kernels.reference.backend import ReferenceKernels
 from tests.node.kernels.backends import VARIANTS, native_kernels
 
 CPU = torch.device("cpu")
@@ -52,7 +52,7 @@ def in_steps(backends, cache, inputs, cuts, window=None):
     [(6, 2, 32, 16, None), (2, 2, 10, 48, 20), (14, 1, 48, 32, 1)],
 )
 def test_attention_over_scattered_stale_pages_is_right(level, dtype, heads, kv_heads, head_dim, block_size, window):
-    kernels = native_kernels(level, dtype) if level else TorchKernels(CPU, dtype)
+    kernels = native_kernels(level, dtype) if level else ReferenceKernels(CPU, dtype)
     inputs, cache = sequences(heads, kv_heads, head_dim, dtype), stale_cache(kv_heads, head_dim, dtype, block_size)
     got = in_steps([kernels], cache, inputs, [1, 2, 19, 32, 33, 82], window)
     expected = torch.cat([by_definition(*qkv, window) for qkv in inputs])
@@ -74,7 +74,11 @@ def test_chunking_does_not_change_a_bit(level, dtype, window):
 
 @pytest.mark.parametrize(("level", "dtype"), VARIANTS)
 def test_twins_and_native_kernels_write_the_same_bytes(level, dtype):
-    native, twins, inputs = native_kernels(level, dtype), TorchKernels(CPU, dtype), sequences(4, 2, 24, torch.float32)
+    native, twins, inputs = (
+        native_kernels(level, dtype),
+        ReferenceKernels(CPU, dtype),
+        sequences(4, 2, 24, torch.float32),
+    )
     mixed, pure = stale_cache(2, 24, dtype, 32), stale_cache(2, 24, dtype, 32)
     in_steps([native, twins], mixed, inputs, [21, 34])
     in_steps([twins], pure, inputs, [])
@@ -88,7 +92,7 @@ def test_head_norms_and_rotation_equal_their_twins(level, head_dim):
     qkv = torch.randn(20, 8 * head_dim).split([4 * head_dim, 2 * head_dim, 2 * head_dim], dim=1)
     batch, outs = Batch([([0] * 20, 0, [3, 1])]), torch.empty(2, 20, 4 * head_dim)
     for kernels, out in zip(
-        (native_kernels(level, torch.float32), TorchKernels(CPU, torch.float32)), outs, strict=True
+        (native_kernels(level, torch.float32), ReferenceKernels(CPU, torch.float32)), outs, strict=True
     ):
         kernels.attend_into(*qkv, out, batch, stale_cache(2, head_dim, torch.float32), 0, SCALE, rotary=rotary)
     torch.testing.assert_close(outs[0], outs[1])

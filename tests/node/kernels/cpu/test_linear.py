@@ -3,10 +3,10 @@ import torch
 
 from node.kernels.cpu.library import Level
 from node.kernels.interface import Norm
-from node.kernels.reference.backend import TorchKernels
+from node.kernels.reference.backend import ReferenceKernels
 from tests.node.kernels.backends import VARIANTS, native_kernels
 
-EXACT = TorchKernels(torch.device("cpu"), torch.float32)
+EXACT = ReferenceKernels(torch.device("cpu"), torch.float32)
 
 
 def run(kernels, x, weight, bias=None, *, gated=False, norm=None, add=False):

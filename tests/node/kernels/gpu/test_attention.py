@@ -6,7 +6,7 @@ import torch
 from node.cache.kv_cache import CacheShape, KvCache
 from node.kernels.batch import Batch
 from node.kernels.interface import Norm, Rotary
-from node.kernels.reference.backend import TorchKernels
+from node.kernels.reference.backend import ReferenceKernels
 from tests.node.kernels.gpu.devices import VARIANTS, assert_close, triton_kernels
 
 TABLES = [[9, 2, 11, 4, 0, 7, 12, 14, 13], [5, 1, 8], [3]]
@@ -27,7 +27,7 @@ def attend(kernels, cache, inputs, rows, window=None, rotary=None):
 def compare(device, dtype, shape, heads, window=None, rotary=None):
     """Runs the steps on both back ends, from caches that are NaN wherever nothing was written."""
     inputs = torch.randn(3, 141, (heads + 2 * shape.kv_heads) * shape.head_dim).to(device, shape.dtype).float()
-    ours, twins = triton_kernels(device, dtype), TorchKernels(device, shape.dtype)
+    ours, twins = triton_kernels(device, dtype), ReferenceKernels(device, shape.dtype)
     caches = [KvCache(shape, 15, device) for _ in range(2)]
     for cache in caches:
         cache.pages.fill_(255)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from node.kernels.interface import Norm
-from node.kernels.reference.backend import TorchKernels
+from node.kernels.reference.backend import ReferenceKernels
 from tests.node.kernels.gpu.devices import VARIANTS, assert_close, triton_kernels
 
 
@@ -18,7 +18,7 @@ def test_a_linear_layer_equals_its_twin(device, dtype, tokens, inputs, outputs, 
     norm = Norm(torch.rand(inputs, device=device), 0.1) if normed else None
     x = torch.randn(tokens, inputs + 3, device=device)[:, 3:]
     outs = torch.randn(tokens, outputs + 2, device=device).repeat(2, 1, 1)
-    for kernels, out in zip((triton_kernels(device, dtype), TorchKernels(device, dtype)), outs, strict=True):
+    for kernels, out in zip((triton_kernels(device, dtype), ReferenceKernels(device, dtype)), outs, strict=True):
         kernels.linear(x, kernels.pack(weight, bias, gated=bool(gated)), out[:, 1:-1], norm=norm, add=bool(add))
     assert_close(*outs, dtype)
 
@@ -27,7 +27,7 @@ def test_a_linear_layer_equals_its_twin(device, dtype, tokens, inputs, outputs, 
 def test_embedding_and_norm_equal_their_twins(device, dtype):
     table, norm = torch.randn(50, 72), Norm(torch.rand(72, device=device), 0.1)
     hidden, outs = torch.empty(3, 72, device=device), torch.empty(2, 3, 72, device=device)
-    for kernels, out in zip((triton_kernels(device, dtype), TorchKernels(device, dtype)), outs, strict=True):
+    for kernels, out in zip((triton_kernels(device, dtype), ReferenceKernels(device, dtype)), outs, strict=True):
         kernels.embed(kernels.pack(table), [49, 0, 7], hidden)
         kernels.normalize(hidden, norm, out)
     assert_close(*outs, torch.float32)
