@@ -73,7 +73,7 @@ class VirtualRank(Process):
 
     def flush(self) -> None:
         scheduler, handoff = self.scheduler, self.core.handoff
-        while len(self.steps) < self._depth and (step := scheduler.plan()):
+        while len(self.steps) < self._depth and (step := scheduler.schedule()):
             self.steps.append(step)
             if len(self.steps) == 1:
                 self._begin_step()
@@ -94,7 +94,7 @@ class VirtualRank(Process):
         while scheduler.to_prepare:
             self.after(PREPARE_SECONDS, partial(scheduler.prepared, scheduler.to_prepare.pop(), None))
         scheduler.to_release.clear()
-        if not self._pacing and (pace := self.core.pace):
+        if not self._pacing and (pace := self.core.push_interval):
             self._pacing = True
             self.after(pace, self._end_pause)
 

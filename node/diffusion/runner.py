@@ -1,5 +1,7 @@
 """Runs the image scheduler's steps on a diffusers checkpoint."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,6 +19,8 @@ from node.weights.pipeline_folder import PipelineFolder
 
 
 class ImageRunner:
+    max_in_flight = 1  # each step needs the latents of the one before it
+
     def __init__(self, folder: Path, settings: ModelSettings, spec: WorkerSpec) -> None:
         source = PipelineFolder(folder)
         source.check(settings.trust_remote_code)
@@ -45,6 +49,12 @@ class ImageRunner:
     @torch.inference_mode()
     def warm_up(self) -> None:
         self.batch_tokens = max(1, self.pipeline.warm_up())
+
+    def launch(self, step: ImageStep) -> Callable[[], list[ImageResult]]:
+        return partial(self.run, step)
+
+    def overlaps(self, step: ImageStep) -> bool:
+        return False
 
     @torch.inference_mode()
     def run(self, step: ImageStep) -> list[ImageResult]:

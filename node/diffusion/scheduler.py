@@ -80,7 +80,7 @@ class ImageScheduler(Scheduler[ImageTask, ImageStep, ImageResult]):
                 batches.setdefault(task.batch_key, []).append(task)
         return batches
 
-    def plan(self) -> ImageStep | None:
+    def schedule(self) -> ImageStep | None:
         for task in list(self.queue.values()):
             if len(self.admitted) >= self.slots or task.blocks > self._free_blocks:
                 break

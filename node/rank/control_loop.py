@@ -51,7 +51,7 @@ class ControlLoop:
         self._probers = ThreadPoolExecutor(4, "probe")
         self._images = ImageStore()
         self._next_tick = 0.0
-        with locked.turn() as (core, _):
+        with locked.acquire() as (core, _):
             self._registry = core.scheduler.metrics.registry
             self._registry.register(PayloadGauges("baton_rank", lambda: [self._payload]))
             self._payload = core.payload()
@@ -63,7 +63,7 @@ class ControlLoop:
             poller.register(watched, zmq.POLLIN)
         running = True
         while running:
-            ready = dict(poller.poll(math.ceil(1000 * min(self._locked.pace or TICK_SECONDS, TICK_SECONDS))))
+            ready = dict(poller.poll(math.ceil(1000 * min(self._locked.push_interval or TICK_SECONDS, TICK_SECONDS))))
             if self._server.socket in ready:
                 for peer, command in self._server.receive():
                     self._answer(peer, command)
@@ -72,7 +72,7 @@ class ControlLoop:
             if time.monotonic() >= self._next_tick:
                 self._tick()
             elif not ready:
-                with self._locked.turn(wake=False):
+                with self._locked.acquire(wake=False):
                     pass  # a turn ends by telling routers what has changed
             for peer, reply in self._locked.replies.take():
                 self._server.send(peer, reply)
@@ -82,13 +82,13 @@ class ControlLoop:
         task_id = command.task_id
         match command:
             case Dispatch():
-                with self._locked.turn() as (core, now):
+                with self._locked.acquire() as (core, now):
                     core.on_dispatch(peer, command, now)
             case GetPayload() if command.claim:
-                with self._locked.turn() as (core, now):
+                with self._locked.acquire() as (core, now):
                     core.on_claim(peer, task_id, command.claim, now)
             case GetPayload() | GetMetrics():
-                with self._locked.turn(wake=False) as (core, _):
+                with self._locked.acquire(wake=False) as (core, _):
                     self._payload = core.payload()
                 result = self._payload if isinstance(command, GetPayload) else render(self._registry)
                 self._server.send(peer, Reply(task_id, result))
@@ -108,14 +108,14 @@ class ControlLoop:
         self._locked.replies.put([(peer, Reply(command.task_id, {"task_id": command.task_id, "success": success}))])
 
     def _obey(self, signal: ToRank | None) -> bool:
-        with self._locked.turn() as (core, _):
+        with self._locked.acquire() as (core, _):
             core.drain()
             if not isinstance(signal, Drain):
                 core.evict()
         return isinstance(signal, Drain)
 
     def _tick(self) -> None:
-        with self._locked.turn() as (core, now):
+        with self._locked.acquire() as (core, now):
             self._next_tick = time.monotonic() + TICK_SECONDS
             core.tick(now)
             core.stuck = self._watchdog.stuck(self._locked.step_began, now)

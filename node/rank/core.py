@@ -104,7 +104,7 @@ class RankCore:
         return [task for task in self.scheduler.tasks.values() if task.phase is not Phase.ENDED]
 
     @property
-    def pace(self) -> float | None:
+    def push_interval(self) -> float | None:
         """How often `flush` is due even without a change, since one may have come too soon to be told."""
         busy = (lease for lease in self.leases.values() if self.scheduler.tasks or (lease.told and lease.told.busy))
         return min((lease.every for lease in busy if lease.every), default=None)

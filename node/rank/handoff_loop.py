@@ -109,7 +109,7 @@ class HandoffLoop:
             if isinstance(message, TransferRequest):
                 self._transfer_worker.serve(peer, message)
             else:
-                with self._locked.turn() as (core, now):
+                with self._locked.acquire() as (core, now):
                     core.handoff.on_ask(peer, message, now)
 
     def _answer(self, effect: SendAnswer) -> None:
@@ -138,7 +138,7 @@ class HandoffLoop:
         with suppress(BadMessage, ValueError, zmq.Again):
             _, body, *data = link.dealer.recv_multipart(zmq.NOBLOCK, copy=False)
             answer = _decode(body.bytes)
-            with self._locked.turn() as (core, now):
+            with self._locked.acquire() as (core, now):
                 core.handoff.on_answer(answer, data[0].buffer if data else None, now)
 
     def _copy(self, copy: Copy) -> None:
@@ -157,7 +157,7 @@ class HandoffLoop:
                 return self._fetch(copy)
         except (ValueError, OSError) as error:
             log.warning("can't copy from rank %s: %s", source.rank_id, error)
-        with self._locked.turn() as (core, now):
+        with self._locked.acquire() as (core, now):
             core.handoff.copied(copy, used, now)
 
     def _fetch(self, copy: Copy) -> None:
@@ -172,7 +172,7 @@ class HandoffLoop:
         if ended := self._fetches.on_fetched(fetched, time.monotonic()):
             copy, transports = ended
             used = None if None in transports else slowest(list(filter(None, transports)))
-            with self._locked.turn() as (core, now):
+            with self._locked.acquire() as (core, now):
                 core.handoff.copied(copy, used, now)
 
     def _link(self, source: Source) -> _Link:
@@ -195,7 +195,7 @@ class HandoffLoop:
             if now - link.used > IDLE_SECONDS or now - (link.unanswered_since or now) > SILENCE_SECONDS:
                 self._close(key)
         if stalled := self._fetches.stalled(now):
-            with self._locked.turn() as (core, _):
+            with self._locked.acquire() as (core, _):
                 for copy in stalled:
                     core.handoff.stalled(copy)
 

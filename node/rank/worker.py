@@ -133,7 +133,7 @@ def _lead(boot: Boot, engine: Channel[ToRank]) -> tuple[Callable[[], None], Duti
     from node.rank.core import RankCore
     from node.rank.handoff_loop import HandoffLoop
     from node.rank.locked_core import LockedCore
-    from node.rank.step_loop import run_steps
+    from node.rank.step_loop import StepLoop
     from node.rank.watchdog import Watchdog
 
     settings, group = boot.settings, boot.group
@@ -150,7 +150,7 @@ def _lead(boot: Boot, engine: Channel[ToRank]) -> tuple[Callable[[], None], Duti
     probed = settings.transport if loaded.store else "tcp"  # an image rank's tensors go in its messages
     control = ControlLoop(locked, server, engine, loaded.card, watchdog, handoff_keys, probed)
     engine.send(Ready(loaded.summary + (f", {settings.sharding}" if group else "")))
-    return partial(run_steps, locked, loaded.runner), {"adapter": control.run, "handoff": handoff_loop.run}
+    return StepLoop(locked, loaded.runner).run, {"adapter": control.run, "handoff": handoff_loop.run}
 
 
 def _follow(boot: Boot, engine: Channel[ToRank]) -> tuple[Callable[[], None], Duties]:

@@ -150,7 +150,7 @@ class Scheduler(ABC, Generic[L, S, R]):
         return []
 
     @abstractmethod
-    def plan(self) -> S | None:
+    def schedule(self) -> S | None:
         """The next step, with its tasks pinned. It may be called again before that step is complete."""
 
     @abstractmethod

@@ -93,8 +93,8 @@ class TextRunner:
         self.summary += ", CUDA graphs"
 
     @property
-    def looks_ahead(self) -> bool:
-        return self._graphs is not None
+    def max_in_flight(self) -> int:
+        return 1 if self._graphs is None else 2
 
     def overlaps(self, step: TextStep) -> bool:
         """Whether it can be launched before the step ahead is collected: it needs no token on the host, and no wait."""

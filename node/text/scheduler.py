@@ -105,7 +105,7 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
 
     # Planning.
 
-    def plan(self) -> TextStep | None:
+    def schedule(self) -> TextStep | None:
         """One token for each task that decodes, then prompts, oldest first, up to the step's budget."""
         rows = []
         for task in list(self.admitted.values()):

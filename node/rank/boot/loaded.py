@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from adapter.card import Card
 from adapter.wire import encode
 from node.handoff.store import Store
-from node.rank.locked_core import Runner
+from node.scheduling.runner import Runner
 from node.scheduling.scheduler import Scheduler
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from adapter.roles import Role, Stage
 from adapter.work import TextWork
 from node.rank.core import RankCore
 from node.rank.locked_core import LockedCore
-from node.rank.step_loop import run_steps
+from node.rank.step_loop import StepLoop
 from node.text.runner import TextRunner
 from node.text.scheduler import TextScheduler
 
@@ -47,7 +47,7 @@ def serve(runner: TextRunner, *works: TextWork, slots: int = 64, step_tokens: in
     scheduler = TextScheduler(identity, slots, {Stage.PREFILL: 1.0, Stage.DECODE: 1.0}, step_tokens)
     locked = LockedCore(RankCore(scheduler), runner.prepare)
     locked.changed = _NeverWaits()
-    with locked.turn() as (core, now):
+    with locked.acquire() as (core, now):
         core.on_claim((), "", Claim(), now)
         orders = [Submit(str(i), str(i), work, work.stages, b"") for i, work in enumerate(works)]
         core.on_dispatch((), Dispatch("", next(iter(core.leases)), 1, orders), now)
@@ -56,7 +56,7 @@ def serve(runner: TextRunner, *works: TextWork, slots: int = 64, step_tokens: in
             runner.prepare(task.id, task.work)
             scheduler.prepared(task, None)
     with contextlib.suppress(_Idle):
-        run_steps(locked, runner)
+        StepLoop(locked, runner).run()
     assert (scheduler.tasks, scheduler.pool.free, locked.step_began) == ({}, runner.cache.blocks, None)
 
     answers = [Answer() for _ in works]

@@ -184,7 +184,7 @@ def test_an_error_that_the_device_keeps_raising_ends_the_loop(folder, monkeypatc
 def test_every_family_gives_the_cpus_float32_tokens(tmp_path, family, kernels):
     works = [TextWork(list(range(3, 3 + 11 * count)), 4 + count) for count in range(1, 8)]
     runner = gpu_runner(make_checkpoint(tmp_path, family), kernels=kernels, max_batch=8, max_batch_tokens=32)
-    assert runner.looks_ahead == (kernels == "auto" and family != "qwen3_moe"), runner.summary
+    assert (runner.max_in_flight == 2) == (kernels == "auto" and family != "qwen3_moe"), runner.summary
     assert ids(serve(runner, *works, slots=8, step_tokens=32)) == ids(serve(make_runner(tmp_path), *works))
 
 

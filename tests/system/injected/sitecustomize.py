@@ -12,18 +12,18 @@ class FaultyRunner:
     def __init__(self, runner, folder):
         self._runner, self._folder = runner, folder
         self._steps = Counter()  # of each image task
-        self.release = runner.release
+        self.release, self.overlaps, self.max_in_flight = runner.release, runner.overlaps, runner.max_in_flight
 
-    def run(self, step):
+    def launch(self, step):
         try:
             fault = json.loads((self._folder / "fault").read_text())
         except FileNotFoundError:
-            return self._runner.run(step)
+            return self._runner.launch(step)
         for row in step.rows:
             seed, progress = self._describe(step, row)
             if fault["seed"] in (None, seed) and progress == fault["at"]:
                 self._strike(fault["kind"])
-        return self._runner.run(step)
+        return self._runner.launch(step)
 
     def _describe(self, step, row):
         if not hasattr(step, "stage"):
@@ -47,9 +47,9 @@ class FaultyRunner:
 
 
 if "node.rank" in sys.orig_argv:
-    from node.rank import step_loop
+    from node.rank.step_loop import StepLoop
 
-    run_steps = step_loop.run_steps
-    step_loop.run_steps = lambda locked, runner: run_steps(
-        locked, FaultyRunner(runner, Path(os.environ["FAULTS_FOLDER"]))
-    )
+    def with_faults(loop, locked, runner, init=StepLoop.__init__):
+        init(loop, locked, FaultyRunner(runner, Path(os.environ["FAULTS_FOLDER"])))
+
+    StepLoop.__init__ = with_faults
