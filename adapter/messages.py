@@ -38,10 +38,11 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
     key: bytes  # the attempt's secret, which a puller must show
     source: Source | None = None
     hands_off: bool = False
-    cached: Count = 0  # prompt tokens that the router expects the task to find or pull; it only shapes the backlog
-    # Routers with one stale view choose the same rank. It refuses the task if more prompt tokens than this are ahead.
-    patience: Count | None = None
-    gap: Annotated[float, Meta(gt=0, le=3600)] | None = None  # prefill in pieces that keep steps within these seconds
+    cached: Count = 0  # prompt tokens that the router expects the task to find or pull; only the backlog uses it
+    # Routers with the same stale payload choose the same rank. It refuses if more prompt tokens than this are ahead.
+    max_backlog: Count | None = field(default=None, name="patience")
+    # While other tasks decode, prefill in chunks that keep a step within this time.
+    max_step_seconds: Annotated[float, Meta(gt=0, le=3600)] | None = field(default=None, name="gap")
 
 
 class Continue(Struct, frozen=True, tag=True):
@@ -132,7 +133,8 @@ class Claim(Struct, frozen=True):
     abandon: bool = False  # drop that lease's tasks and grant another
     wants_lead: bool = False
     wants_room: bool = False  # it has a queue, so tell it whenever room is freed
-    every: Annotated[float, Meta(ge=0.001, le=3600)] | None = None  # send a changed payload unasked, at most this often
+    # Asks the rank to push its payload when that changes, at most this often.
+    push_interval: Annotated[float, Meta(ge=0.001, le=3600)] | None = field(default=None, name="every")
 
 
 class _Command(Struct, frozen=True, tag_field="cmd"):
@@ -180,7 +182,7 @@ class Report(Struct, frozen=True, omit_defaults=True):
     events: list[Event] = []
     payload: Payload | None = None
     lead: bool = False  # of the routers that want to change roles, this one has held its lease longest
-    volunteers: bool = False  # in the answer to a poll: the rank honours `Claim.every`
+    pushes: bool = field(default=False, name="volunteers")  # in a poll's answer: the rank honours `push_interval`
 
 
 class Reply(Struct, frozen=True, omit_defaults=True):

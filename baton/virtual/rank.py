@@ -39,14 +39,13 @@ class VirtualRank(Process):
     def __init__(
         self, world: World, scheduler: Scheduler[Any, Any, Any], card: Card, device: Device, depth: int = 1
     ) -> None:
-        """`depth` steps may be planned before the first of them returns."""
+        """`depth` steps may be in flight at once, as with overlap scheduling."""
         super().__init__(world, address_of(scheduler.identity.rank_id, CONTROL_PORT), TICK_SECONDS)
         self.core, self.scheduler, self.device = RankCore(scheduler), scheduler, device
-        self.steps: deque[Any] = deque()
         self.copies: deque[Copy] = deque()
         self._card, self._depth = card, depth
         self._routers: set[str] = set()
-        self._pacing = False
+        self._push_pending = False
 
     def kill(self) -> None:
         for router in sorted(self._routers) if self.alive else ():
@@ -73,9 +72,8 @@ class VirtualRank(Process):
 
     def flush(self) -> None:
         scheduler, handoff = self.scheduler, self.core.handoff
-        while len(self.steps) < self._depth and (step := scheduler.schedule()):
-            self.steps.append(step)
-            if len(self.steps) == 1:
+        while len(scheduler.in_flight) < self._depth and scheduler.schedule():
+            if len(scheduler.in_flight) == 1:
                 self._begin_step()
         for (router,), reply in self.core.flush(self.now):
             self.world.send(self.address, router.decode(), reply)
@@ -94,26 +92,27 @@ class VirtualRank(Process):
         while scheduler.to_prepare:
             self.after(PREPARE_SECONDS, partial(scheduler.prepared, scheduler.to_prepare.pop(), None))
         scheduler.to_release.clear()
-        if not self._pacing and (pace := self.core.push_interval):
-            self._pacing = True
-            self.after(pace, self._end_pause)
+        if not self._push_pending and (interval := self.core.push_interval):
+            self._push_pending = True
+            self.after(interval, self._push)
 
-    def _end_pause(self) -> None:
-        self._pacing = False
+    def _push(self) -> None:
+        """The `flush` that follows every event does the pushing."""
+        self._push_pending = False
 
     def _begin_step(self) -> None:
-        seconds = self.device.seconds(self.steps[0])
+        seconds = self.device.seconds(self.scheduler.in_flight[0])
         self.after(seconds, partial(self._end_step, seconds))
 
     def _end_step(self, seconds: float) -> None:
-        step = self.steps.popleft()
+        step = self.scheduler.in_flight[0]
         try:
             results = self.device.run(step)
         except MemoryError as error:
             self.scheduler.fail(step, repr(error))
         else:
             self.scheduler.complete(step, results, seconds)
-        if self.steps:
+        if self.scheduler.in_flight:
             self._begin_step()
 
     def _begin_copy(self) -> None:

@@ -1,73 +1,52 @@
-"""Who holds each block of the KV cache, and the prefix cache over the blocks that nobody holds."""
+"""Allocates the blocks of the KV cache, and counts the references to each."""
 
-from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 
-from adapter.hashes import hint
+from node.cache.prefix_cache import PrefixCache
 
 
 class BlockPool:
+    """Each block is in one of three states: held by tasks, evictable from the prefix cache, or blank."""
+
     def __init__(self, total: int) -> None:
         self.total = total
-        self.holders = [0] * total
-        # A stack, so that the blocks in use stay few and the memory behind the rest is never touched.
+        self.prefix_cache = PrefixCache()
+        self._references: Counter[int] = Counter()  # of the held blocks only
+        # A stack, so that recent blocks are reused and the memory behind the rest is never touched.
         self._blank = list(range(total - 1, -1, -1))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # cached and held by nobody, least recently used first
-        self._by_digest: dict[bytes, int] = {}
-        self._digests: dict[int, bytes] = {}
-        self._hints: dict[int, int] = {}  # of the blocks that routers are told about
-        self.hint_changes: list[tuple[int, bool]] = []
 
     @property
-    def free(self) -> int:
-        return len(self._blank) + len(self._idle)
+    def num_free(self) -> int:
+        return self.total - len(self._references)
 
-    def hints(self) -> Iterable[int]:
-        return self._hints.values()
-
-    def match(self, digests: Iterable[bytes]) -> list[int]:
-        """The cached blocks of the longest prefix."""
-        blocks = []
-        for digest in digests:
-            if (block := self._by_digest.get(digest)) is None:
-                break
-            blocks.append(block)
-        return blocks
-
-    def take(self, shared: Sequence[int], fresh: int) -> list[int] | None:
-        """Holds the cached blocks `shared` and `fresh` new ones: all of them, or none."""
-        if fresh + sum(block in self._idle for block in shared) > self.free:
+    def allocate(self, cached: Sequence[int], num_new: int) -> list[int] | None:
+        """Holds the `cached` blocks of a prefix hit and `num_new` more: all of them, or none."""
+        unheld = [block for block in cached if block not in self._references]
+        if len(unheld) + num_new > self.num_free:
             return None
-        for block in shared:
-            self._idle.pop(block, None)
-        blocks = [*shared, *(self._blank.pop() if self._blank else self._evict() for _ in range(fresh))]
-        for block in blocks:
-            self.holders[block] += 1
+        for block in unheld:
+            self.prefix_cache.hold(block)
+        blocks = [*cached, *(self._blank.pop() if self._blank else self.prefix_cache.evict() for _ in range(num_new))]
+        self._references.update(blocks)
         return blocks
 
-    def release(self, blocks: Sequence[int]) -> None:
-        for block in reversed(blocks):  # a tail is no use without its head, so it is evicted first
-            if not self.holders[block]:
-                raise RuntimeError(f"block {block} was released twice")
-            self.holders[block] -= 1
-            if self.holders[block]:
+    def free(self, blocks: Sequence[int]) -> None:
+        for block in reversed(blocks):  # a prefix's tail is no use without its head, so the tail is evicted first
+            if block not in self._references:
+                raise RuntimeError(f"block {block} was freed twice")
+            self._references[block] -= 1
+            if self._references[block]:
                 continue
-            if block in self._digests:
-                self._idle[block] = None
+            del self._references[block]
+            if block in self.prefix_cache:
+                self.prefix_cache.release(block)
             else:
                 self._blank.append(block)
 
-    def publish(self, block: int, digest: bytes, *, hinted: bool) -> None:
-        """Lets others share a full block, unless its like is cached already."""
-        if self._by_digest.setdefault(digest, block) == block and block not in self._digests:
-            self._digests[block] = digest
-            if hinted:
-                self._hints[block] = hint(digest)
-                self.hint_changes.append((self._hints[block], True))
-
-    def _evict(self) -> int:
-        block, _ = self._idle.popitem(last=False)
-        del self._by_digest[self._digests.pop(block)]
-        if block in self._hints:
-            self.hint_changes.append((self._hints.pop(block), False))
-        return block
+    def check_invariants(self, references: Counter[int]) -> None:
+        """Takes how often each block appears in the tasks' block tables."""
+        assert references.items() == self._references.items(), "reference counts differ from the block tables"
+        evictable = self.prefix_cache.evictable
+        assert len(references) + len(evictable) + len(self._blank) == self.total, "a block is lost, or counted twice"
+        assert evictable.keys().isdisjoint(references), "a held block can be evicted"

@@ -13,6 +13,7 @@ from adapter.work import ImageWork
 from node.diffusion.step import ImageResult, ImageRow, ImageStep
 from node.scheduling.lease import Lease
 from node.scheduling.scheduler import Scheduler
+from node.scheduling.speeds import update_speed
 from node.scheduling.task import Phase, Task
 
 # A checkpoint is taken when either is reached. They bound the work that a crash can cost.
@@ -46,7 +47,7 @@ class ImageScheduler(Scheduler[ImageTask, ImageStep, ImageResult]):
         self._step_tokens = step_tokens
         self._served: dict[BatchKey, float] = {}  # seconds
 
-    def _problem(self, order: Submit) -> str | None:
+    def _validate(self, order: Submit) -> str | None:
         role = self.identity.splitwise_role
         if not isinstance(order.work, ImageWork) or not order.stages or set(order.stages) & set(TEXT_STAGES):
             return "this rank serves an image model"
@@ -59,7 +60,7 @@ class ImageScheduler(Scheduler[ImageTask, ImageStep, ImageResult]):
         # An image larger than the whole budget runs alone.
         return ImageTask(order, lease, work, tokens, min(self.identity.blocks_for(tokens), self.identity.max_block_num))
 
-    def _take(self, task: ImageTask) -> None:
+    def _add(self, task: ImageTask) -> None:
         # A parcel is small, so it is pulled at once and waits here. Turning it down would waste a whole stage.
         if task.order.source:
             task.enter(Phase.PULLING)
@@ -80,11 +81,11 @@ class ImageScheduler(Scheduler[ImageTask, ImageStep, ImageResult]):
                 batches.setdefault(task.batch_key, []).append(task)
         return batches
 
-    def schedule(self) -> ImageStep | None:
-        for task in list(self.queue.values()):
+    def _schedule(self) -> ImageStep | None:
+        for task in list(self.waiting.values()):
             if len(self.admitted) >= self.slots or task.blocks > self._free_blocks:
                 break
-            self.admitted[task.id] = self.queue.pop(task.id)
+            self.admitted[task.id] = self.waiting.pop(task.id)
             task.enter(Phase.RUNNING)
         batches = self._batches()
         # A lane earns no credit while it is empty. It starts level with the one furthest behind, and wins the tie.
@@ -94,30 +95,30 @@ class ImageScheduler(Scheduler[ImageTask, ImageStep, ImageResult]):
             batch_key: seconds for batch_key, seconds in self._served.items() if batch_key in batches
         }
         for batch_key in sorted(self._served, key=self._served.__getitem__):
-            if idle := [task for task in batches[batch_key] if not task.users]:
-                return ImageStep(batch_key[0], [self._row(task) for task in idle[: self._rows(idle[0])]])
+            if idle := [task for task in batches[batch_key] if not task.steps_in_flight]:
+                return ImageStep(batch_key[0], [self._row(task) for task in idle[: self._max_rows(idle[0])]])
         return None
 
-    def _rows(self, task: ImageTask) -> int:
+    def _max_rows(self, task: ImageTask) -> int:
         return self.slots if task.stages[0] is Stage.ENCODE else max(1, self._step_tokens // task.tokens)
 
     def _row(self, task: ImageTask) -> ImageRow:
         if not task.started:
             task.started = True
             task.emit(Started(task.id, task.stages[0]))
-        task.users += 1
+        task.steps_in_flight += 1
         save = task.unsaved_steps + 1 >= SAVE_STEPS or task.unsaved_seconds >= SAVE_SECONDS
         return ImageRow(task.id, task.work, task.stage_output, save and task.stages[0] is Stage.DENOISE)
 
-    def _apply(self, step: ImageStep, results: Sequence[ImageResult], seconds: float) -> None:
+    def _update(self, step: ImageStep, results: Sequence[ImageResult], seconds: float) -> None:
         tasks = [self.tasks[row.task] for row in step.rows]
         if (batch_key := tasks[0].batch_key) in self._served:
             self._served[batch_key] += seconds
         denoising = step.stage is Stage.DENOISE
-        self._measure(step.stage, len(tasks) * (tasks[0].tokens if denoising else 1) / seconds)
+        update_speed(self.speeds, step.stage, len(tasks) * (tasks[0].tokens if denoising else 1) / seconds)
         self.count(self.metrics.denoise_steps, len(tasks) * denoising)
         for task, result in zip(tasks, results, strict=True):
-            if task.phase is Phase.ENDED:
+            if task.ended:
                 continue
             if denoising:
                 self._note_progress(task, result, seconds)
@@ -147,13 +148,10 @@ class ImageScheduler(Scheduler[ImageTask, ImageStep, ImageResult]):
             task.enter(Phase.HOLDING)
             task.emit(Offered(task.id))
 
-    def chunk(self, task: ImageTask, start: int) -> Chunk | None:
+    def next_chunk(self, task: ImageTask, start: int) -> Chunk | None:
         return Chunk(task.id, stage_output=task.stage_output) if task.phase is Phase.HOLDING else None
 
-    def first_missing(self, task: ImageTask) -> int:
-        return 0
-
-    def place(self, task: ImageTask, chunk: Chunk) -> list[int] | None:
+    def destination(self, task: ImageTask, chunk: Chunk) -> list[int] | None:
         return [] if chunk.last and chunk.stage_output is not None else None
 
     def pulled(self, task: ImageTask, last: Chunk) -> None:
@@ -170,11 +168,11 @@ class ImageScheduler(Scheduler[ImageTask, ImageStep, ImageResult]):
             self.identity,
             block_num=self._free_blocks,
             max_batch_size=self.slots,
-            queued_block_num=sum(task.blocks for task in self.queue.values()),
+            queued_block_num=sum(task.blocks for task in self.waiting.values()),
             backlog=backlog,
             open_batches=[
                 (width, height)
                 for (stage, width, height), tasks in batches
-                if stage is Stage.DENOISE and len(tasks) < self._rows(tasks[0])
+                if stage is Stage.DENOISE and len(tasks) < self._max_rows(tasks[0])
             ],
         )

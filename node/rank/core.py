@@ -6,15 +6,14 @@ from msgspec import structs
 
 from adapter.messages import Cancel, Claim, Continue, Dispatch, Order, Peer, Reason, Reply, Returned, SetRole, Submit
 from adapter.payload import Payload, State
+from node import logs
 from node.handoff.state import HandoffState
-from node.logs import tasks
 from node.scheduling.lease import Lease
 from node.scheduling.scheduler import Scheduler
-from node.scheduling.task import Phase, Task
 
 
 class RankCore:
-    """A state machine. Whoever drives it calls `flush` after each change, and carries out what has piled up."""
+    """A state machine with no I/O. Whoever drives it calls `flush` after each change, and sends what that returns."""
 
     def __init__(self, scheduler: Scheduler[Any, Any, Any]) -> None:
         self.scheduler = scheduler
@@ -22,27 +21,36 @@ class RankCore:
         self.leases: dict[str, Lease] = {}  # oldest first
         self.draining = False
         self.stuck = False
-        self._granted = 0
+        self._leases_granted = 0
         self._replies: list[tuple[Peer, Reply]] = []
 
     def payload(self) -> Payload:
         state = State.STUCK if self.stuck else State.DRAINING if self.draining else State.READY
         return structs.replace(self.scheduler.payload(), state=state, transports=dict(self.handoff.transports))
 
+    def check_invariants(self) -> None:
+        """Raises AssertionError unless every slot, block, step and copy is accounted for. Tests call it constantly."""
+        self.scheduler.check_invariants()
+        self.handoff.check_invariants()
+        for task in self.scheduler.live_tasks():
+            assert self.leases.get(task.lease.id) is task.lease, f"task {task.id} has outlived its lease"
+
+    # From routers.
+
     def on_claim(self, peer: Peer, task_id: str, claim: Claim, now: float) -> None:
+        """Answers a router's poll, which renews its lease or gets it a new one."""
         self._share_hints()
         lease = self.leases.get(claim.lease)
         if lease and (claim.abandon or claim.sent > lease.received):
             self._revoke(lease)
             lease = None
         if lease is None:
-            self._granted += 1
-            lease = Lease(f"{self.scheduler.identity.boot_id}-{self._granted}", peer, now)
-            lease.note_hints((hint, True) for hint in self.scheduler.hints())
-            self.leases[lease.id] = lease
+            self._leases_granted += 1
+            lease_id = f"{self.scheduler.identity.boot_id}-{self._leases_granted}"
+            lease = self.leases[lease_id] = Lease(lease_id, peer, now, hints=self.scheduler.hints())
         lease.renew(peer, now)
         lease.wants_lead, lease.wants_room = claim.wants_lead, claim.wants_room
-        lease.every, lease.looked = claim.every, now
+        lease.push_interval, lease.checked_at = claim.push_interval, now
         self._report(lease, task_id, self.payload())
 
     def on_dispatch(self, peer: Peer, dispatch: Dispatch, now: float) -> None:
@@ -50,30 +58,32 @@ class RankCore:
         if lease is None or dispatch.number <= lease.received:
             return  # late, or repeated
         if dispatch.number > lease.received + 1:
-            return self._revoke(lease)  # the router's next poll finds that out
+            return self._revoke(lease)  # a dispatch was lost; the router learns of this at its next poll
         lease.received += 1
         lease.renew(peer, now)
         for order in dispatch.orders:
-            self._obey(order, lease, now)
+            self._on_order(order, lease, now)
 
-    def _obey(self, order: Order, lease: Lease, now: float) -> None:
+    def _on_order(self, order: Order, lease: Lease, now: float) -> None:
         scheduler = self.scheduler
         match order:
-            case Submit() if self.draining and order.source is None:  # an attempt under way may still pass through
+            case Submit() if self.draining and order.source is None:  # a handoff under way may still come in
                 lease.events.append(Returned(order.task, Reason.DRAINING))
-                lease.room_changed = True
+                lease.payload_due = True
             case Submit():
-                _log_part(order, scheduler.identity)
+                _log_task(order, scheduler.identity)
                 if (task := scheduler.submit(order, lease)) and order.source:
                     self.handoff.begin(task, order.source, now)
             case SetRole():
                 scheduler.set_role(order.role)
-                lease.room_changed = True
+                lease.payload_due = True
             case Continue() | Cancel() if (task := scheduler.live(order.task)) and task.lease is lease:
                 if isinstance(order, Continue):
-                    scheduler.resume(task, order)
+                    scheduler.add_first_token(task, order.token)
                 else:
-                    scheduler.drop(task)
+                    scheduler.abort(task)
+
+    # From the clock and the engine.
 
     def tick(self, now: float) -> None:
         for lease in [lease for lease in self.leases.values() if lease.expires < now]:
@@ -82,49 +92,52 @@ class RankCore:
 
     def _revoke(self, lease: Lease) -> None:
         del self.leases[lease.id]
-        for task in self._live_tasks():
+        for task in self.scheduler.live_tasks():
             if task.lease is lease:
-                self.scheduler.drop(task)
+                self.scheduler.abort(task)
 
     def drain(self) -> None:
-        """Stops admission. What has not begun goes back to its router at once."""
+        """Stops admission. Tasks that have not begun go back to their routers at once."""
         self.draining = True
-        for task in list(self.scheduler.queue.values()):
+        for task in list(self.scheduler.waiting.values()):
             if task.order.source is None:
                 self.scheduler.give_back(task, Reason.DRAINING)
         for lease in self.leases.values():
-            lease.room_changed = True
+            lease.payload_due = True
 
     def evict(self) -> None:
-        """Ends a drain: what is still here goes back to its router."""
-        for task in self._live_tasks():
+        """Ends a drain: every task that is left goes back to its router."""
+        for task in self.scheduler.live_tasks():
             self.scheduler.give_back(task, Reason.DRAINING)
 
-    def _live_tasks(self) -> list[Task]:
-        return [task for task in self.scheduler.tasks.values() if task.phase is not Phase.ENDED]
+    # To routers.
 
     @property
     def push_interval(self) -> float | None:
-        """How often `flush` is due even without a change, since one may have come too soon to be told."""
-        busy = (lease for lease in self.leases.values() if self.scheduler.tasks or (lease.told and lease.told.busy))
-        return min((lease.every for lease in busy if lease.every), default=None)
+        """How often to call `flush` even without a change, since the last change may have been too early to push."""
+        intervals = (
+            lease.push_interval
+            for lease in self.leases.values()
+            if self.scheduler.tasks or (lease.last_payload and lease.last_payload.busy)
+        )
+        return min(filter(None, intervals), default=None)
 
     def flush(self, now: float) -> list[tuple[Peer, Reply]]:
-        """What to send on the control socket, in order. The handoff's share is left in `exchange.effects`."""
-        self.handoff.announce()
+        """What to send on the control socket, in order. What the handoff needs done is left in `handoff.effects`."""
+        self.handoff.answer_pulls()
         self._share_hints()
         payload = None
-        if any(lease.room_changed for lease in self.leases.values()):
-            # Or the router whose request has ended would always be the one to fill its place.
+        if any(lease.payload_due for lease in self.leases.values()):
+            # Routers with a queue hear first, or the router whose request has ended would always fill its place.
             for lease in self.leases.values():
-                if lease.wants_room and not lease.room_changed:
+                if lease.wants_room and not lease.payload_due:
                     self._report(lease, None, payload := payload or self.payload())
         for lease in self.leases.values():
-            if lease.every and now >= lease.looked + lease.every:
-                lease.looked = now
-                lease.room_changed |= lease.is_news(payload := payload or self.payload())
-            if lease.room_changed:
-                lease.looked = now
+            if lease.push_interval and now >= lease.checked_at + lease.push_interval:
+                lease.checked_at = now
+                lease.payload_due |= lease.is_outdated(payload := payload or self.payload())
+            if lease.payload_due:
+                lease.checked_at = now
                 self._report(lease, None, payload := payload or self.payload())
             elif lease.events:
                 self._report(lease, None, None)
@@ -132,9 +145,9 @@ class RankCore:
         return replies
 
     def _share_hints(self) -> None:
-        if changes := self.scheduler.hint_changes():
-            for lease in self.leases.values():
-                lease.note_hints(changes)
+        changes = self.scheduler.take_hint_changes()
+        for lease in self.leases.values():
+            lease.hints |= changes
 
     def _report(self, lease: Lease, task_id: str | None, payload: Payload | None) -> None:
         lead = lease.wants_lead and lease is next(other for other in self.leases.values() if other.wants_lead)
@@ -142,8 +155,8 @@ class RankCore:
         self._replies.append((lease.peer, Reply(task_id, report=report)))
 
 
-def _log_part(order: Submit, identity: Payload) -> None:
+def _log_task(order: Submit, identity: Payload) -> None:
     source = order.source and order.source.rank_id
     fields = {"model": identity.model, "rank": identity.rank_id, "stages": order.stages, "source": source}
-    what = "+".join(order.stages) or "a loan"
-    tasks.info("took %s", what, extra={"request_id": order.request_id, "fields": fields})
+    what = "+".join(order.stages) or "a pull of its cached prefix"
+    logs.tasks.info("took %s", what, extra={"request_id": order.request_id, "fields": fields})

@@ -1,6 +1,5 @@
-"""The terms on which a rank works for each router."""
+"""A lease: the session between a rank and one router. If the router stops renewing it, its tasks are aborted."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import isclose
 
@@ -10,9 +9,10 @@ from adapter.messages import CacheChanged, Event, Peer, Report
 from adapter.payload import Payload
 
 LEASE_SECONDS = 10.0
-DRIFT = 0.1  # speeds move a little with every step, and only a larger change than this share is news
-SEEPAGE = 0.02  # the same for free blocks, of which a large batch takes one in every step
-JITTER_SECONDS = 0.5  # speeds alone are news no more often than this
+# Speeds and free blocks move a little in every step. Smaller changes than these shares are not worth a push.
+SPEED_TOLERANCE = 0.1
+BLOCK_TOLERANCE = 0.02
+SPEED_PUSH_SECONDS = 0.5  # a change of speed alone is pushed at most this often
 
 
 @dataclass(eq=False, slots=True)
@@ -20,47 +20,51 @@ class Lease:
     id: str
     peer: Peer
     expires: float
-    received: int = 0
-    sent: int = 0
+    received: int = 0  # dispatches from the router
+    sent: int = 0  # reports with events
+
+    # What the router asked for in its latest `Claim`.
     wants_lead: bool = False
     wants_room: bool = False
-    every: float | None = None  # seconds between looks for a change that its router has not heard of
-    looked: float = 0.0
-    told: Payload | None = None
-    told_at: float = 0.0
-    acknowledged: int = 0  # the dispatches that `told` includes
+    push_interval: float | None = None
+
+    # What the next report will carry.
     events: list[Event] = field(default_factory=list)
-    room_changed: bool = False  # so a payload should ride on the next report
-    hints: dict[int, bool] = field(default_factory=dict)  # not yet reported: cached, or evicted
+    hints: dict[int, bool] = field(default_factory=dict)  # whether each is now cached
+    payload_due: bool = False
+
+    # The last payload that the router got.
+    last_payload: Payload | None = None
+    last_payload_at: float = 0.0
+    acknowledged: int = 0  # the dispatches that it includes
+    checked_at: float = 0.0  # when it was last compared with the current one
 
     def renew(self, peer: Peer, now: float) -> None:
         self.peer, self.expires = peer, now + LEASE_SECONDS
 
-    def note_hints(self, changes: Iterable[tuple[int, bool]]) -> None:
-        for hint, cached in changes:
-            if self.hints.pop(hint, None) is None:  # otherwise the two changes cancel out
-                self.hints[hint] = cached
-
-    def is_news(self, payload: Payload) -> bool:
-        told = self.told
-        if told is None or self.hints or self.received != self.acknowledged:
+    def is_outdated(self, payload: Payload) -> bool:
+        """Whether the router's last payload is far enough from this one to push it."""
+        last = self.last_payload
+        if last is None or self.hints or self.received != self.acknowledged:
             return True
-        steady = self.looked < self.told_at + JITTER_SECONDS or all(
-            isclose(speed, told.speeds.get(stage, 0), rel_tol=DRIFT) for stage, speed in payload.speeds.items()
+        same_speeds = self.checked_at < self.last_payload_at + SPEED_PUSH_SECONDS or all(
+            isclose(speed, last.speeds.get(stage, 0), rel_tol=SPEED_TOLERANCE)
+            for stage, speed in payload.speeds.items()
         )
-        if isclose(payload.block_num, told.block_num, rel_tol=SEEPAGE):
-            payload = structs.replace(payload, block_num=told.block_num, available_resource=told.available_resource)
-        return not steady or structs.replace(payload, speeds=told.speeds) != told
+        if isclose(payload.block_num, last.block_num, rel_tol=BLOCK_TOLERANCE):
+            payload = structs.replace(payload, block_num=last.block_num, available_resource=last.available_resource)
+        return not same_speeds or structs.replace(payload, speeds=last.speeds) != last
 
     def report(self, payload: Payload | None, lead: bool, *, polled: bool) -> Report:
+        """Takes all that is pending. Hints go only with a payload, so that the router sees the two agree."""
         events, self.events = self.events, []
         if payload:
-            self.told, self.told_at, self.acknowledged = payload, self.looked, self.received
+            self.last_payload, self.last_payload_at, self.acknowledged = payload, self.checked_at, self.received
         if payload and self.hints:
             hints, self.hints = self.hints, {}
             added = [hint for hint, cached in hints.items() if cached]
             events.append(CacheChanged(added, [hint for hint, cached in hints.items() if not cached]))
         self.sent += bool(events)
-        self.room_changed = False
-        volunteers = polled and self.every is not None
-        return Report(self.id, self.sent, self.received, events, payload, lead, volunteers)
+        self.payload_due = False
+        pushes = polled and self.push_interval is not None
+        return Report(self.id, self.sent, self.received, events, payload, lead, pushes)

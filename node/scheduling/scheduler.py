@@ -1,21 +1,20 @@
-"""What the text and image schedulers share: a table of tasks, and the one way in which a task ends."""
+"""What the text and diffusion schedulers share: the table of tasks, the steps in flight, and how a task ends."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections import Counter, deque
+from collections.abc import Sequence
 from typing import Generic, Protocol, TypeVar
 
+import prometheus_client
 from msgspec import structs
-from prometheus_client import Counter
 
 from adapter.handoff import Chunk
-from adapter.messages import Continue, Done, Reason, Returned, Submit
+from adapter.messages import Done, Reason, Returned, Submit
 from adapter.payload import Payload
 from adapter.roles import Role, Stage
 from metrics.rank import RankMetrics
 from node.scheduling.lease import Lease
 from node.scheduling.task import Phase, Task
-
-SMOOTHING = 0.2  # the weight of the latest step in a measured speed
 
 
 class _Row(Protocol):
@@ -28,165 +27,199 @@ class Step(Protocol):
     def rows(self) -> Sequence[_Row]: ...
 
 
-L = TypeVar("L", bound=Task)
+T = TypeVar("T", bound=Task)
 S = TypeVar("S", bound=Step)
 R = TypeVar("R")
 
 
-class Scheduler(ABC, Generic[L, S, R]):
-    """A state machine with no sockets, clocks or tensors. It plans steps `S`, whose rows give results `R`."""
+class Scheduler(ABC, Generic[T, S, R]):
+    """A state machine with no sockets, clocks or tensors. It puts tasks `T` in steps `S`, which give results `R`."""
 
     def __init__(self, identity: Payload, slots: int, speeds: dict[Stage, float]) -> None:
-        self.identity = identity
+        self.identity = identity  # the fields of the payload that don't depend on the load
         self.slots = slots
         self.speeds = dict(speeds)
         self.metrics = RankMetrics()
-        self.tasks: dict[str, L] = {}  # with those that have ended but are still in use
-        self.queue: dict[str, L] = {}
-        self.admitted: dict[str, L] = {}  # each holds a slot; oldest first
-        self.to_prepare: list[L] = []  # for the runner, off the step loop
-        self.to_release: list[str] = []  # for the runner, between steps
+        self.tasks: dict[str, T] = {}  # including those that have ended but are still in use
+        self.waiting: dict[str, T] = {}
+        self.admitted: dict[str, T] = {}  # each holds a slot and its blocks; oldest first
+        self.in_flight: deque[S] = deque()  # scheduled and not yet complete; oldest first
+        self.to_prepare: list[T] = []  # for the runner to set up, off the step loop
+        self.to_release: list[str] = []  # for the runner to forget, between steps
 
     @property
     def labels(self) -> tuple[str, str, str]:
         return self.identity.model, self.identity.splitwise_role, self.identity.rank_id
 
-    def count(self, counter: Counter, amount: int, *more: str) -> None:
+    def count(self, counter: prometheus_client.Counter, amount: int, *more: str) -> None:
         counter.labels(*self.labels, *more).inc(amount)
 
-    def live(self, task_id: str) -> L | None:
-        task = self.tasks.get(task_id)
-        return task if task and task.phase is not Phase.ENDED else None
+    # The life of a task.
 
-    def submit(self, order: Submit, lease: Lease) -> L | None:
-        """Gives the task, unless it was turned down at once."""
+    def live(self, task_id: str) -> T | None:
+        task = self.tasks.get(task_id)
+        return task if task and not task.ended else None
+
+    def live_tasks(self) -> list[T]:
+        return [task for task in self.tasks.values() if not task.ended]
+
+    def submit(self, order: Submit, lease: Lease) -> T | None:
+        """Returns the task, unless it was turned down at once."""
         if order.task in self.tasks:
             return None
-        if problem := self._problem(order):
+        if problem := self._validate(order):
             lease.events.append(Returned(order.task, Reason.INVALID, problem))
             return None
         task = self.tasks[order.task] = self._new_task(order, lease)
-        self._take(task)
+        self._add(task)
         return self.live(task.id)
 
-    def finish(self, task: L) -> None:
-        task.emit(Done(task.id))
-        self.drop(task)
+    def prepared(self, task: T, problem: str | None) -> None:
+        task.preparing = False
+        if problem and not task.ended:
+            self.give_back(task, Reason.INVALID, problem)
+        else:
+            self.free_if_unused(task)
 
-    def give_back(self, task: L, reason: Reason, message: str = "") -> None:
+    def finish(self, task: T) -> None:
+        task.emit(Done(task.id))
+        self.abort(task)
+
+    def give_back(self, task: T, reason: Reason, message: str = "") -> None:
+        """Ends a task unfinished. Its router decides whether and where the request goes on."""
         task.emit(Returned(task.id, reason, message))
         self.count(self.metrics.returned, 1, reason)
-        self.drop(task)
+        self.abort(task)
 
-    def drop(self, task: L) -> None:
+    def abort(self, task: T) -> None:
         task.enter(Phase.ENDED)
-        self.queue.pop(task.id, None)
-        task.users += 1
-        self.unpin(task)
+        self.waiting.pop(task.id, None)
+        self.free_if_unused(task)
 
-    def unpin(self, task: L) -> None:
-        task.users -= 1
-        if task.phase is Phase.ENDED and not task.users:
+    def free_if_unused(self, task: T) -> None:
+        """The one place where a task's slot and blocks are freed."""
+        if task.ended and not task.in_use:
             del self.tasks[task.id]
             self.admitted.pop(task.id, None)
             self.to_release.append(task.id)
             self._free(task)
-            task.lease.room_changed = True
+            task.lease.payload_due = True
 
-    def fail(self, step: S, message: str) -> None:
-        """The step raised. The router finds out which of its requests is to blame."""
-        for row in step.rows:
-            task = self.tasks[row.task]
-            if task.phase is not Phase.ENDED:
-                self.give_back(task, Reason.ERROR, message)
-            self.unpin(task)
+    def _enqueue(self, task: T) -> None:
+        task.enter(Phase.WAITING)
+        self.waiting[task.id] = task
+
+    # Steps.
+
+    def schedule(self) -> S | None:
+        """The next step. It may be called again before that step is complete (overlap scheduling)."""
+        if step := self._schedule():
+            self.in_flight.append(step)
+        return step
 
     def complete(self, step: S, results: Sequence[R], seconds: float) -> None:
         self.metrics.batch_size.labels(*self.labels).observe(len(results))
         self.metrics.step_seconds.labels(*self.labels).observe(seconds)
-        self._apply(step, results, max(seconds, 1e-6))
+        self._update(step, results, max(seconds, 1e-6))
+        self._retire(step)
+
+    def fail(self, step: S, message: str) -> None:
+        """The step raised, so all its tasks go back. The router works out which request is to blame."""
         for row in step.rows:
-            self.unpin(self.tasks[row.task])
+            if task := self.live(row.task):
+                self.give_back(task, Reason.ERROR, message)
+        self._retire(step)
+
+    def _retire(self, step: S) -> None:
+        if self.in_flight.popleft() is not step:
+            raise RuntimeError("steps must end in the order in which they were scheduled")
+        for row in step.rows:
+            task = self.tasks[row.task]
+            task.steps_in_flight -= 1
+            self.free_if_unused(task)
+
+    # Accounts.
 
     def payload(self) -> Payload:
         payload = self._load()
-        free = self.slots - len(self.admitted)
+        free_slots = self.slots - len(self.admitted)
         return structs.replace(
             payload,
             available_resource=payload.block_num / payload.max_block_num,
-            available_batch=free,
-            max_batch_size=min(free, payload.max_batch_size),
-            unhandled_request_num=len(self.queue),
+            available_batch=free_slots,
+            max_batch_size=min(free_slots, payload.max_batch_size),
+            unhandled_request_num=len(self.waiting),
             running_request_num=len(self.admitted),
             speeds=dict(self.speeds),
         )
 
-    def _enqueue(self, task: L) -> None:
-        task.enter(Phase.QUEUED)
-        self.queue[task.id] = task
+    def check_invariants(self) -> None:
+        assert len(self.admitted) <= self.slots, "more tasks are admitted than there are slots"
+        rows = Counter(row.task for step in self.in_flight for row in step.rows)
+        assert {*self.waiting, *self.admitted, *rows} <= self.tasks.keys(), "a freed task is still listed"
+        for task in self.tasks.values():
+            assert task.steps_in_flight == rows[task.id], f"task {task.id} miscounts its steps"
+            assert (task.phase is Phase.WAITING) == (task.id in self.waiting), f"task {task.id} is in the wrong queue"
+            assert task.phase is not Phase.RUNNING or task.id in self.admitted, f"task {task.id} runs without a slot"
+            assert task.in_use or not task.ended, f"task {task.id} has ended, and was not freed"
 
-    def _measure(self, stage: Stage, speed: float) -> None:
-        # The mean is taken over times, so that one very short step can't inflate it.
-        known = self.speeds.get(stage, speed)
-        self.speeds[stage] = 1 / ((1 - SMOOTHING) / known + SMOOTHING / speed)
+    # What only a text scheduler does.
 
     def set_role(self, role: Role) -> None:
         """Does nothing on a rank whose weights fix its role."""
 
-    def resume(self, task: L, order: Continue) -> None:
-        """Does nothing for a task that waits for no token."""
+    def add_first_token(self, task: T, token: int) -> None:
+        """Gives a decode task the token that the prefill rank sampled."""
 
-    def prepared(self, task: L, problem: str | None) -> None:
-        if problem and task.phase is not Phase.ENDED:
-            self.give_back(task, Reason.INVALID, problem)
-        self.unpin(task)
+    def hints(self) -> dict[int, bool]:
+        """The state of every cached prefix that routers hear of."""
+        return {}
 
-    def hints(self) -> Iterable[int]:
-        """The prefixes that it has cached."""
-        return ()
+    def take_hint_changes(self) -> dict[int, bool]:
+        """The hints whose state has changed since the last call."""
+        return {}
 
-    def hint_changes(self) -> list[tuple[int, bool]]:
-        """Those cached or evicted since the last call."""
-        return []
+    # For the handoff.
 
     @abstractmethod
-    def schedule(self) -> S | None:
-        """The next step, with its tasks pinned. It may be called again before that step is complete."""
+    def next_chunk(self, task: T, start: int) -> Chunk | None:
+        """On the sender: what a receiver that has `start` blocks can pull now."""
+
+    def blocks_to_pull(self, task: T) -> tuple[int, list[int]]:
+        """On the receiver: the index of the first block that the task lacks, and where the rest will go."""
+        return 0, []
 
     @abstractmethod
-    def chunk(self, task: L, start: int) -> Chunk | None:
-        """What a puller that has `start` blocks can take now."""
+    def destination(self, task: T, chunk: Chunk) -> list[int] | None:
+        """On the receiver: the blocks that a chunk goes into, or None if it doesn't fit this task."""
 
     @abstractmethod
-    def first_missing(self, task: L) -> int:
-        """The block from which a task pulls."""
+    def pulled(self, task: T, last: Chunk) -> None:
+        """On the receiver: the sender has confirmed all that the task pulled."""
 
-    def awaited(self, task: L) -> list[int]:
-        """The blocks that what it pulls may go into."""
-        return []
+    # What each scheduler defines.
 
     @abstractmethod
-    def place(self, task: L, chunk: Chunk) -> list[int] | None:
-        """The blocks that a chunk goes into, or None if it can't be this task's."""
+    def _validate(self, order: Submit) -> str | None:
+        """Why no rank like this one could run the order, if so."""
 
     @abstractmethod
-    def pulled(self, task: L, last: Chunk) -> None:
-        """The sender has confirmed all that the task pulled."""
+    def _new_task(self, order: Submit, lease: Lease) -> T: ...
 
     @abstractmethod
-    def _problem(self, order: Submit) -> str | None: ...
+    def _add(self, task: T) -> None:
+        """Moves a new task to its first phase."""
 
     @abstractmethod
-    def _new_task(self, order: Submit, lease: Lease) -> L: ...
+    def _free(self, task: T) -> None: ...
 
     @abstractmethod
-    def _take(self, task: L) -> None: ...
+    def _schedule(self) -> S | None:
+        """Builds a step, and counts it in the `steps_in_flight` of each of its tasks."""
 
     @abstractmethod
-    def _free(self, task: L) -> None: ...
+    def _update(self, step: S, results: Sequence[R], seconds: float) -> None: ...
 
     @abstractmethod
-    def _apply(self, step: S, results: Sequence[R], seconds: float) -> None: ...
-
-    @abstractmethod
-    def _load(self) -> Payload: ...
+    def _load(self) -> Payload:
+        """The identity, with the fields of the load that depend on the kind of model."""

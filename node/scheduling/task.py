@@ -1,6 +1,5 @@
-"""One rank's part of an attempt, and the phases that it goes through."""
+"""A task: one rank's part of a request's attempt. docs/architecture.md draws its phases."""
 
-from dataclasses import dataclass
 from enum import Enum, auto
 
 from adapter.messages import Output, Submit, TaskEvent
@@ -9,32 +8,41 @@ from node.scheduling.lease import Lease
 
 class Phase(Enum):
     NEW = auto()
-    PULLING = auto()  # fetching what the task before it made
-    QUEUED = auto()  # holds no slot and no block
+    PULLING = auto()  # copying in what the previous stage made on another rank
+    WAITING = auto()  # queued, with no slot and no block
     RUNNING = auto()
-    HOLDING = auto()  # its work is done, and the next task is fetching it
+    HOLDING = auto()  # done computing; it keeps its tensors until the next rank has pulled them
     ENDED = auto()
 
 
 _NEXT = {
-    Phase.NEW: {Phase.PULLING, Phase.QUEUED, Phase.HOLDING, Phase.ENDED},
-    Phase.PULLING: {Phase.QUEUED, Phase.RUNNING, Phase.ENDED},
-    Phase.QUEUED: {Phase.RUNNING, Phase.ENDED},
+    Phase.NEW: {Phase.PULLING, Phase.WAITING, Phase.HOLDING, Phase.ENDED},
+    Phase.PULLING: {Phase.WAITING, Phase.RUNNING, Phase.ENDED},
+    Phase.WAITING: {Phase.RUNNING, Phase.ENDED},
     Phase.RUNNING: {Phase.HOLDING, Phase.ENDED},
     Phase.HOLDING: {Phase.ENDED},
     Phase.ENDED: set(),
 }
 
 
-@dataclass(eq=False)
 class Task:
-    order: Submit
-    lease: Lease
-
-    def __post_init__(self) -> None:
-        self.id = self.order.task
+    def __init__(self, order: Submit, lease: Lease) -> None:
+        self.id = order.task
+        self.order = order
+        self.lease = lease
         self.phase = Phase.NEW
-        self.users = 0  # steps, copies and compilations under way; what it holds is freed only after the last
+        # Work on other threads that uses the task. Even after it has ended, its blocks are freed only when this has.
+        self.steps_in_flight = 0
+        self.copies_in_flight = 0
+        self.preparing = False  # its grammar is being compiled
+
+    @property
+    def ended(self) -> bool:
+        return self.phase is Phase.ENDED
+
+    @property
+    def in_use(self) -> bool:
+        return bool(self.steps_in_flight or self.copies_in_flight or self.preparing)
 
     def enter(self, phase: Phase) -> None:
         if phase not in _NEXT[self.phase]:
@@ -42,5 +50,6 @@ class Task:
         self.phase = phase
 
     def emit(self, event: TaskEvent) -> None:
+        """Queues an event for the task's router. Any but an output may change the rank's load."""
         self.lease.events.append(event)
-        self.lease.room_changed |= type(event) is not Output
+        self.lease.payload_due |= not isinstance(event, Output)

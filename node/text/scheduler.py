@@ -1,14 +1,18 @@
-"""Continuous batching over a paged cache, with chunked prefill, prefix reuse and preemption."""
+"""Continuous batching over a paged KV cache, with chunked prefill, prefix caching and preemption.
 
-from collections.abc import Iterable, Sequence
+A task runs prefill, decode or both. A task with no stages only holds a cached prefix while another rank pulls it.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
 from msgspec import structs
 
 from adapter.handoff import Chunk
 from adapter.hashes import HINT_TOKENS
-from adapter.messages import Continue, Offered, Output, Reason, Started, Submit
+from adapter.messages import Offered, Output, Reason, Started, Submit
 from adapter.payload import Payload
-from adapter.results import PromptScores, Token
+from adapter.results import Embedding, PromptScores, Token
 from adapter.roles import TEXT_STAGES, Role, Stage
 from adapter.work import TextWork
 from node.cache.block_pool import BlockPool
@@ -16,276 +20,287 @@ from node.scheduling.lease import Lease
 from node.scheduling.scheduler import Scheduler
 from node.scheduling.task import Phase
 from node.text.step import Row, RowResult, TextStep
+from node.text.step_cost import StepCost
 from node.text.task import RESERVE_TOKENS, TextTask
 
-CHUNK_BYTES = 4 * 2**20  # so that reading, sending and writing overlap, and a slow link still shows progress
-LEAST_PREFILL = 8  # tokens in a step, however tight its gap
-TIMED_PREFILL = 24  # a step with fewer prompt tokens says little about the speed of prefill
-_UNBEGUN = (Phase.QUEUED, Phase.PULLING)
+CHUNK_BYTES = 4 * 2**20  # of a handoff: small enough that reading, sending and writing overlap
+LEAST_PREFILL = 8  # prompt tokens that a step may always take, so that no prompt starves
 
 
 class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
     def __init__(self, identity: Payload, slots: int, speeds: dict[Stage, float], step_tokens: int) -> None:
         super().__init__(identity, slots, speeds)
-        self.pool = BlockPool(identity.max_block_num)
+        self.block_pool = BlockPool(identity.max_block_num)
+        self._prefix_cache = self.block_pool.prefix_cache
+        self._cost = StepCost(self.speeds)
         self._block_size = identity.block_size
         self._step_tokens = step_tokens
 
-    # Taking work.
+    # Admission.
 
-    def _problem(self, order: Submit) -> str | None:
+    def _validate(self, order: Submit) -> str | None:
         work = order.work
         if not isinstance(work, TextWork) or order.stages not in ((), TEXT_STAGES, TEXT_STAGES[:1], TEXT_STAGES[1:]):
             return "this rank serves a text model"
         if len(work.output) >= work.max_tokens or (order.stages == (Stage.DECODE,) and order.source is None):
             return "the task has nothing to start from, or nothing to add"
         if not order.stages:
-            return None  # a lender needs room only for what it has
+            return None  # it holds only blocks that are cached already
         tokens = len(work.prompt) + (work.max_tokens - 1 if Stage.DECODE in order.stages else len(work.output))
-        limit = min(self.identity.max_input_token_num, self.pool.total * self._block_size)
+        limit = min(self.identity.max_input_token_num, self.block_pool.total * self._block_size)
         return f"the request needs room for {tokens} tokens, and this rank has {limit}" if tokens > limit else None
 
     def _new_task(self, order: Submit, lease: Lease) -> TextTask:
         assert isinstance(order.work, TextWork)
         return TextTask(order, lease, order.work, self._block_size)
 
-    def _take(self, task: TextTask) -> None:
-        if task.order.patience is not None and self._backlog(without=task) > task.order.patience:
+    def _add(self, task: TextTask) -> None:
+        order = task.order
+        if order.max_backlog is not None and self._backlog(without=task) > order.max_backlog:
             return self.give_back(task, Reason.REFUSED)
-        if task.order.source is None and task.order.stages:
+        if order.source is None and order.stages:
             self._enqueue(task)
-        elif not self._admit(task, self._cached(task)):  # another rank holds blocks for it, so it must not wait
+        elif not self._admit(task, self._cached_blocks(task)):
+            # A handoff never queues: two full ranks that each held blocks for the other would deadlock.
             return self.give_back(task, Reason.REFUSED)
-        elif task.order.source:
+        elif order.source:
             task.enter(Phase.PULLING)
         else:
             task.enter(Phase.HOLDING)
             task.emit(Offered(task.id))
-        if task.unprepared:
-            task.users += 1
+        if order.stages and task.work.sampling.grammar is not None:
+            task.preparing = True
             self.to_prepare.append(task)
 
-    def prepared(self, task: TextTask, problem: str | None) -> None:
-        task.unprepared = False
-        super().prepared(task, problem)
-
-    def resume(self, task: TextTask, order: Continue) -> None:
-        if not task.prefills and len(task.tokens) == task.given:
-            task.tokens.append(order.token)
-            task.work = structs.replace(task.work, output=[*task.work.output, order.token])
+    def add_first_token(self, task: TextTask, token: int) -> None:
+        if not task.prefills and len(task.tokens) == task.prefill_length:
+            task.tokens.append(token)
+            task.work = structs.replace(task.work, output=[*task.work.output, token])
 
     def set_role(self, role: Role) -> None:
         # Every text rank can run both stages. The role only tells routers what to send.
         if any(role.runs(stage) for stage in TEXT_STAGES):
             self.identity = structs.replace(self.identity, splitwise_role=role)
 
-    def _cached(self, task: TextTask) -> list[int]:
-        return self.pool.match(task.hashes.extend(task.tokens)[: task.reusable // self._block_size])
+    def _cached_blocks(self, task: TextTask) -> list[int]:
+        return self._prefix_cache.match(task.hashes.extend(task.tokens)[: task.max_cached_tokens // self._block_size])
 
     def _admit(self, task: TextTask, cached: list[int]) -> bool:
-        fresh = self.identity.blocks_for(task.reserved) - len(cached) if task.order.stages else 0
-        if len(self.admitted) >= self.slots or (blocks := self.pool.take(cached, fresh)) is None:
+        """Gives the task a slot and its blocks, if there is room."""
+        num_new = self.identity.blocks_for(task.admission_tokens) - len(cached) if task.order.stages else 0
+        if len(self.admitted) >= self.slots or (blocks := self.block_pool.allocate(cached, num_new)) is None:
             return False
         self.admitted[task.id] = task
-        task.blocks, task.published = blocks, len(cached)
-        task.computed = task.planned = len(cached) * self._block_size
+        task.blocks, task.num_cached_blocks = blocks, len(cached)
+        task.num_computed = task.num_scheduled = len(cached) * self._block_size
         return True
 
     def _start_prefill(self, task: TextTask) -> None:
         task.enter(Phase.RUNNING)
-        task.emit(Started(task.id, Stage.PREFILL, task.computed))
+        task.emit(Started(task.id, Stage.PREFILL, task.num_computed))
         if task.order.hands_off:
-            task.emit(Offered(task.id))
-        self.count(self.metrics.cache_queries, task.given)
-        self.count(self.metrics.cache_hits, task.computed)
+            task.emit(Offered(task.id))  # the decode rank pulls each chunk as soon as it is computed
+        self.count(self.metrics.cache_queries, task.prefill_length)
+        self.count(self.metrics.cache_hits, task.num_computed)
 
     def _free(self, task: TextTask) -> None:
-        self.pool.release(task.blocks)
+        self.block_pool.free(task.blocks)
         task.blocks = []
 
-    # Planning.
+    # Scheduling.
 
-    def schedule(self) -> TextStep | None:
-        """One token for each task that decodes, then prompts, oldest first, up to the step's budget."""
+    def _schedule(self) -> TextStep | None:
+        """One token for each task that decodes, then chunks of prompts, oldest first, up to the token budget."""
         rows = []
         for task in list(self.admitted.values()):
-            if task.phase is Phase.RUNNING and task.planned >= task.given and task.unplanned and self._grow(task):
+            if task.phase is Phase.RUNNING and task.is_decoding and task.num_unscheduled and self._grow(task):
                 rows.append(self._row(task, 1))
-        decoding = len(rows)
-        spent = 0
-        for task in self._prompts():
-            budget = self._budget(task, decoding)
-            count = min(task.unplanned, budget - spent)
-            if count > 0:
+        num_decoding, prompt_tokens = len(rows), 0
+        for task in self._prefilling():
+            budget = self._prompt_budget(task, num_decoding)
+            if (count := min(task.num_unscheduled, budget - prompt_tokens)) > 0:
                 rows.append(self._row(task, count))
-                spent += count
-            if spent >= budget:
+                prompt_tokens += count
+            if prompt_tokens >= budget:
                 break
         return TextStep(rows) if rows else None
 
-    def _budget(self, task: TextTask, decoding: int) -> int:
+    def _prompt_budget(self, task: TextTask, num_decoding: int) -> int:
+        """The prompt tokens that this step may have. Streams wait for the whole step, so they shorten it."""
         tokens = self._step_tokens
-        joining = [other for other in self.admitted.values() if other.joining] if task.order.gap else []
-        if any(other.phase is Phase.RUNNING and len(other.tokens) > other.given for other in joining):
-            tokens = 0  # its wait for a second token began before this step
-        elif task.order.gap and (decoding or joining):
-            tokens = min(tokens, int((task.order.gap - 1 / self.speeds[Stage.DECODE]) * self.speeds[Stage.PREFILL]))
-        return max(tokens - decoding, min(LEAST_PREFILL, self._step_tokens))
+        if max_seconds := task.order.max_step_seconds:
+            handed_off = [other for other in self.admitted.values() if other.awaits_second_token]
+            if any(other.phase is Phase.RUNNING and len(other.tokens) > other.prefill_length for other in handed_off):
+                tokens = 0  # a stream has waited through its handoff already, and this step gives its next token
+            elif num_decoding or handed_off:
+                tokens = min(tokens, self._cost.tokens_within(max_seconds))
+        return max(tokens - num_decoding, min(LEAST_PREFILL, self._step_tokens))
 
-    def _prompts(self) -> Iterable[TextTask]:
-        """The tasks that have prompt left. One is admitted only when a step has room for it, so it sees a warm cache."""
-        computing = [
-            task for task in self.admitted.values() if task.phase is Phase.RUNNING and task.computed < task.given
+    def _prefilling(self) -> Iterator[TextTask]:
+        """The running tasks that have prompt left, then waiting ones, each admitted only as the caller asks for it.
+
+        A task that is admitted late finds more of its prefix in the cache.
+        """
+        running = [
+            task
+            for task in self.admitted.values()
+            if task.phase is Phase.RUNNING and task.num_computed < task.prefill_length
         ]
-        yield from [task for task in computing if task.planned < task.given]
-        for task in list(self.queue.values()):
-            if task.unprepared:
+        yield from [task for task in running if not task.is_decoding]
+        for task in list(self.waiting.values()):
+            if task.preparing:
                 continue
-            cached = self._cached(task)
-            at = slice(len(cached), len(cached) + 1)
-            if len(cached) < task.reusable // self._block_size and any(
-                other.hashes.digests[at] == task.hashes.digests[at] and other.published <= at.start
-                for other in computing
-            ):
-                continue  # another task is about to cache its next block
+            cached = self._cached_blocks(task)
+            if self._is_being_computed(task, len(cached), running):
+                continue
             if not self._admit(task, cached):
                 return
-            del self.queue[task.id]
+            del self.waiting[task.id]
             self._start_prefill(task)
-            computing.append(task)
+            running.append(task)
             yield task
 
+    def _is_being_computed(self, task: TextTask, index: int, running: list[TextTask]) -> bool:
+        """Whether a running task is about to cache this block of the task's prompt, which is then worth waiting for."""
+        if index >= task.max_cached_tokens // self._block_size:
+            return False
+        digest = task.hashes.digests[index]
+        return any(
+            other.num_cached_blocks <= index < len(other.hashes.digests) and other.hashes.digests[index] == digest
+            for other in running
+        )
+
     def _grow(self, task: TextTask) -> bool:
-        """Finds a block for the next token. The youngest task gives way, so the oldest always finishes."""
-        while task.planned >= len(task.blocks) * self._block_size:
-            if block := self.pool.take((), 1):
+        """Makes room for the task's next token, by preempting others if need be. False if it must skip this step."""
+        while task.num_scheduled >= len(task.blocks) * self._block_size:
+            if block := self.block_pool.allocate((), 1):
                 task.blocks += block
-            elif any(other.phase is Phase.ENDED for other in self.admitted.values()):
+            elif any(other.ended for other in self.admitted.values()):
                 return False  # its blocks come back when the step or copy that uses them ends
             else:
                 self.give_back(next(reversed(self.admitted.values())), Reason.PREEMPTED)
-                if task.phase is Phase.ENDED:
+                if task.ended:
                     return False
         return True
 
     def _row(self, task: TextTask, count: int) -> Row:
-        start = task.planned
-        task.planned += count
-        last = task.planned >= task.given
-        task.sampling += last
-        task.users += 1
-        return Row(task.id, task.work, task.tokens[start : task.planned], start, task.blocks, last)
+        start = task.num_scheduled
+        task.num_scheduled += count
+        task.num_placeholders += task.is_decoding
+        task.steps_in_flight += 1
+        return Row(task.id, task.work, task.tokens[start : task.num_scheduled], start, task.blocks, task.is_decoding)
 
     # Results.
 
-    def _apply(self, step: TextStep, results: Sequence[RowResult], seconds: float) -> None:
+    def _update(self, step: TextStep, results: Sequence[RowResult], seconds: float) -> None:
         prompt_tokens = sampled = 0
         for row, result in zip(step.rows, results, strict=True):
             task = self.tasks[row.task]
-            prompt_tokens += row.count if row.start < task.given else 0
-            if task.phase is Phase.ENDED:
+            prompt_tokens += row.count if row.start < task.prefill_length else 0
+            if task.ended:
                 continue
             if result.error:
                 self.give_back(task, Reason.INVALID, result.error)
                 continue
-            task.computed += row.count
+            task.num_computed += row.count
             task.prompt_scores += result.prompt_scores
-            self._publish(task)
+            self._cache_full_blocks(task)
             if row.last:
+                assert result.value is not None
                 sampled += isinstance(result.value, Token)
-                self._yield(task, result)
+                self._output(task, result.value)
         self.count(self.metrics.prefill_tokens, prompt_tokens)
         self.count(self.metrics.decode_tokens, sampled)
-        self._time(sum(row.count for row in step.rows), prompt_tokens, seconds)
+        self._cost.observe(sum(row.count for row in step.rows), prompt_tokens, seconds)
 
-    def _yield(self, task: TextTask, result: RowResult) -> None:
-        assert result.value is not None
+    def _output(self, task: TextTask, value: Token | Embedding) -> None:
         position = task.output_length
         if task.work.prompt_logprobs is not None and not position:
             task.emit(Output(task.id, position, PromptScores(task.prompt_scores)))
-        task.emit(Output(task.id, position, result.value))
-        if not isinstance(result.value, Token):
+        task.emit(Output(task.id, position, value))
+        if isinstance(value, Embedding):
             return self.finish(task)
-        task.tokens.append(result.value.id)
-        task.sampling -= 1
+        task.tokens.append(value.id)
+        task.num_placeholders -= 1
         if task.order.hands_off:
-            task.enter(Phase.HOLDING)  # if this token ends the text, the router cancels both tasks
-        elif not task.decodes or result.value.id in task.work.stop_tokens or position + 1 == task.work.max_tokens:
+            task.enter(Phase.HOLDING)  # if this token ends the text, the router cancels the tasks on both ranks
+        elif not task.decodes or value.id in task.work.stop_tokens or position + 1 == task.work.max_tokens:
             self.finish(task)
 
-    def _publish(self, task: TextTask) -> None:
-        for index in range(task.published, task.computed // self._block_size):
+    def _cache_full_blocks(self, task: TextTask) -> None:
+        for index in range(task.num_cached_blocks, task.num_computed // self._block_size):
             if index == len(task.hashes.digests):
                 task.hashes.extend(task.tokens)
-            task.published = index + 1
-            hinted = task.published * self._block_size % HINT_TOKENS == 0
-            self.pool.publish(task.blocks[index], task.hashes.digests[index], hinted=hinted)
-
-    def _time(self, tokens: int, prompt_tokens: int, seconds: float) -> None:
-        """Fits `seconds = 1 / decode speed + tokens / prefill speed`."""
-        if prompt_tokens >= TIMED_PREFILL:
-            self._measure(Stage.PREFILL, tokens / max(seconds - 1 / self.speeds[Stage.DECODE], seconds / 2))
-        elif not prompt_tokens:
-            self._measure(Stage.DECODE, 1 / max(seconds - tokens / self.speeds[Stage.PREFILL], seconds / 8))
+            task.num_cached_blocks = index + 1
+            hinted = task.num_cached_blocks * self._block_size % HINT_TOKENS == 0
+            self._prefix_cache.add(task.blocks[index], task.hashes.digests[index], hinted=hinted)
 
     # Handoff.
 
-    def chunk(self, task: TextTask, start: int) -> Chunk | None:
-        whole = task.phase is Phase.HOLDING
-        ready = self.identity.blocks_for(task.computed) if whole else task.computed // self._block_size
-        if start >= ready and not whole:
+    def next_chunk(self, task: TextTask, start: int) -> Chunk | None:
+        done = task.phase is Phase.HOLDING  # until then, the last block is still being written
+        ready = self.identity.blocks_for(task.num_computed) if done else task.num_computed // self._block_size
+        if start >= ready and not done:
             return None
         end = min(ready, start + max(1, CHUNK_BYTES // max(self.identity.block_bytes, 1)))
-        tokens = min(task.computed, end * self._block_size)
-        return Chunk(task.id, start, task.blocks[start:end], tokens, last=whole and end == ready)
+        tokens = min(task.num_computed, end * self._block_size)
+        return Chunk(task.id, start, task.blocks[start:end], tokens, last=done and end == ready)
 
-    def first_missing(self, task: TextTask) -> int:
-        return task.published
+    def blocks_to_pull(self, task: TextTask) -> tuple[int, list[int]]:
+        start = task.num_cached_blocks
+        return start, task.blocks[start : self.identity.blocks_for(task.prefill_length)]
 
-    def awaited(self, task: TextTask) -> list[int]:
-        return task.blocks[task.published : self.identity.blocks_for(task.given)]
-
-    def place(self, task: TextTask, chunk: Chunk) -> list[int] | None:
+    def destination(self, task: TextTask, chunk: Chunk) -> list[int] | None:
         end = chunk.start + len(chunk.blocks)
-        whole = task.prefills or not chunk.last or chunk.tokens == task.given
-        fits = chunk.tokens <= end * self._block_size and end <= self.identity.blocks_for(task.given)
-        return task.blocks[chunk.start : end] if whole and fits else None
+        fits = chunk.tokens <= end * self._block_size and end <= self.identity.blocks_for(task.prefill_length)
+        # A task that only decodes can't compute what the sender left out.
+        too_short = chunk.last and not task.prefills and chunk.tokens != task.prefill_length
+        return task.blocks[chunk.start : end] if fits and not too_short else None
 
     def pulled(self, task: TextTask, last: Chunk) -> None:
-        task.computed = task.planned = max(task.computed, min(last.tokens, task.reusable))
-        self._publish(task)
+        task.num_computed = task.num_scheduled = max(task.num_computed, min(last.tokens, task.max_cached_tokens))
+        self._cache_full_blocks(task)
         if task.prefills:
             self._start_prefill(task)
         else:
             task.enter(Phase.RUNNING)
 
-    # Reporting.
+    # Accounts.
 
-    def hints(self) -> Iterable[int]:
-        return self.pool.hints()
+    def hints(self) -> dict[int, bool]:
+        return self._prefix_cache.hints()
 
-    def hint_changes(self) -> list[tuple[int, bool]]:
-        changes, self.pool.hint_changes = self.pool.hint_changes, []
-        return changes
+    def take_hint_changes(self) -> dict[int, bool]:
+        return self._prefix_cache.take_hint_changes()
 
     def _backlog(self, without: TextTask | None = None) -> int:
-        tasks = (
-            task
-            for task in self.tasks.values()
-            if task.prefills and task.phase is not Phase.ENDED and task is not without
-        )
-        return sum(
-            max(task.given - (task.order.cached if task.phase in _UNBEGUN else task.computed), 0) for task in tasks
-        )
+        """Prompt tokens still to compute. Until a task runs, its cache hit is the router's estimate."""
+        backlog = 0
+        for task in self.live_tasks():
+            if task.prefills and task is not without:
+                done = task.order.cached if task.phase in (Phase.WAITING, Phase.PULLING) else task.num_computed
+                backlog += max(task.prefill_length - done, 0)
+        return backlog
 
     def _load(self) -> Payload:
-        tasks = [task for task in self.tasks.values() if task.phase is not Phase.ENDED]
         return structs.replace(
             self.identity,
-            block_num=self.pool.free,
+            block_num=self.block_pool.num_free,
             dec_token_num=RESERVE_TOKENS,
             max_batch_size=self._step_tokens,
-            decoding_request_num=sum(task.decodes for task in tasks),
-            queued_block_num=sum(self.identity.blocks_for(task.reserved) for task in self.queue.values()),
+            decoding_request_num=sum(task.decodes for task in self.live_tasks()),
+            queued_block_num=sum(self.identity.blocks_for(task.admission_tokens) for task in self.waiting.values()),
             backlog={Stage.PREFILL: self._backlog()},
         )
+
+    def check_invariants(self) -> None:
+        super().check_invariants()
+        references = Counter(block for task in self.tasks.values() for block in task.blocks)
+        self.block_pool.check_invariants(references)
+        for task in self.tasks.values():
+            assert task.id in self.admitted or not task.blocks, f"task {task.id} has blocks without a slot"
+            assert task.num_computed <= task.num_scheduled <= len(task.blocks) * self._block_size
+            for block in task.blocks[task.num_cached_blocks :]:
+                assert references[block] == 1 and block not in self._prefix_cache, "a block being written is shared"
+        for row in (row for step in self.in_flight for row in step.rows):
+            assert row.blocks is self.tasks[row.task].blocks, "a step uses blocks that were freed"

@@ -1,4 +1,4 @@
-"""A text task: its tokens, its blocks, and how far the cache has got."""
+"""A text task: its tokens, its block table, and how many of its tokens are in the KV cache."""
 
 from adapter.hashes import PrefixHashes
 from adapter.messages import Submit
@@ -6,9 +6,9 @@ from adapter.results import Score
 from adapter.roles import Stage
 from adapter.work import TextWork
 from node.scheduling.lease import Lease
-from node.scheduling.task import Phase, Task
+from node.scheduling.task import Task
 
-RESERVE_TOKENS = 64  # of output, for which a task takes blocks when it is admitted
+RESERVE_TOKENS = 64  # output tokens for which a task gets blocks when it is admitted
 
 
 class TextTask(Task):
@@ -18,14 +18,13 @@ class TextTask(Task):
         self.prefills = Stage.PREFILL in order.stages
         self.decodes = Stage.DECODE in order.stages
         self.tokens = work.prompt + work.output
-        self.given = len(self.tokens)  # the tokens that prefill covers
+        self.prefill_length = len(self.tokens)  # the prompt, and the output of any earlier attempt
         self.hashes = PrefixHashes(work.cache_salt, block_size)
         self.blocks: list[int] = []
-        self.published = 0  # blocks offered to the prefix cache, or taken from it
-        self.computed = 0  # tokens whose KV is in the cache
-        self.planned = 0  # the same, once the steps under way have returned
-        self.sampling = 0  # tokens that those steps will add
-        self.unprepared = work.sampling.grammar is not None and bool(order.stages)
+        self.num_cached_blocks = 0  # leading blocks that came from the prefix cache, or were offered to it
+        self.num_computed = 0  # tokens whose KV is in the cache
+        self.num_scheduled = 0  # the same, counting the steps in flight
+        self.num_placeholders = 0  # tokens that the steps in flight will sample
         self.prompt_scores: list[Score] = []
 
     @property
@@ -33,29 +32,34 @@ class TextTask(Task):
         return len(self.tokens) - len(self.work.prompt)
 
     @property
-    def joining(self) -> bool:
-        """Its first token comes from another rank, and it has made none here."""
-        handed = self.decodes and not self.prefills
-        return handed and len(self.tokens) <= self.given + 1 and self.phase is not Phase.ENDED
+    def is_decoding(self) -> bool:
+        return self.num_scheduled >= self.prefill_length
 
     @property
-    def longest(self) -> int:
+    def awaits_second_token(self) -> bool:
+        """It was handed off to this rank, which has not sampled a token for it yet."""
+        return self.decodes and not self.prefills and len(self.tokens) <= self.prefill_length + 1 and not self.ended
+
+    @property
+    def max_kv_tokens(self) -> int:
         """The most tokens that it can ever hold KV for. The last token of an output is never fed back."""
-        return len(self.work.prompt) + self.work.max_tokens - 1 if self.decodes else self.given
+        return len(self.work.prompt) + self.work.max_tokens - 1 if self.decodes else self.prefill_length
 
     @property
-    def reserved(self) -> int:
-        """The tokens for which it must have blocks to be admitted."""
-        return min(self.given + RESERVE_TOKENS, self.longest)
+    def admission_tokens(self) -> int:
+        """The tokens for which it must get blocks to be admitted."""
+        return min(self.prefill_length + RESERVE_TOKENS, self.max_kv_tokens)
 
     @property
-    def reusable(self) -> int:
-        """The tokens that may come from a cache. Prefill must compute the last, for its logits."""
+    def max_cached_tokens(self) -> int:
+        """The tokens that may come from a cache. Prefill computes the last one for its logits, or all to score them."""
         if not self.prefills:
-            return self.given
-        return 0 if self.work.prompt_logprobs is not None else self.given - 1
+            return self.prefill_length
+        return 0 if self.work.prompt_logprobs is not None else self.prefill_length - 1
 
     @property
-    def unplanned(self) -> int:
-        """The tokens that a step could feed now."""
-        return 0 if self.unprepared else min(len(self.tokens) + self.sampling, self.longest) - self.planned
+    def num_unscheduled(self) -> int:
+        """The tokens that a step could take now."""
+        if self.preparing:
+            return 0
+        return min(len(self.tokens) + self.num_placeholders, self.max_kv_tokens) - self.num_scheduled

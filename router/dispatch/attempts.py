@@ -97,8 +97,8 @@ class AttemptTracker:
             source=before.rank.source(before.id) if before else None,
             hands_off=task.next is not None,
             cached=task.hop.cached,
-            patience=task.hop.patience if state.attempts <= CHOOSY_ATTEMPTS else None,
-            gap=task.hop.gap,
+            max_backlog=task.hop.max_backlog if state.attempts <= CHOOSY_ATTEMPTS else None,
+            max_step_seconds=task.hop.max_step_seconds,
         )
         task.rank.tasks[task.id] = self.order(task.rank, order)
         task.source_done = self.now

@@ -24,8 +24,8 @@ class Hop(Struct):
     stages: tuple[Stage, ...]
     reservation: Reservation
     cached: int = 0
-    patience: int | None = None
-    gap: float | None = None
+    max_backlog: int | None = None
+    max_step_seconds: float | None = None
     hints: list[int] = []  # that the task will leave in the cache
 
 

@@ -107,9 +107,9 @@ class TextPlacement:
         hop = Hop(rank, stages, Reservation(1, self._blocks(rank, decodes), decodes, work), cached)
         hop.hints = self._hints if PREFILL in stages else []  # a later prompt there would wait for no pull
         if rank.payload.splitwise_role is not Role.MIXED and PREFILL in stages:
-            hop.gap = PACE * self._settings.gap_target
+            hop.max_step_seconds = PACE * self._settings.gap_target
         if PREFILL in stages and self._choosy:
-            hop.patience = rank.backlog(PREFILL) + int(SURPRISE_SECONDS * rank.payload.speeds[PREFILL])
+            hop.max_backlog = rank.backlog(PREFILL) + int(SURPRISE_SECONDS * rank.payload.speeds[PREFILL])
         return hop
 
     def _quote(self, rank: RankState) -> tuple[float, bool]:

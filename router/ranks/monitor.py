@@ -64,7 +64,7 @@ class RankMonitor:
         self._ticked = now
         self.calm = not self.wants_room and len(self.registry.ranks) <= BURST
         for rank in self.registry.ranks.values():
-            self.calm &= rank.volunteers and now - rank.heard < 2 * self.heartbeat
+            self.calm &= rank.pushes and now - rank.heard < 2 * self.heartbeat
             if self.wants_room and not rank.told_of_queue:
                 rank.next_poll = min(rank.next_poll, rank.polled + interval)
             if now - rank.heard > patience:
@@ -97,7 +97,7 @@ class RankMonitor:
         poll = int(task_id) if isinstance(task_id, str) and task_id.isdecimal() else 0
         if poll == rank.polls:
             # A little early, or the tick that is due would just miss it.
-            rank.next_poll = rank.polled + 0.9 * max(self._interval, self.heartbeat * report.volunteers)
+            rank.next_poll = rank.polled + 0.9 * max(self._interval, self.heartbeat * report.pushes)
         if report.lease != rank.lease:
             if poll < rank.first_poll or report.payload is None:
                 return False  # late
@@ -114,7 +114,7 @@ class RankMonitor:
 
     def _on_report(self, rank: RankState, report: Report, now: float) -> None:
         rank.heard, rank.received, rank.lead = now, report.sent, report.lead
-        rank.volunteers |= report.volunteers
+        rank.pushes |= report.pushes
         self._on_events(rank, report.events)
         if (payload := report.payload) is None or report.received < rank.acknowledged:
             return

@@ -46,7 +46,7 @@ class RankState:
         self.heard = self.updated = now  # any message, and a payload
         self.lease: str | None = None
         self.lead = False
-        self.volunteers = False  # it sends its payload whenever that changes
+        self.pushes = False  # it sends its payload whenever that changes
         self.tasks: dict[
             str, int
         ] = {}  # by id, the number of the dispatch that submitted each; 0 if it is only planned
@@ -75,16 +75,16 @@ class RankState:
 
     # The lease.
 
-    def poll(self, now: float, wants_lead: bool, wants_room: bool, every: float) -> GetPayload:
+    def poll(self, now: float, wants_lead: bool, wants_room: bool, push_interval: float) -> GetPayload:
         self.polls += 1
         self.polled, self.told_of_queue = now, wants_room
         lease = self.lease or self._abandoned
-        claim = Claim(lease, self.sent, self.lease is None, wants_lead, wants_room, every)
+        claim = Claim(lease, self.sent, self.lease is None, wants_lead, wants_room, push_interval)
         return GetPayload(str(self.polls), claim)
 
     def adopt(self, lease: str | None) -> None:
         self._abandoned = self.lease or self._abandoned
-        self.lease, self.lead, self.volunteers = lease, False, False
+        self.lease, self.lead, self.pushes = lease, False, False
         self.sent = self.received = self.acknowledged = 0
         self.first_poll = self.polls + 1
         self.orders = []

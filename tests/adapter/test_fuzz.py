@@ -66,7 +66,12 @@ def orders(sources):
     works = st.one_of(texts, texts, texts, st.just(ImageWork("a", 8, 8, 1, 0)))
     required = {"task": tasks, "request_id": st.just("r"), "work": works, "stages": stages, "key": st.just(KEY)}
     submits = some_of(
-        Submit, required, source=sources, hands_off=st.booleans(), cached=counts, gap=st.floats(1e-300, 3600)
+        Submit,
+        required,
+        source=sources,
+        hands_off=st.booleans(),
+        cached=counts,
+        max_step_seconds=st.floats(1e-300, 3600),
     )
     return st.one_of(submits, st.builds(Continue, tasks, counts), st.builds(Cancel, tasks), submits.map(lambda x: x))
 

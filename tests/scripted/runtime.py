@@ -8,7 +8,6 @@ every event, and once the test has returned the cluster must come to rest with n
 import functools
 import inspect
 import itertools
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +20,6 @@ from baton.virtual.rank import HANDOFF_PORT, VirtualRank
 from baton.virtual.router import VirtualRouter
 from baton.virtual.world import World
 from node.diffusion.scheduler import ImageScheduler
-from node.scheduling.task import Phase
 from node.text.scheduler import TextScheduler
 from router.request import End, Outcome, Request
 from router.settings import DispatchSettings
@@ -203,7 +201,7 @@ class Cluster:
 
     def task(self, rank, client):
         tasks = rank.scheduler.tasks.values()
-        mine = (task for task in tasks if task.order.request_id == client.request.id and task.phase is not Phase.ENDED)
+        mine = (task for task in tasks if task.order.request_id == client.request.id and not task.ended)
         return next(mine, None)
 
     # The network.
@@ -284,9 +282,8 @@ class Cluster:
     def step(self):
         self.world.step()
         for rank in self.ranks.values():
-            if rank.alive and (rank.scheduler.tasks or rank.steps or getattr(rank, "was_busy", False)):
-                rank.was_busy = bool(rank.scheduler.tasks)
-                _audit(rank)
+            if rank.alive:
+                rank.core.check_invariants()
 
     def _at_rest(self):
         for router in (router for router in self.routers if router.alive):
@@ -300,23 +297,6 @@ class Cluster:
             if rank.scheduler.tasks or (payload.block_num, payload.running_request_num) != (payload.max_block_num, 0):
                 return False
         return True
-
-
-def _audit(rank):
-    """Each block is free, or has one owner, or is full and shared. Whatever a step or a copy touches is still held."""
-    scheduler = rank.scheduler
-    assert len(scheduler.admitted) <= scheduler.slots
-    if not isinstance(scheduler, TextScheduler):
-        return
-    tasks, pool = scheduler.tasks, scheduler.pool
-    holders = Counter(block for task in tasks.values() for block in task.blocks)
-    assert all(pool.holders[block] == count for block, count in holders.items())
-    assert sum(pool.holders) == holders.total()
-    assert pool.free == pool.total - len(holders)
-    for task in tasks.values():
-        assert all(holders[block] == 1 for block in task.blocks[task.published :]), "a block that is written is shared"
-    assert all(tasks[row.task].blocks is row.blocks for step in rank.steps for row in step.rows)
-    assert all(set(copy.into) <= set(copy.incoming.task.blocks) for copy in rank.copies)
 
 
 def scripted(script):

@@ -55,7 +55,9 @@ def test_images_with_unlike_step_counts_share_steps_and_a_new_one_joins_the_next
     clients = [cluster.draw("a cat", steps=20, seed=1)]
     yield cluster.until(lambda: len(denoise.device.steps) == 3, "three steps are done")
     clients.append(cluster.draw("a dog", steps=5, seed=2))
-    yield cluster.until(lambda: len(denoise.scheduler.queue) or len(denoise.scheduler.admitted) == 2, "it has arrived")
+    yield cluster.until(
+        lambda: len(denoise.scheduler.waiting) or len(denoise.scheduler.admitted) == 2, "it has arrived"
+    )
     arrived = len(denoise.device.steps)
     yield cluster.done()
     sizes = [len(step.rows) for step in denoise.device.steps]

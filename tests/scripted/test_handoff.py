@@ -94,7 +94,7 @@ def test_blocks_that_were_read_after_their_sender_let_go_are_never_used(cluster)
     first = cluster.submit(LONG, router=cluster.routers[0])
     yield late.caught
     cluster.partition(cluster.routers[0], prefill)
-    prefill.handle(lambda: prefill.scheduler.drop(cluster.task(prefill, first)))  # as when its lease runs out
+    prefill.handle(lambda: prefill.scheduler.abort(cluster.task(prefill, first)))  # as when its lease runs out
     second = cluster.submit(OTHER + OTHER[:27], 1, router=other)
     yield cluster.done(second)
     late.deliver()

@@ -49,10 +49,11 @@ def test_denoising_stops_within_a_step_of_the_client_leaving(cluster):
 def test_leaving_in_the_step_that_ends_prefill_frees_both_ranks_once(cluster):
     prefill, decode = yield from cluster.start("prefill", "decode")
     client = cluster.submit(LONG)
-    yield cluster.until(lambda: prefill.steps and prefill.steps[0].rows[0].last, "the last chunk is being computed")
+    steps = prefill.scheduler.in_flight
+    yield cluster.until(lambda: steps and steps[0].rows[0].last, "the last chunk is being computed")
     client.cancel()
     yield cluster.sleep(0.1)  # a second release would raise
-    assert prefill.scheduler.pool.free == decode.scheduler.pool.free == 128
+    assert prefill.scheduler.block_pool.num_free == decode.scheduler.block_pool.num_free == 128
     assert not client.results
 
 
@@ -65,7 +66,9 @@ def test_decode_lets_go_when_the_prefill_rank_dies_and_no_cancel_arrives(cluster
     cluster.hold_next(Cancel, receiver=prefill)
     client.cancel()
     prefill.kill()
-    yield cluster.until(lambda: decode.scheduler.pool.free == 128, "decode's blocks are free", LEASE_SECONDS + 1)
+    yield cluster.until(
+        lambda: decode.scheduler.block_pool.num_free == 128, "decode's blocks are free", LEASE_SECONDS + 1
+    )
 
 
 @scripted

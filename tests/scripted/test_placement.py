@@ -130,10 +130,11 @@ def test_a_paced_prompt_gives_way_to_a_request_that_waits_for_its_second_token(c
     shares = {True: [], False: []}
     while not all(client.end for client in cluster.clients):
         yield
-        for step in decode.steps:
+        for step in decode.scheduler.in_flight:
             tasks = [decode.scheduler.tasks[row.task] for row in step.rows]
             joins = any(
-                not task.prefills and row.start == task.given for task, row in zip(tasks, step.rows, strict=True)
+                not task.prefills and row.start == task.prefill_length
+                for task, row in zip(tasks, step.rows, strict=True)
             )
             shares[joins].append(max(row.count for row in step.rows))
     assert max(shares[True]) == LEAST_PREFILL < max(shares[False])
@@ -145,9 +146,9 @@ def test_a_decode_rank_paces_its_prompts_while_a_request_is_on_its_way(cluster):
     handed = cluster.submit([*LONG, *LONG, *LONG], 2)
     yield cluster.phase(decode, handed, Phase.PULLING)
     short = cluster.submit(OTHER[:60], 2)
-    yield cluster.until(lambda: decode.steps, "the decode rank prefills")
+    yield cluster.until(lambda: decode.scheduler.in_flight, "the decode rank prefills")
     assert route(short)[0] == decode.id
-    assert LEAST_PREFILL <= decode.steps[0].rows[0].count <= 10
+    assert LEAST_PREFILL <= decode.scheduler.in_flight[0].rows[0].count <= 10
     yield cluster.done()
 
 

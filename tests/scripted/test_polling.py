@@ -27,7 +27,9 @@ def test_a_rank_that_volunteers_nothing_is_polled_at_every_interval(cluster):
     cluster.add_router()
     rank = cluster.add_rank("mixed")
     answer = rank.core.on_claim
-    rank.core.on_claim = lambda peer, task, claim, now: answer(peer, task, structs.replace(claim, every=None), now)
+    rank.core.on_claim = lambda peer, task, claim, now: answer(
+        peer, task, structs.replace(claim, push_interval=None), now
+    )
     yield cluster.settled()
     assert (yield from polls_in(cluster, cluster.rank_state(rank), 2)) == pytest.approx(40, abs=1)
     assert not cluster.router.dispatcher.calm
