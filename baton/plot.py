@@ -1,4 +1,4 @@
-"""Charts as SVG, and a page that holds them and needs no other file. Every string that is passed in stays text."""
+"""Charts as SVG, and a page that holds them and needs no other file. Every string passed in is escaped."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,7 +17,7 @@ th:first-child, td:first-child { text-align: left; padding-left: 0 }
 
 
 class Markup(str):
-    """What this module made, and so need not escape again."""
+    """HTML or SVG that this module made, which `page` does not escape again."""
 
 
 def number(value: float) -> str:

@@ -16,7 +16,7 @@ def render(registry: CollectorRegistry) -> str:
     return generate_latest(registry).decode()
 
 
-class _Given(Collector):
+class _FixedCollector(Collector):
     def __init__(self, families: Iterable[Metric]) -> None:
         self._families = families
 
@@ -25,7 +25,7 @@ class _Given(Collector):
 
 
 def page_of(families: Iterable[Metric]) -> str:
-    return generate_latest(_Given(families)).decode()
+    return generate_latest(_FixedCollector(families)).decode()
 
 
 def _gather(pages: Iterable[str]) -> Iterable[Metric]:

@@ -23,7 +23,7 @@ FIELDS = {
 
 
 class PayloadGauges(Collector):
-    """Ranks and routers give these under different prefixes, so that scraping both counts nothing twice."""
+    """Ranks and routers export these gauges under different prefixes, so that scraping both counts nothing twice."""
 
     def __init__(self, prefix: str, payloads: Callable[[], Iterable[Any]]) -> None:
         self._prefix, self._payloads = prefix, payloads

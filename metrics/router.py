@@ -7,8 +7,8 @@ from metrics.buckets import SECONDS
 
 class RouterMetrics:
     def __init__(self) -> None:
-        self.registry = CollectorRegistry()  # this process's own work, which adds up with another's
-        self.shared_registry = CollectorRegistry()  # the ranks, which every process sees alike
+        self.registry = CollectorRegistry()  # this process's own requests; summed over the router's workers
+        self.shared_registry = CollectorRegistry()  # the ranks' state; the same in every worker, so not summed
 
         def counter(name: str, text: str, *more: str) -> Counter:
             return Counter(f"baton_{name}", text, ("model", *more), registry=self.registry)

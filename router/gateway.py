@@ -11,7 +11,7 @@ class Gateway(Protocol):
         """The models that ranks have described, by name. One stays listed while its ranks restart."""
 
     def submit(self, requests: Sequence[Request]) -> None:
-        """Takes in all of them, or raises `Refusal` and takes none."""
+        """Admits all the requests, or raises `Refusal` and admits none."""
 
     def check_room(self) -> None:
         """Raises `Refusal` if any request would be refused now, so that none is tokenized in vain."""

@@ -1,7 +1,7 @@
-"""Names for requests and replies. They are unique, but no secrets."""
+"""Unique ids for requests and replies."""
 
-from random import getrandbits  # `secrets` would take a system call for each
+import secrets
 
 
 def new_id() -> str:
-    return getrandbits(96).to_bytes(12).hex()
+    return secrets.token_hex(12)

@@ -1,10 +1,10 @@
-"""The most that one HTTP request may bring. docs/api.md lists them."""
+"""The size limits of one HTTP request. docs/api.md lists them."""
 
 MIB = 2**20
 
 BODY_BYTES = 16 * MIB
 NESTING = 64
-# A JSON parser holds the GIL until it is done, and its time goes by these counts rather than by bytes.
+# A JSON parser holds the GIL until it is done, and its time depends on these counts more than on bytes.
 BODY_COMMAS = 2_000_000
 BODY_COLONS = 250_000
 BODY_BRACKETS = 200_000

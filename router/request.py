@@ -15,10 +15,10 @@ class Outcome(StrEnum):
     STOP = "stop"  # a stop token or string, or the whole of an image or an embedding
     LENGTH = "length"
     CANCELLED = "cancelled"  # the client left
-    INVALID = "invalid"  # the model, or the size of the ranks, rules it out (400)
-    OVERLOADED = "overloaded"  # the queue is full, or it waited there too long (429)
+    INVALID = "invalid"  # the model can't serve the request, or no rank is large enough (400)
+    OVERLOADED = "overloaded"  # the queue is full, or the request waited there too long (429)
     NO_ROUTE = "no_route"  # some stage has no rank (503)
-    FAILED = "failed"  # it broke every rank that tried it (500)
+    FAILED = "failed"  # the request failed on every rank that tried it (500)
 
     @property
     def is_error(self) -> bool:
@@ -32,7 +32,7 @@ class End(Struct, frozen=True):
 
 
 class Refusal(Exception):
-    """The request was not taken in."""
+    """The request was not admitted."""
 
     def __init__(self, outcome: Outcome, message: str) -> None:
         super().__init__(message)
@@ -41,7 +41,7 @@ class Refusal(Exception):
 
 class Model(Struct, frozen=True):
     name: str
-    card: Card  # the same object for as long as ranks serve it
+    card: Card  # the same object for as long as ranks serve the model
     card_id: str
     max_tokens: int  # of a text request, prompt and output together: the context, or less if the caches are smaller
 

@@ -20,13 +20,13 @@ from router.observe.request_log import RequestLog
 from router.ranks.discovery import Discovery
 from router.runtime import RouterRuntime
 from router.settings import RouterSettings
-from router.workers import Line
+from router.workers import WorkerChannel
 
 log = logging.getLogger("baton.router")
 
 
 class Router:
-    def __init__(self, settings: RouterSettings, line: Line | None = None) -> None:
+    def __init__(self, settings: RouterSettings, channel: WorkerChannel | None = None) -> None:
         keys = Keys(settings.secret) if settings.secret else None
         self._settings = settings
         self.runtime = RouterRuntime(settings.dispatch, keys)
@@ -38,7 +38,7 @@ class Router:
 
             self._tracing = Tracing(settings.otlp_endpoint)
         request_log = RequestLog(self.runtime, self._tracing.trace if self._tracing else None)
-        self._operator_routes = OperatorRoutes(self.runtime, self._discovery, request_log, settings, keys, line)
+        self._operator_routes = OperatorRoutes(self.runtime, self._discovery, request_log, settings, keys, channel)
         self._open = 0
         self._idle = asyncio.Event()
         self._idle.set()
@@ -49,15 +49,15 @@ class Router:
         with suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         app = make_app(self.runtime, api_key=self._settings.api_key)
-        app.middlewares.append(self._count)
-        app.on_response_prepare.append(self._hang_up)
+        app.middlewares.append(self._count_open)
+        app.on_response_prepare.append(self._close_if_draining)
         app.add_routes(self._operator_routes.routes())
         runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.5)
-        duties = self._discovery, self._operator_routes.workers, self._operator_routes.history
-        tasks = [asyncio.create_task(duty.run()) for duty in duties]
+        services = self._discovery, self._operator_routes.workers, self._operator_routes.history
+        tasks = [asyncio.create_task(service.run()) for service in services]
         await runner.setup()
         try:
-            await self._catch_up()
+            await self._adopt_known_ranks()
             await web.SockSite(runner, listener, backlog=4096).start()
             gc.freeze()
             gc.set_threshold(50_000)  # at the default, a collection interrupts every few requests
@@ -72,7 +72,7 @@ class Router:
                 self._tracing.close()
 
     @web.middleware
-    async def _count(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def _count_open(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if not request.path.startswith("/v1/") or request.method != "POST":
             return await handler(request)
         if self._operator_routes.draining:
@@ -86,24 +86,24 @@ class Router:
             if not self._open:
                 self._idle.set()
 
-    async def _hang_up(self, request: web.Request, response: web.StreamResponse) -> None:
-        """Or a client's pool would bring each retry back to this draining router."""
+    async def _close_if_draining(self, request: web.Request, response: web.StreamResponse) -> None:
+        """A kept-alive connection would bring each of the client's retries back to this draining router."""
         if self._operator_routes.draining:
             response.force_close()
-            response.headers["Connection"] = "close"  # aiohttp has chosen its own by now
+            response.headers["Connection"] = "close"  # aiohttp has already set this header
 
     async def until_ready(self) -> None:
-        """Waits until every rank that it was given takes work."""
-        await self._until_pooled(len(self._settings.ranks))
+        """Waits until every rank in the settings is ready for work."""
+        await self._until_ranks_ready(len(self._settings.ranks))
 
-    async def _catch_up(self) -> None:
-        """A worker that has been restarted meets the others' ranks before it takes a connection."""
+    async def _adopt_known_ranks(self) -> None:
+        """A restarted worker connects to the ranks that the other workers know, before it accepts a connection."""
         if addresses := in_flight_of(await self._operator_routes.workers.gather("ranks")):
             self._discovery.register(addresses)
-            with suppress(TimeoutError):  # one of them may be draining, or die just now
-                await asyncio.wait_for(self._until_pooled(len(addresses)), self._settings.dispatch.rank_timeout)
+            with suppress(TimeoutError):  # a rank may be draining, or die just now
+                await asyncio.wait_for(self._until_ranks_ready(len(addresses)), self._settings.dispatch.rank_timeout)
 
-    async def _until_pooled(self, count: int) -> None:
+    async def _until_ranks_ready(self, count: int) -> None:
         ready, registry = asyncio.Event(), self.runtime.dispatcher.registry
 
         def check() -> None:

@@ -28,7 +28,7 @@ class DispatchSettings(Struct, frozen=True, kw_only=True):
 class RouterSettings(Struct, frozen=True, kw_only=True):
     dispatch: DispatchSettings = DispatchSettings()
     ranks: tuple[str, ...] = ()
-    rank_names: tuple[str, ...] = ()  # each address of such a name is a node, reached at the same control port
+    rank_names: tuple[str, ...] = ()  # DNS names with a control port; each address of a name is a node
     api_key: str | None = None
     secret: str | None = None
     insecure: bool = False  # let other hosts register ranks without a secret

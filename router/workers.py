@@ -1,4 +1,4 @@
-"""How the workers of one port act as one router. They share no state, and speak through the process that runs them."""
+"""How the worker processes on one port act as one router. They have no common state, and talk through their parent."""
 
 import asyncio
 import itertools
@@ -8,20 +8,20 @@ from contextlib import suppress
 from typing import Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Struct, field
 
 from router.dispatch.timeline import Record
 
 Topic = Literal["metrics", "ranks", "status"]
-Slots = dict[int, dict[str, dict[str, float]]]  # by slot of time, then by model: what was counted in it
+Slots = dict[int, dict[str, dict[str, float]]]  # counts, by time slot, model and counter name
 
 
-class Share(Struct, frozen=True, omit_defaults=True):
-    """What only one worker knows. Which fields are filled depends on the topic."""
+class Snapshot(Struct, frozen=True, omit_defaults=True):
+    """The state that only one worker has. Which fields are filled depends on the topic."""
 
     metrics: str = ""
-    in_flight: dict[str, int] = {}  # by address, for each rank that it has a lease with
-    waiting: dict[str, int] = {}  # these two by model
+    in_flight: dict[str, int] = {}  # tasks, by the address of each rank that the worker has a lease with
+    waiting: dict[str, int] = {}  # requests by model, as is `running`
     running: dict[str, int] = {}
     records: list[Record] = []
     history: Slots = {}
@@ -37,24 +37,24 @@ class Ask(Struct, frozen=True, tag=True):
 
 class Answer(Struct, frozen=True, tag=True):
     number: int
-    shares: list[Share]
+    snapshots: list[Snapshot] = field(name="shares")
 
 
 class Registered(Struct, frozen=True, tag=True):
     addresses: list[str]
 
 
-class Line:
-    """Between a worker and the parent. Sending never blocks, so a stopped process holds up no other."""
+class WorkerChannel:
+    """The socket between a worker and the parent. Sending never blocks, so a stopped process holds up no other."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
         self._numbers = itertools.count()
-        self._asked: dict[int, asyncio.Future[list[Share]]] = {}
+        self._asked: dict[int, asyncio.Future[list[Snapshot]]] = {}
         self.close = writer.close
 
     @classmethod
-    async def over(cls, end: socket.socket) -> "Line":
+    async def connect(cls, end: socket.socket) -> "WorkerChannel":
         return cls(*await asyncio.open_connection(sock=end))
 
     def send(self, message: Ask | Answer | Registered) -> None:
@@ -62,9 +62,9 @@ class Line:
             data = msgspec.msgpack.encode(message)
             self._writer.write(len(data).to_bytes(4) + data)
 
-    async def ask(self, topic: Topic, since: int = 0) -> list[Share]:
+    async def ask(self, topic: Topic, since: int = 0) -> list[Snapshot]:
         number = next(self._numbers)
-        answer = self._asked[number] = asyncio.Future[list[Share]]()
+        answer = self._asked[number] = asyncio.Future[list[Snapshot]]()
         self.send(Ask(number, topic, since))
         try:
             return await answer
@@ -72,7 +72,7 @@ class Line:
             del self._asked[number]
 
     async def __aiter__(self) -> AsyncIterator[Ask | Registered]:
-        """Until the other side has gone. Answers arrive only while this is being read."""
+        """Yields messages until the peer closes. `ask` gets its answers only while this is being iterated."""
         with suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
                 data = await self._reader.readexactly(int.from_bytes(await self._reader.readexactly(4)))
@@ -80,30 +80,33 @@ class Line:
                 if not isinstance(message, Answer):
                     yield message
                 elif (answer := self._asked.get(message.number)) and not answer.done():
-                    answer.set_result(message.shares)
+                    answer.set_result(message.snapshots)
 
 
 class Workers:
-    """All of them, as one of them sees them. With no line, it is the only one."""
+    """One worker's view of all the router's workers. With no channel, this worker is the only one."""
 
     def __init__(
-        self, line: Line | None, share: Callable[[Topic, int], Share], register: Callable[[list[str]], None]
+        self,
+        channel: WorkerChannel | None,
+        snapshot: Callable[[Topic, int], Snapshot],
+        register: Callable[[list[str]], None],
     ) -> None:
-        self._line, self._share, self._register = line, share, register
+        self._channel, self._snapshot, self._register = channel, snapshot, register
 
-    async def gather(self, topic: Topic, since: int = 0) -> list[Share]:
-        return await self._line.ask(topic, since) if self._line else [self._share(topic, since)]
+    async def gather(self, topic: Topic, since: int = 0) -> list[Snapshot]:
+        return await self._channel.ask(topic, since) if self._channel else [self._snapshot(topic, since)]
 
     def register(self, addresses: list[str]) -> None:
         self._register(addresses)
-        if self._line:
-            self._line.send(Registered(addresses))
+        if self._channel:
+            self._channel.send(Registered(addresses))
 
     async def run(self) -> None:
-        if self._line:
-            async for message in self._line:
+        if self._channel:
+            async for message in self._channel:
                 if isinstance(message, Ask):
-                    self._line.send(Answer(message.number, [self._share(message.topic, message.since)]))
+                    self._channel.send(Answer(message.number, [self._snapshot(message.topic, message.since)]))
                 else:
-                    with suppress(ValueError):  # too many ranks, of which the node hears once it reaches this worker
+                    with suppress(ValueError):  # too many ranks; the node gets that error when it registers here
                         self._register(message.addresses)

@@ -9,7 +9,7 @@ from baton.bench.calls import Call, Outcome, TextCall
 from baton.bench.client import Client
 from baton.bench.prompts import prompt
 
-_REST = 0.1  # seconds: what is left of an idle spell that is cut, so that the server's threads still go to sleep
+_MIN_IDLE = 0.1  # seconds that `cut_idle` leaves of an idle period, so that the server's threads still go to sleep
 
 
 async def closed_loop(client: Client, calls: Iterable[Call], clients: int) -> list[Outcome]:
@@ -28,11 +28,11 @@ async def open_loop(
     timetable: Iterable[tuple[float, Call]],
     *,
     cut_idle: bool = False,
-    hopeless: Callable[[list[Outcome]], bool] = lambda outcomes: False,
+    give_up: Callable[[list[Outcome]], bool] = lambda outcomes: False,
 ) -> list[Outcome]:
-    """Makes each call at its time, however many are open. If `hopeless` comes true, the rest are abandoned.
+    """Makes each call at its time, however many are open. Once `give_up` is true, the rest are abandoned.
 
-    `cut_idle` skips ahead whenever no call is open. No call overlaps any other differently for that.
+    `cut_idle` skips ahead whenever no call is open. That does not change which calls overlap.
     """
     outcomes: list[Outcome] = []
     running: set[asyncio.Task[Outcome]] = set()
@@ -48,14 +48,14 @@ async def open_loop(
         for due, call in timetable:
             while running and (wait := origin + due - perf_counter()) > 0.001:  # the loop's timers are no finer
                 await until_one_ends(wait)
-                if hopeless(outcomes):
+                if give_up(outcomes):
                     return outcomes
             if cut_idle and not running:
-                origin = min(origin, perf_counter() + _REST - due)
+                origin = min(origin, perf_counter() + _MIN_IDLE - due)
             await asyncio.sleep(max(0, origin + due - perf_counter()))
             outcomes.append(Outcome(call))
             running.add(asyncio.create_task(client.make(outcomes[-1])))
-        while running and not hopeless(outcomes):
+        while running and not give_up(outcomes):
             await until_one_ends(None)
         return outcomes
     finally:
@@ -65,9 +65,9 @@ async def open_loop(
 
 
 def poisson(rate: float, count: int, pattern: int, rng: Random) -> list[tuple[float, Call]]:
-    """One prompt in four is long. `pattern` fixes which, and the times at rate 1; `rng` gives only the words.
+    """One prompt in four is long. `pattern` seeds the lengths and arrival times; `rng` only the words.
 
-    Between the first and the last, Poisson arrivals are uniform. Drawn so, even a short run has just that rate.
+    Given the first and last, Poisson arrivals are uniform. Drawing them so gives even a short run exactly `rate`.
     """
     shape = Random(pattern)
     times = sorted([0, count - 1, *(shape.uniform(0, count - 1) for _ in range(count - 2))][:count])

@@ -24,7 +24,7 @@ Call = TextCall | ImageCall
 
 
 class Outcome(Struct):
-    """It fills in while its call runs. A call that was abandoned has neither an end nor an error."""
+    """A call's timings, filled in while it runs. A call that was abandoned has neither an end nor an error."""
 
     call: Call
     start: float = field(default_factory=lambda: perf_counter())
@@ -42,7 +42,7 @@ class Limits(Struct, frozen=True):
     gap: float = math.inf
 
     def missed(self, outcome: Outcome, now: float) -> bool:
-        """Once true it stays true, so it may be asked while the call runs."""
+        """Whether the call failed or broke a limit. A true answer is final, even while the call still runs."""
         first = outcome.times[0] if outcome.times else outcome.end or now
         late = first - outcome.start > self.first_token
         return outcome.error is not None or late or max(outcome.gaps(), default=0) > self.gap

@@ -19,7 +19,7 @@ def ladder(low: float, high: float, step: float) -> tuple[float, ...]:
 
 
 async def highest_passing(rates: Sequence[float], passes: Callable[[float], Awaitable[bool]]) -> float:
-    """0 if none does. It bisects, so it takes a rate that fails to rule out all higher ones."""
+    """The highest rate that passes, or 0. The bisection assumes that every rate above a failing one fails too."""
     passing, failing = -1, len(rates)
     while failing - passing > 1:
         middle = (passing + failing + 1) // 2  # rounded up, since a higher rate takes less time to try
@@ -31,12 +31,12 @@ async def highest_passing(rates: Sequence[float], passes: Callable[[float], Awai
 
 
 async def goodput(client: Client, plan: Plan, rng: Random) -> Run:
-    limits, spare = plan.limits or Limits(), plan.requests // 10
+    limits, allowed_misses = plan.limits or Limits(), plan.requests // 10
     everything: list[Outcome] = []
     trials: list[Trial] = []
 
     async def passes(rate: float) -> bool:
-        verdicts: dict[int, bool] = {}  # the final ones, so that a long trial does not go over old gaps again
+        verdicts: dict[int, bool] = {}  # whether each call missed, once final, so that its gaps are not rescanned
 
         def missed(outcomes: list[Outcome]) -> int:
             now = perf_counter()
@@ -46,9 +46,9 @@ async def goodput(client: Client, plan: Plan, rng: Random) -> Run:
             return sum(verdicts.values())
 
         timetable = poisson(rate, plan.requests, plan.pattern, rng)
-        outcomes = await open_loop(client, timetable, cut_idle=True, hopeless=lambda so_far: missed(so_far) > spare)
+        outcomes = await open_loop(client, timetable, cut_idle=True, give_up=lambda made: missed(made) > allowed_misses)
         misses = missed(outcomes)
-        trials.append(Trial(rate, plan.requests, len(verdicts) - misses, misses, passed=misses <= spare))
+        trials.append(Trial(rate, plan.requests, len(verdicts) - misses, misses, passed=misses <= allowed_misses))
         everything.extend(outcomes)
         if not all(outcome.end or outcome.error for outcome in outcomes):
             await settle(client, plan.pause)

@@ -1,4 +1,4 @@
-"""What the workloads are told, once the flags have been checked."""
+"""The workloads' settings, made from the checked flags."""
 
 from msgspec import Struct
 

@@ -23,7 +23,7 @@ def scaled(tokens: int, scale: float) -> int:
 
 
 def trace_calls(records: Sequence[Record], scale: float, rng: Random) -> Iterator[TextCall]:
-    """Blocks shrink with the prompts, so the same share is shared. Lazy, since a whole trace's text is huge."""
+    """Blocks scale with the prompts, which keeps the prefix hit rate. Lazy, since a whole trace's text is huge."""
     salt = rng.getrandbits(64)
     for record in records:
         length, made, parts = scaled(record.input_length, scale), 0, []

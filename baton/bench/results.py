@@ -79,13 +79,12 @@ def add_times(run: Run, name: str, seconds: Iterable[float]) -> None:
 
 
 def summarize(outcomes: Sequence[Outcome], now: float, limits: Limits | None = None) -> Run:
-    """A failed call takes its time, and adds nothing to any rate."""
+    """A failed call counts toward the elapsed time, but toward no throughput."""
     run, seconds = tally(outcomes), now - min(outcome.start for outcome in outcomes)
     good = [outcome for outcome in outcomes if outcome.end is not None]
     if isinstance(outcomes[0].call, TextCall):
-        run.figures["tokens_per_s"] = (
-            sum(each.call.tokens for each in good if isinstance(each.call, TextCall)) / seconds
-        )
+        tokens = sum(each.call.tokens for each in good if isinstance(each.call, TextCall))
+        run.figures["tokens_per_s"] = tokens / seconds
         run.figures["requests_per_s"] = len(good) / seconds
         if limits:
             met = sum(not limits.missed(outcome, now) for outcome in good)

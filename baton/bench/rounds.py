@@ -66,8 +66,8 @@ async def _prepare(
     listed = {server: await list_models(http, url) for server, url in results.urls.items()}
     if not workloads:
         first = [each for each in next(iter(listed.values())) if options.model in (None, each.id)]
-        draws = first and all(each.kind == "image" for each in first)
-        workloads = ["images"] if draws else ["solo", "chat", "prefix", "stall"]
+        only_images = first and all(each.kind == "image" for each in first)
+        workloads = ["images"] if only_images else ["solo", "chat", "prefix", "stall"]
     clients: Clients = {workload: {} for workload in workloads}
     for server, url in results.urls.items():
         warm = results.models[server] = []

@@ -7,7 +7,7 @@ _LEAST_TICKS = 100  # in a shorter run, one tick would be notable
 
 
 class Steal:
-    """Counts from when it is made. Only Linux tells."""
+    """Measures steal time since its construction. Only Linux reports steal time."""
 
     def __init__(self, stat: Path = Path("/proc/stat")) -> None:
         self._stat = stat

@@ -1,4 +1,4 @@
-"""The workloads. Each takes all its words from `rng`, so servers that are given equal ones see equal prompts."""
+"""The workloads. Each draws all its words from `rng`, so the same seed gives every server the same prompts."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -40,29 +40,29 @@ async def prefix(client: Client, plan: Plan, rng: Random) -> Run:
 async def stall(client: Client, plan: Plan, rng: Random) -> Run:
     """Four streams' gaps, counted only while four long prompts are served in turn."""
     long_calls = [TextCall(prompt(1024, rng), 8) for _ in range(4)]
-    lanes = [[Outcome(TextCall(prompt(16, rng), 1900))] for _ in range(4)]
+    streams = [[Outcome(TextCall(prompt(16, rng), 1900))] for _ in range(4)]
 
-    async def keep_streaming(lane: list[Outcome]) -> None:
-        while (await client.make(lane[-1])).end:
-            lane.append(Outcome(lane[-1].call))
+    async def keep_streaming(stream: list[Outcome]) -> None:
+        while (await client.make(stream[-1])).end:
+            stream.append(Outcome(stream[-1].call))
 
-    def flowing(lane: list[Outcome]) -> bool:
-        return len(lane[0].times) >= 8 or bool(lane[0].end or lane[0].error)
+    def flowing(stream: list[Outcome]) -> bool:
+        return len(stream[0].times) >= 8 or bool(stream[0].end or stream[0].error)
 
     async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(keep_streaming(lane)) for lane in lanes]
-        while not all(map(flowing, lanes)):
+        tasks = [group.create_task(keep_streaming(stream)) for stream in streams]
+        while not all(map(flowing, streams)):
             await asyncio.sleep(0.05)
         since = perf_counter()
         longs = await closed_loop(client, long_calls, 1)
         until = perf_counter()
         for task in tasks:
             task.cancel()
-    streams = [outcome for lane in lanes for outcome in lane]
-    run = tally(longs + streams)
-    gaps = [gap for outcome in streams for gap in outcome.gaps(since)]
+    streamed = [outcome for stream in streams for outcome in stream]
+    run = tally(longs + streamed)
+    gaps = [gap for outcome in streamed for gap in outcome.gaps(since)]
     # A stream that is still stalled must count too, or a server that never resumed it would look perfect.
-    open_gaps = [until - lane[-1].times[-1] for lane in lanes if lane[-1].times and not lane[-1].error]
+    open_gaps = [until - last.times[-1] for *_, last in streams if last.times and not last.error]
     longest = max(gaps, default=0)
     add_times(run, "gap", gaps + [gap for gap in open_gaps if gap > longest])
     add_times(run, "wait", (outcome.times[0] - outcome.start for outcome in longs if outcome.end))

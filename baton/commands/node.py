@@ -46,9 +46,8 @@ def run_node(settings: NodeSettings, metrics_port: int, routers: list[str], api_
             flags = " ".join(f"--rank {address_of(host or 'THIS_HOST', port)}" for port in engine.control_ports)
             print(f"The node is ready, and its metrics are at {url}/metrics.", flush=True)
             if not routers:
-                print(
-                    f"To serve it:\n\n  baton router {flags}{' --cluster-secret ...' * bool(engine.keys)}\n", flush=True
-                )
+                secret = " --cluster-secret ..." if engine.keys else ""
+                print(f"To serve it:\n\n  baton router {flags}{secret}\n", flush=True)
             registration = Registration(engine.control_ports, host)
             await first_of(lifetime.until_terminated(), keep_registering(routers, registration, engine.keys, api_key))
             await engine.drain()

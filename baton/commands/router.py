@@ -1,4 +1,4 @@
-"""`baton router`, and a router process that it or `baton serve` starts."""
+"""`baton router`, and the entry point of a router process that it or `baton serve` starts."""
 
 import asyncio
 import socket
@@ -13,44 +13,45 @@ from node.process.listeners import bind
 from node.process.messages import Ready
 from router.server import Router
 from router.settings import RouterSettings
-from router.workers import Line
+from router.workers import WorkerChannel
 
 
 def run_router(settings: RouterSettings, host: str, port: int, logs: LogSettings) -> None:
     listener = bind(host, port, "--port")
     welcome = f"The router is at {url_of(listener)}. /ready answers 200 once ranks are up."
 
-    async def alone(lifetime: Lifetime) -> None:
+    async def run_alone(lifetime: Lifetime) -> None:
         router = Router(settings)
         async with router.serving(listener):
             print(welcome, flush=True)
             await lifetime.until_terminated()
             await router.drain()
 
-    async def several(lifetime: Lifetime) -> None:
+    async def run_workers(lifetime: Lifetime) -> None:
         routers = Routers(settings, logs, listener)
         try:
             routers.start(await_ranks=False)
             await routers.until_ready()
             print(welcome, flush=True)
-            await first_of(lifetime.until_terminated(), routers.keep())
+            await first_of(lifetime.until_terminated(), routers.supervise())
             await routers.drain()
         finally:
             await routers.stop()
 
-    run(alone if settings.workers == 1 else several)
+    run(run_alone if settings.workers == 1 else run_workers)
 
 
 async def _run_as_child(lifetime: Lifetime) -> None:
     parent: Channel[RouterBoot] = join_parent(RouterBoot)
     if (boot := parent.receive()) is None:
         return
-    start_logging(boot.logs, "router" if boot.line is None else f"router {boot.number}")
-    dismissed = asyncio.Event()
-    asyncio.get_running_loop().add_reader(parent.fileno(), dismissed.set)  # by any word, or by the parent's death
-    router = Router(boot.settings, None if boot.line is None else await Line.over(socket.socket(fileno=boot.line)))
+    start_logging(boot.logs, "router" if boot.channel is None else f"router {boot.number}")
+    stopped = asyncio.Event()
+    asyncio.get_running_loop().add_reader(parent.fileno(), stopped.set)  # on any message, or the parent's death
+    channel = None if boot.channel is None else await WorkerChannel.connect(socket.socket(fileno=boot.channel))
+    router = Router(boot.settings, channel)
 
-    async def live() -> None:
+    async def serve() -> None:
         if boot.await_ranks:
             await router.until_ready()
         parent.send(Ready(""))
@@ -58,7 +59,7 @@ async def _run_as_child(lifetime: Lifetime) -> None:
         await router.drain()
 
     async with router.serving(socket.socket(fileno=boot.listener)):
-        await first_of(live(), dismissed.wait())
+        await first_of(serve(), stopped.wait())
         asyncio.get_running_loop().remove_reader(parent.fileno())
 
 

@@ -24,16 +24,16 @@ def run_serve(settings: NodeSettings, metrics_port: int, routing: RouterOptions,
         routers = Routers(routing.settings(tuple(engine.addresses), access, rank_metrics=True), access.logs, listener)
         routers.start(await_ranks=True)
 
-        async def watch_router() -> None:
+        async def supervise_routers() -> None:
             await routers.until_ready()
             print(_welcome(url, engine.model_name, checkpoint.is_diffusion, bool(access.api_key)), flush=True)
-            await routers.keep()
+            await routers.supervise()
 
         try:
             async with running(engine, access.host, metrics_port):
                 try:
-                    await first_of(lifetime.until_terminated(), watch_router())
-                    await routers.drain()  # while the ranks still take their queues
+                    await first_of(lifetime.until_terminated(), supervise_routers())
+                    await routers.drain()  # before the ranks stop, so that queued requests can still run
                 finally:
                     await routers.stop()
         finally:
@@ -42,13 +42,13 @@ def run_serve(settings: NodeSettings, metrics_port: int, routing: RouterOptions,
     run(main)
 
 
-def _welcome(url: str, model: str, is_diffusion: bool, guarded: bool) -> str:
+def _welcome(url: str, model: str, is_diffusion: bool, needs_key: bool) -> str:
     body: dict[str, object]
     if is_diffusion:
         path, body = "images/generations", {"prompt": "a lighthouse at dawn", "response_format": "url"}
     else:
         path, body = "chat/completions", {"messages": [{"role": "user", "content": "Why is the sky blue?"}]}
-    key = ' -H "Authorization: Bearer $BATON_API_KEY"' * guarded
+    key = ' -H "Authorization: Bearer $BATON_API_KEY"' * needs_key
     request = shlex.quote(json.dumps({"model": model, **body}))
     return (
         f"\nBaton is serving {model} at {url}. Open that in a browser to watch it, or try:\n\n"

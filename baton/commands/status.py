@@ -74,7 +74,7 @@ def _table(ranks: list[_Rank]) -> Table:
     table = Table("RANK", "ROLE", "STATE", *numbers, "PULLS", address, box=None, padding=(0, 0, 0, 1))
     for rank in ranks:
         load = ["-"] * 4
-        if (payload := rank.payload) and rank.state != "down":  # the last payload of a dead rank says nothing
+        if (payload := rank.payload) and rank.state != "down":  # a dead rank's last payload is stale
             transports = ",".join(sorted(set(payload.transports.values()))) or "-"
             cache = f"{1 - payload.available_resource:.0%}"
             load = [cache, str(payload.running_request_num), str(payload.unhandled_request_num), transports]

@@ -46,7 +46,7 @@ def run(main: Callable[[Lifetime], Coroutine[Any, Any, None]]) -> None:
 
 
 async def first_of(*waits: Awaitable[object]) -> None:
-    """Returns, or raises, as the first of them does."""
+    """Returns, or raises, as the first of `waits` to finish does, and cancels the rest."""
     tasks = [asyncio.ensure_future(wait) for wait in waits]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -57,7 +57,7 @@ async def first_of(*waits: Awaitable[object]) -> None:
 
 
 def reporting(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows what the user can mend as one message."""
+    """Prints a `StartupError`, which the user can fix, as one message with no traceback."""
 
     @functools.wraps(command)
     def reported(**values: Any) -> None:

@@ -1,4 +1,4 @@
-"""Runs router processes on one listening socket: it restarts them, and relays what they ask of each other."""
+"""Runs router processes on one listening socket: restarts them, and forwards the messages between them."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ from node.process.child import Child, describe_exit
 from node.process.messages import Ready, Stop
 from node.settings import StartupError
 from router.settings import RouterSettings
-from router.workers import Answer, Ask, Line, Share
+from router.workers import Answer, Ask, Snapshot, WorkerChannel
 
 log = logging.getLogger("baton.router")
 
@@ -21,16 +21,16 @@ RESTART_SECONDS = 0.5
 
 
 class Routers:
-    """It holds the listener, so a connection waits while a worker restarts. Call `stop` in any case."""
+    """The parent keeps the listener open, so connections wait while a worker restarts. Always call `stop`."""
 
     def __init__(self, settings: RouterSettings, logs: LogSettings, listener: socket.socket) -> None:
         self._settings, self._logs, self._listener = settings, logs, listener
         self._children: dict[int, Child[Ready]] = {}
-        self._lines: set[Line] = set()  # of the workers that have spoken
+        self._channels: set[WorkerChannel] = set()  # of the workers that have sent a message, and so can answer
         self._tasks: set[asyncio.Task[None]] = set()
-        # Every scrape is answered from these, and a dead worker's counts move over, so no total ever goes back.
-        self._pages: dict[Line, str] = {}
-        self._retired = ""
+        # Scrapes sum each worker's latest metrics page and the dead workers' counts, so no counter ever decreases.
+        self._pages: dict[WorkerChannel, str] = {}
+        self._dead_workers_page = ""
 
     def start(self, *, await_ranks: bool) -> None:
         for number in range(self._settings.workers):
@@ -46,10 +46,10 @@ class Routers:
             with theirs:
                 child = Child[Ready]("baton.commands.router", Ready, [listener, theirs.fileno()])
                 child.send(RouterBoot(self._settings, self._logs, listener, await_ranks, number, theirs.fileno()))
-            self._hold(asyncio.create_task(self._relay(ours)))
+            self._track(asyncio.create_task(self._forward(ours)))
         self._children[number] = child
 
-    def _hold(self, task: "asyncio.Task[None]") -> None:
+    def _track(self, task: "asyncio.Task[None]") -> None:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
@@ -58,11 +58,11 @@ class Routers:
             if not await child.receive():
                 raise StartupError(f"The router died ({describe_exit(await child.exit_code())}).")
 
-    async def keep(self) -> None:
+    async def supervise(self) -> None:
         """Restarts dead workers. If there is only one, its death ends the command."""
-        await asyncio.gather(*map(self._keep, self._children))
+        await asyncio.gather(*map(self._supervise, self._children))
 
-    async def _keep(self, number: int) -> None:
+    async def _supervise(self, number: int) -> None:
         while True:
             cause = describe_exit(await self._children[number].exit_code())
             if self._settings.workers == 1:
@@ -74,7 +74,7 @@ class Routers:
                 log.info("worker %d is back", number)
 
     async def drain(self) -> None:
-        """Call it once `keep` has been cancelled. A worker that is itself stopped is left to `stop`."""
+        """Cancel `supervise` first. A worker that outlasts the grace period (a frozen one, say) is left to `stop`."""
         for child in self._children.values():
             child.terminate()
         with suppress(TimeoutError):
@@ -89,31 +89,31 @@ class Routers:
         for child in self._children.values():
             child.kill()
 
-    async def _relay(self, end: socket.socket) -> None:
-        line = await Line.over(end)
-        async for message in line:
-            self._lines.add(line)
+    async def _forward(self, end: socket.socket) -> None:
+        channel = await WorkerChannel.connect(end)
+        async for message in channel:
+            self._channels.add(channel)
             if isinstance(message, Ask):
-                self._hold(asyncio.create_task(self._answer(line, message)))
+                self._track(asyncio.create_task(self._answer(channel, message)))
             else:
-                for other in self._lines - {line}:
+                for other in self._channels - {channel}:
                     other.send(message)
-        line.close()
-        self._lines.discard(line)
-        self._retired = add([self._retired, self._pages.pop(line, "")], gauges=False)
+        channel.close()
+        self._channels.discard(channel)
+        self._dead_workers_page = add([self._dead_workers_page, self._pages.pop(channel, "")], gauges=False)
 
-    async def _answer(self, asker: Line, ask: Ask) -> None:
-        shares: list[Share] = []
+    async def _answer(self, asker: WorkerChannel, ask: Ask) -> None:
+        snapshots: list[Snapshot] = []
 
-        async def hear(line: Line) -> None:
+        async def collect(channel: WorkerChannel) -> None:
             with suppress(TimeoutError):
                 async with asyncio.timeout(ANSWER_SECONDS):
-                    [share] = await line.ask(ask.topic, ask.since)
-                shares.append(share)
-                if share.metrics and line in self._lines:
-                    self._pages[line] = share.metrics
+                    [snapshot] = await channel.ask(ask.topic, ask.since)
+                snapshots.append(snapshot)
+                if snapshot.metrics and channel in self._channels:
+                    self._pages[channel] = snapshot.metrics
 
-        await asyncio.gather(*map(hear, self._lines))
+        await asyncio.gather(*map(collect, self._channels))
         if ask.topic == "metrics":
-            shares = [Share(page) for page in (*self._pages.values(), self._retired)]
-        asker.send(Answer(ask.number, shares))
+            snapshots = [Snapshot(page) for page in (*self._pages.values(), self._dead_workers_page)]
+        asker.send(Answer(ask.number, snapshots))

@@ -10,7 +10,7 @@ _SAMPLED, _NOTHING = RowResult(Token(0)), RowResult()
 
 @dataclass(frozen=True)
 class Costs:
-    """It is also the device of every simulated rank, since it keeps nothing."""
+    """Also stands in for the device of every simulated rank. Being stateless, one instance serves them all."""
 
     prefill_speed: float = 8000.0  # tokens per second
     step_seconds: float = 0.015  # what a step takes however few tokens it has

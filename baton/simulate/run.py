@@ -45,12 +45,12 @@ class Summary:
     requests: int
     refused: int
     attainment: float  # the share of all requests that met both targets
-    goodput: float  # those, per second of arrivals
+    goodput: float  # requests that met both targets, per second of arrivals
     first_token_mean: float  # these four are over the requests that were served
     first_token_p90: float
     worst_gap_p90: float
     latency_mean: float
-    cache_hits: float  # the share of their prompt tokens
+    cache_hits: float  # the share of the served requests' prompt tokens
 
 
 def simulate(
@@ -65,11 +65,11 @@ def simulate(
     world = World()
     card = TextCard(max(record.input_length + record.output_length + 1 for record in records), 2**31 - 1, "")
     ranks = [costed_rank(world, f"rank-{index:04}", role, card, costs) for index, role in enumerate(roles)]
-    fronts = [VirtualRouter(world, f"router-{index}", settings, seed=0) for index in range(routers)]
-    for front in fronts:
+    all_routers = [VirtualRouter(world, f"router-{index}", settings, seed=0) for index in range(routers)]
+    for router in all_routers:
         for rank in ranks:
-            front.add(rank.address)
-    while not all(sum(map(len, front.dispatcher.registry.pools.get(MODEL, ()))) == len(ranks) for front in fronts):
+            router.add(rank.address)
+    while not all(sum(map(len, each.dispatcher.registry.pools.get(MODEL, ()))) == len(ranks) for each in all_routers):
         world.step()
 
     prompts, answers, unanswered = Prompts(), list[Answer](), len(records)
@@ -80,15 +80,15 @@ def simulate(
         unanswered -= 1
         advance()
 
-    def send(front: VirtualRouter, record: Record) -> None:
+    def send(router: VirtualRouter, record: Record) -> None:
         answers.append(answer := Answer(record.input_length, world.now))
-        model = front.dispatcher.registry.models[MODEL]
+        model = router.dispatcher.registry.models[MODEL]
         work = TextWork(prompts(record), max(record.output_length, 1))
 
         def deliver(result: Result | End) -> None:
             if isinstance(result, End):
                 answer.cached_tokens = request.cached_tokens
-                request.deliver = lambda result: None  # or the cycle keeps the prompt until the next collection
+                request.deliver = lambda result: None  # break the reference cycle that keeps the prompt alive
                 return end(answer, result.outcome)
             if answer.last:
                 answer.worst_gap = max(answer.worst_gap, world.now - answer.last)
@@ -100,13 +100,13 @@ def simulate(
         try:
             if len(work.prompt) + work.max_tokens > model.max_tokens:
                 raise Refusal(Outcome.INVALID, "too long")
-            front.dispatcher.submit([request], front.now)
+            router.dispatcher.submit([request], router.now)
         except Refusal as refusal:
             end(answer, refusal.outcome)
 
     for index, record in enumerate(records):
-        front = fronts[index % routers]
-        front.after(record.timestamp / 1000, partial(send, front, record))
+        router = all_routers[index % routers]
+        router.after(record.timestamp / 1000, partial(send, router, record))
     while unanswered:
         world.step()
     return _summarize(answers, settings)

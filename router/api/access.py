@@ -6,11 +6,11 @@ from aiohttp import web
 
 _OPEN_PATHS = frozenset({"/health", "/ready", "/metrics"})
 # Nodes may register with the cluster secret instead, and the status page's 401 is a page that asks for the key.
-_SELF_GUARDED = frozenset({("POST", "/ranks"), ("GET", "/")})
+_CHECKED_BY_HANDLER = frozenset({("POST", "/ranks"), ("GET", "/")})
 
 
 def needs_key(request: web.Request) -> bool:
-    return request.path not in _OPEN_PATHS and (request.method, request.path) not in _SELF_GUARDED
+    return request.path not in _OPEN_PATHS and (request.method, request.path) not in _CHECKED_BY_HANDLER
 
 
 def has_key(request: web.Request, api_key: str | None) -> bool:

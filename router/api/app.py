@@ -6,7 +6,7 @@ from aiohttp.typedefs import Handler, Middleware
 from router import limits
 from router.api.access import has_key, needs_key
 from router.api.backend import BACKEND, Backend
-from router.api.error_replies import reshape, turn_away, unexpected
+from router.api.error_replies import http_error_reply, refusal_reply, unexpected
 from router.api.openai import chat, completions, embeddings, images, models, tokens
 from router.api.origin import origin_of
 from router.errors import ApiError, failure
@@ -15,13 +15,13 @@ from router.request import Refusal
 
 
 def make_app(gateway: Gateway, *, api_key: str | None, keep_alive: float = 10.0) -> web.Application:
-    """Run it with `handler_cancellation=True`: that is how a handler learns that its client has left.
+    """Run the app with `handler_cancellation=True`: that is how a handler learns that its client has left.
 
-    A stream that has been silent for `keep_alive` seconds gets a comment.
+    A stream that has been silent for `keep_alive` seconds gets an SSE comment.
     """
     app = web.Application(middlewares=[_guard(api_key)], client_max_size=limits.BODY_BYTES)
     app[BACKEND] = Backend(gateway, keep_alive)
-    app.on_response_prepare.append(_stamp)
+    app.on_response_prepare.append(_add_request_id)
     app.on_cleanup.append(_close)
     app.add_routes(
         [
@@ -48,11 +48,11 @@ def _guard(api_key: str | None) -> Middleware:
                 raise ApiError(401, "Send this server's key as `Authorization: Bearer KEY`.", code="invalid_api_key")
             return await handler(request)
         except ApiError as error:
-            return turn_away(request, error)
+            return refusal_reply(request, error)
         except Refusal as refusal:
-            return turn_away(request, failure(refusal.outcome, str(refusal)))
+            return refusal_reply(request, failure(refusal.outcome, str(refusal)))
         except web.HTTPError as error:
-            return reshape(request, error)
+            return http_error_reply(request, error)
         except web.HTTPException:
             raise  # a redirect
         except (web.RequestPayloadError, ConnectionError):
@@ -63,7 +63,7 @@ def _guard(api_key: str | None) -> Middleware:
     return guard
 
 
-async def _stamp(request: web.Request, response: web.StreamResponse) -> None:
+async def _add_request_id(request: web.Request, response: web.StreamResponse) -> None:
     response.headers.setdefault("x-request-id", origin_of(request).id)
 
 

@@ -1,4 +1,4 @@
-"""What the handlers share: the gateway, the threads, and each model's tokenizer and template."""
+"""What the handlers share: the gateway, the thread pools, and each model's tokenizer and template."""
 
 import asyncio
 from collections.abc import Sequence
@@ -15,23 +15,23 @@ from router.generate.grammar_check import GrammarCheck
 from router.generate.text_model import TextModel
 from router.request import Model, Request
 
-_SMALL_BODY = 64 * 1024  # tokenizes in some tens of milliseconds
+_SMALL_BODY = 64 * 1024  # bytes; a body of this size tokenizes in some tens of milliseconds
 
 
 class Backend:
     def __init__(self, gateway: Gateway, keep_alive: float) -> None:
         self.gateway = gateway
         self._keep_alive = keep_alive
-        self.small = BoundedPool("text", threads=2, room=4096)
-        self.large = BoundedPool("long-text", threads=2, room=256)
-        self.grammars = BoundedPool("grammar", threads=2, room=1024)
-        self.pictures = BoundedPool("image", threads=2, room=64)
+        self.text_pool = BoundedPool("text", threads=2, capacity=4096)
+        self.long_text_pool = BoundedPool("long-text", threads=2, capacity=256)
+        self.grammar_pool = BoundedPool("grammar", threads=2, capacity=1024)
+        self.image_pool = BoundedPool("image", threads=2, capacity=64)
         self.check_grammar = GrammarCheck()
         self._text_models: dict[str, asyncio.Task[TextModel]] = {}
 
-    def pool(self, request: web.Request) -> BoundedPool:
-        """The lane for text work on a body that has been read."""
-        return self.small if request.content.total_bytes <= _SMALL_BODY else self.large
+    def pool_for(self, request: web.Request) -> BoundedPool:
+        """The thread pool for a request's text work, chosen by the size of its body, which must have been read."""
+        return self.text_pool if request.content.total_bytes <= _SMALL_BODY else self.long_text_pool
 
     def stream(self, http: web.Request, requests: Sequence[Request]) -> EventStream[Any]:
         return EventStream(http, requests, self._keep_alive)
@@ -58,17 +58,16 @@ class Backend:
         return model
 
     async def text_model(self, model: Model) -> TextModel:
-        """Loads a card once, however many requests are waiting for it."""
+        """Loads a model's tokenizer once, however many requests are waiting for it."""
         assert isinstance(model.card, TextCard)
-        loading = self._text_models.get(model.card_id)
-        if loading is None:
+        if model.card_id not in self._text_models:
             served = {other.card_id for other in self.gateway.models().values()}
             self._text_models = {key: task for key, task in self._text_models.items() if key in served}
-            loading = self._text_models[model.card_id] = asyncio.create_task(self.large.run(TextModel, model.card))
-        return await asyncio.shield(loading)
+            self._text_models[model.card_id] = asyncio.create_task(self.long_text_pool.run(TextModel, model.card))
+        return await asyncio.shield(self._text_models[model.card_id])
 
     def close(self) -> None:
-        for pool in (self.small, self.large, self.grammars, self.pictures):
+        for pool in (self.text_pool, self.long_text_pool, self.grammar_pool, self.image_pool):
             pool.close()
         self.check_grammar.close()
 

@@ -19,7 +19,7 @@ _MISSING = re.compile(r"Object missing required field `(.*)`")
 
 
 class Body(msgspec.Struct, kw_only=True):
-    # Fields that other servers honour and Baton can't, with the values that ask for nothing.
+    # Fields that other servers honour and Baton can't, each with the no-op values that are still accepted.
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
 
     model: str | None = None
@@ -34,7 +34,7 @@ async def read_body(request: web.Request, shape: type[B]) -> B:
     raw = await request.read()
     if len(raw) <= _INLINE_BYTES:
         return _parse(raw, shape)
-    return await request.app[BACKEND].pool(request).admit(_parse, raw, shape)
+    return await request.app[BACKEND].pool_for(request).admit(_parse, raw, shape)
 
 
 def check_length(length: int, limit: int) -> None:
@@ -54,7 +54,7 @@ def _parse(raw: bytes, shape: type[B]) -> B:
 
 def check_fields(fields: dict[str, Any], shape: type[B], *, strict: bool = True) -> B:
     """A null counts as absent. Without `strict`, strings stand for numbers and booleans, as in a form."""
-    given = {name: _whole(value) for name, value in fields.items() if value is not None}
+    given = {name: _int_if_whole(value) for name, value in fields.items() if value is not None}
     for name in sorted(given.keys() & shape.unsupported.keys()):
         if given[name] not in shape.unsupported[name]:
             raise invalid(name, "is not supported. Leave it out.", "unsupported_parameter")
@@ -64,13 +64,13 @@ def check_fields(fields: dict[str, Any], shape: type[B], *, strict: bool = True)
         raise _explain(str(error), given) from None
 
 
-def _whole(value: object) -> object:
+def _int_if_whole(value: object) -> object:
     """Clients whose numbers are all floats write 16 as 16.0."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53 else value
 
 
-def _explain(complaint: str, given: dict[str, Any]) -> ApiError:
-    located = _LOCATION.fullmatch(complaint)
+def _explain(message: str, given: dict[str, Any]) -> ApiError:
+    located = _LOCATION.fullmatch(message)
     assert located
     problem, path = located[1], (located[2] or "").replace("[...]", "")
     if missing := _MISSING.fullmatch(problem):
@@ -80,6 +80,6 @@ def _explain(complaint: str, given: dict[str, Any]) -> ApiError:
 
 
 def json_reply(value: object, headers: dict[str, str] | None = None) -> web.Response:
-    """Takes a value, or the bytes of one that a thread has encoded."""
+    """`value` may be bytes that a thread has already encoded as JSON."""
     body = value if isinstance(value, bytes) else orjson.dumps(value)
     return web.Response(body=body, content_type="application/json", headers=headers)

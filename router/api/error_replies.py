@@ -10,16 +10,16 @@ from router.errors import ApiError
 log = logging.getLogger("baton.router")
 
 
-def turn_away(request: web.Request, error: ApiError) -> web.Response:
+def refusal_reply(request: web.Request, error: ApiError) -> web.Response:
     if request.method == "POST" and request.path.startswith("/v1/"):
         level = logging.WARNING if error.status == 429 or error.status >= 500 else logging.INFO
-        # Not its message, which may quote the client.
+        # The error's message stays out of the log: it may quote the client's prompt.
         extra = {"request_id": origin_of(request).id, "fields": {"status": error.status, "code": error.code}}
         log.log(level, "answered %d%s", error.status, f" ({error.code})" if error.code else "", extra=extra)
     return error.response()
 
 
-def reshape(request: web.Request, error: web.HTTPError) -> web.Response:
+def http_error_reply(request: web.Request, error: web.HTTPError) -> web.Response:
     if isinstance(error, web.HTTPMethodNotAllowed):
         allowed = error.headers["Allow"]
         response = ApiError(405, f"{request.path} takes {allowed}, not {request.method}.").response()

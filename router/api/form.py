@@ -18,7 +18,7 @@ async def read_form(request: web.Request, files: tuple[str, ...]) -> tuple[dict[
     check_length(request.content_length or 0, limits.UPLOAD_BYTES)
     try:
         parts = await _parts(request)
-    except (ValueError, RuntimeError, AssertionError, LookupError, HttpProcessingError):  # all are aiohttp's verdicts
+    except (ValueError, RuntimeError, AssertionError, LookupError, HttpProcessingError):  # aiohttp raises each
         raise ApiError(400, "The body is not valid multipart/form-data.") from None
 
     fields, uploads = {}, {}

@@ -26,7 +26,7 @@ from router.ranks.discovery import Discovery
 from router.ranks.state import RankState
 from router.runtime import RouterRuntime
 from router.settings import RouterSettings
-from router.workers import Line, Share, Topic, Workers
+from router.workers import Snapshot, Topic, WorkerChannel, Workers
 
 
 def _json(body: object, status: int = 200) -> web.Response:
@@ -45,11 +45,11 @@ class OperatorRoutes:
         request_log: RequestLog,
         settings: RouterSettings,
         keys: Keys | None,
-        line: Line | None,
+        channel: WorkerChannel | None,
     ) -> None:
         self.draining = False
         self.history = History(runtime.dispatcher)
-        self.workers = Workers(line, self._share, discovery.register)
+        self.workers = Workers(channel, self._snapshot, discovery.register)
         self._runtime, self._request_log, self._settings, self._keys = runtime, request_log, settings, keys
         self._dispatcher, self._registry = runtime.dispatcher, runtime.dispatcher.registry
         live = PayloadGauges("baton_payload", lambda: [rank.payload for rank in runtime.ranks.values() if _live(rank)])
@@ -67,21 +67,21 @@ class OperatorRoutes:
             web.post("/ranks/{id}/role", self.set_role),
         ]
 
-    def _share(self, topic: Topic, since: int) -> Share:
+    def _snapshot(self, topic: Topic, since: int) -> Snapshot:
         in_flight = {address: len(rank.tasks) for address, rank in self._runtime.ranks.items() if _live(rank)}
         if topic == "ranks":
-            return Share(in_flight=in_flight)
+            return Snapshot(in_flight=in_flight)
         metrics = self._dispatcher.metrics
-        request_states = Counter(request.model.name for request in self._dispatcher.request_states)
+        open_requests = Counter(request.model.name for request in self._dispatcher.request_states)
         waiting = {name: len(self._dispatcher.queues.get(name, ())) for name in self._registry.models}
-        running = {name: request_states[name] - count for name, count in waiting.items()}
+        running = {name: open_requests[name] - count for name, count in waiting.items()}
         if topic == "status":
-            return Share("", in_flight, waiting, running, self._request_log.records(), self.history.since(since))
+            return Snapshot("", in_flight, waiting, running, self._request_log.records(), self.history.since(since))
         for name in waiting:
-            self._dispatcher.tracker.metrics_of(name)  # which starts the model's series at zero
+            self._dispatcher.tracker.metrics_of(name)  # creates the model's series, at zero
             metrics.waiting.labels(name).set(waiting[name])
             metrics.running.labels(name).set(running[name])
-        return Share(render(metrics.registry))
+        return Snapshot(render(metrics.registry))
 
     async def page(self, request: web.Request) -> web.Response:
         return shell(admitted=has_key(request, self._settings.api_key))
@@ -89,8 +89,8 @@ class OperatorRoutes:
     async def status(self, request: web.Request) -> web.Response:
         if not re.fullmatch(r"[0-9]{1,12}", since := request.query.get("since", "0")):
             raise ApiError(400, "`since` is the number of a slot.", "since")
-        shares = await self.workers.gather("status", int(since))
-        return _json(status(self._registry, shares, draining=self.draining))
+        snapshots = await self.workers.gather("status", int(since))
+        return _json(status(self._registry, snapshots, draining=self.draining))
 
     async def health(self, request: web.Request) -> web.Response:
         return _json({"status": "ok"})
@@ -103,7 +103,7 @@ class OperatorRoutes:
         return _json({"status": "ready", "models": models})
 
     async def metrics(self, request: web.Request) -> web.Response:
-        pages = [share.metrics for share in await self.workers.gather("metrics")]
+        pages = [snapshot.metrics for snapshot in await self.workers.gather("metrics")]
         page = pages[0] if len(pages) == 1 else await asyncio.to_thread(add, pages)
         if self._settings.vllm_metrics:
             page += page_of(as_vllm(page, self._cache_usage()))
@@ -114,7 +114,7 @@ class OperatorRoutes:
         return web.Response(body=page.encode(), headers={"Content-Type": CONTENT_TYPE})
 
     def _cache_usage(self) -> dict[str, float]:
-        """Of each text model."""
+        """The fraction of KV blocks in use, for each text model."""
         free, blocks = Counter[str](), Counter[str]()
         for rank in filter(_live, self._runtime.ranks.values()):
             free[rank.payload.model] += rank.payload.block_num
@@ -161,7 +161,7 @@ class OperatorRoutes:
             raise ApiError(401, "This router has an API key and no cluster secret, so a node needs --api-key too.")
         elif not self._settings.insecure and not is_loopback(sender):
             raise ApiError(403, "To register from another host, give both sides --cluster-secret, or both --insecure.")
-        elif request.content_type != "application/json":  # which a web page can't send here unasked
+        elif request.content_type != "application/json":  # a browser can't send this type cross-origin unasked
             raise ApiError(415, "A registration must have the content type application/json.")
         try:
             registration = msgspec.json.decode(body, type=Registration)

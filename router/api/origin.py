@@ -1,4 +1,4 @@
-"""What follows an HTTP request into replies, logs and traces."""
+"""An HTTP request's id and trace headers, which go into its reply, logs and spans."""
 
 import re
 

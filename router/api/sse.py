@@ -66,7 +66,7 @@ class EventStream(Generic[T]):
 
     async def serve(self, produce: Callable[[], Awaitable[None]]) -> web.StreamResponse:
         """Runs the function that sends the events. Once the headers are out, its failure is the last event."""
-        alarm = asyncio.create_task(self._wake_for_comments())
+        timer = asyncio.create_task(self._wake_for_comments())
         try:
             await produce()
         except ConnectionError:
@@ -78,7 +78,7 @@ class EventStream(Generic[T]):
             if (transport := self._http.transport) and not transport.is_closing():
                 await self.send(b"data: %b\n\n" % reported.body())
         finally:
-            alarm.cancel()
+            timer.cancel()
         return self._response
 
     async def _prepare(self) -> None:

@@ -10,7 +10,7 @@ from router.request import End, Outcome, Request
 
 @contextmanager
 def submitted(gateway: Gateway, requests: list[Request]) -> Iterator[None]:
-    """Closes what is still running on the way out, with any request that was appended to the list meanwhile."""
+    """Submits the requests, and on exit cancels those still running, including any appended to the list since."""
     gateway.submit(tuple(requests))
     try:
         yield

@@ -16,7 +16,7 @@ class CallFormat(Enum):
 class Thinking(Enum):
     NO = auto()
     MAYBE = auto()  # the output may open with <think>
-    OPEN = auto()  # the prompt has opened it
+    OPEN = auto()  # the prompt ends with <think>
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +35,7 @@ class ChatFormat:
         return cls(calls, THINK in template or END_THINK in template)
 
     def thinking(self, prompt: str, *, continued: bool) -> Thinking:
-        """Where a rendered prompt leaves the model. A `continued` one ends inside the assistant's message."""
+        """Whether the output starts as reasoning. A `continued` prompt ends inside the assistant's message."""
         end = prompt.rstrip()
         if self.thinks and end.endswith(THINK):
             return Thinking.OPEN

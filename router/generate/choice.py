@@ -12,10 +12,10 @@ class Choice:
         detokenizer: Detokenizer,
         scanner: StopScanner | None,
         keep_stop: bool,
-        asked_stops: list[int],
+        client_stop_tokens: list[int],
     ) -> None:
         self._stop_tokens = frozenset(work.stop_tokens)
-        self._asked_stops = asked_stops
+        self._client_stop_tokens = client_stop_tokens
         self._min_tokens = work.sampling.min_tokens
         self._max_tokens = work.max_tokens
         self._detokenizer = detokenizer
@@ -23,13 +23,13 @@ class Choice:
         self._keep_stop = keep_stop
         self.count = 0
         self.finish: str | None = None
-        self.stop_reason: str | int | None = None  # the client's own string or token that ended it
+        self.stop_reason: str | int | None = None  # the client's stop string or token, if one ended the choice
 
     def advance(self, id: int) -> str:
-        """Returns the text that is safe to send. It sees the end itself, so the last chunk can carry the reason."""
+        """Returns the text that is safe to send. Sets `finish` on the last token, so that its chunk has the reason."""
         self.count += 1
         if id in self._stop_tokens:
-            self.stop_reason = id if id in self._asked_stops else None
+            self.stop_reason = id if id in self._client_stop_tokens else None
             return self.end("stop", self._detokenizer.push(id) if self._keep_stop else "")
         text = self._detokenizer.push(id)
         if self.count == self._max_tokens:

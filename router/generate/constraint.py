@@ -11,10 +11,10 @@ from router.generate.client_json import load_json
 
 Schema = dict[str, Any] | str  # a JSON schema, or a string of one
 
-# Room to indent, but not to write blanks until `max_tokens`, as small models otherwise do.
+# Allows indentation but bounds it: small models otherwise write whitespace until `max_tokens`.
 _SPACED = {"whitespace_pattern": r"[ ]|\n[ \t]{0,32}"}
 _COMPACT = {"whitespace_flexible": False}
-_CLIENT_OPTIONS = ("coerce_one_of", "lenient")  # llguidance's errors advise these
+_CLIENT_OPTIONS = ("coerce_one_of", "lenient")  # a client may set these, as llguidance's errors suggest
 
 
 @dataclass(frozen=True, slots=True)

@@ -96,7 +96,7 @@ def render(
 
 
 def _one_call_each(turns: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Llama 3's templates take one call in a turn, so each call gets its own, followed by its result."""
+    """Llama 3's templates take one call in a turn, so each call gets its own turn, followed by its result."""
     rest, split = deque(turns), []
     while rest:
         turn = rest.popleft()

@@ -7,11 +7,11 @@ from router.generate.vocabulary import Vocabulary
 
 class Detokenizer:
     def __init__(self, vocabulary: Vocabulary, hidden: frozenset[int], *, fresh: bool) -> None:
-        """A `fresh` text continues nothing, so it loses the space that SentencePiece puts before a first word."""
+        """Skips `hidden` ids. A `fresh` text continues no prompt, so SentencePiece's leading space is dropped."""
         self._vocabulary = vocabulary
         self._hidden = hidden
         self._fresh = fresh
-        self._partial = b""  # the start of a character
+        self._partial = b""  # the bytes of an incomplete UTF-8 character
 
     def push(self, id: int) -> str:
         if id in self._hidden or not (piece := self._vocabulary.piece(id)):  # ids that pad a vocabulary are empty

@@ -27,7 +27,7 @@ class _Rules:
         return f"<[{self._added[tag]}]>" if tag in self._added else json.dumps(tag)
 
     def maybe(self, tag: str) -> str:
-        """A tag that may be left out, and that only a tokenizer with a token for it can write."""
+        """An optional tag, allowed only if the tokenizer has it as an added token."""
         return f"{self.tag(tag)}?" if tag in self._added else ""
 
     def through(self, tag: str) -> str:
@@ -44,7 +44,7 @@ class _Rules:
 def checked_grammar(
     check: GrammarCheck, answer: Constraint | None, calling: Calling | None, thinking: Thinking, added: dict[str, int]
 ) -> str:
-    """Waits for the check, so it belongs on a lane. The parts are checked apart, to name the field at fault."""
+    """Blocks, so call it in a thread pool. Checks the answer and the tools apart, to name the field at fault."""
     if answer is not None:
         check(build_grammar(answer, None, Thinking.NO, {}), answer.param)
     if calling is not None:
@@ -74,7 +74,7 @@ def _calls(rules: _Rules, calling: Calling, *, free: bool) -> list[str]:
     for function in calling.functions:
         schema = {"type": "object"} | (function.parameters or _NO_ARGUMENTS)
         arguments = rules.add(Constraint("tools", schema).expression())
-        # The lexer never backtracks, so the call is cut where JSON's own lexemes end: an answer may start alike.
+        # Split the call into JSON's own lexemes: a JSON answer may start the same way, and the lexer never backtracks.
         words = ["{", '"name"', ":", " ", json.dumps(function.name, ensure_ascii=False), ",", " ", f'"{key}"', ":", " "]
         invocations.append(f'{" ".join(map(json.dumps, words))} {arguments} "}}"')
     invocation = rules.add(" | ".join(invocations))

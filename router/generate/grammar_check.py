@@ -15,11 +15,11 @@ from router import limits
 from router.errors import invalid
 
 _PROGRAM = Path(__file__).with_name("grammar_process.py")
-_LARK_CONTEXT = re.compile(r"^at \d+\(\d+\): |\n +\d+ \| .*", re.DOTALL)  # it points into rules the client never wrote
+_LARK_CONTEXT = re.compile(r"^at \d+\(\d+\): |\n +\d+ \| .*", re.DOTALL)  # quotes our rules, not the client's
 
 
 class GrammarCheck:
-    """Keeps a process for each thread that checks at once. One also ends by itself when the router does."""
+    """Keeps one checker process for each concurrent caller. A checker exits by itself when the router does."""
 
     def __init__(self) -> None:
         self._idle: list[subprocess.Popen[bytes]] = []

@@ -14,7 +14,7 @@ _STACK_BYTES = 4 * 2**20  # half of a thread's usual stack, so that what fits he
 def serve(seconds: int) -> None:
     tokenizer = LLTokenizer("byte")  # a model's own vocabulary is not needed to find mistakes
     for line in sys.stdin:
-        signal.alarm(seconds)  # nothing handles it, so it ends the process
+        signal.alarm(seconds)  # SIGALRM has no handler, so a timeout kills the process
         matcher = LLMatcher(tokenizer, json.loads(line), log_level=0, limits=LLParserLimits(verbose_errors=False))
         signal.alarm(0)
         print(json.dumps(matcher.get_error()[:500]), flush=True)

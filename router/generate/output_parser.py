@@ -22,7 +22,7 @@ class Parts:
 
 
 def _cut(text: str, tag: str) -> tuple[str, str]:
-    """Cuts before the first tag, or before an end that may yet become one."""
+    """Splits the text before the first tag, or before a suffix that may be the start of one."""
     place = text.find(tag)
     if place < 0:
         place = text.rfind("<", -len(tag))
@@ -40,7 +40,7 @@ def _is_json(text: str) -> bool:
 
 
 class OutputParser:
-    """Each state takes text, and returns what it leaves for the next state. It holds what it can't judge yet."""
+    """Each state is a method that consumes text and returns the rest. Text that may start a tag is held back."""
 
     def __init__(self, thinking: Thinking, calling: Calling | None) -> None:
         self._calling = calling
@@ -48,10 +48,10 @@ class OutputParser:
         if thinking is not Thinking.NO:
             self._state = self._reasoning if thinking is Thinking.OPEN else self._opening
         self._held = ""
-        self._gap: list[str] = []  # blanks that count only if more text follows them
-        self._trim = thinking is Thinking.OPEN  # a tag has just passed, so blanks are its padding
+        self._blanks: list[str] = []  # whitespace that is dropped if a tag follows it
+        self._trim = thinking is Thinking.OPEN  # a tag has just ended, so leading whitespace is dropped
         self._reader: CallReader | None = None
-        self._lead = ""  # the tag before the call being read
+        self._open_tag = ""  # the tag before the call being read
         self._parts = Parts()
         self._whole = False
         self.calls = 0
@@ -72,31 +72,32 @@ class OutputParser:
 
     def _finish(self) -> None:
         if self._state == self._reasoning:
-            self._parts.reasoning += self._padded(self._held)
+            self._parts.reasoning += self._trimmed(self._held)
         elif self._reader is None or self._reader.name is None:
-            self._parts.content += self._padded(self._lead + (self._reader.text if self._reader else "") + self._held)
+            unfinished = self._reader.text if self._reader else ""
+            self._parts.content += self._trimmed(self._open_tag + unfinished + self._held)
             if not self.calls:
-                self._parts.content += "".join(self._gap)
+                self._parts.content += "".join(self._blanks)
 
-    def _padded(self, text: str) -> str:
-        """Passes text on, less the blanks that may turn out to stand next to a tag."""
+    def _trimmed(self, text: str) -> str:
+        """Returns the text without whitespace that follows a tag, and holds back whitespace that may precede one."""
         if self._trim:
             text = text.lstrip()
             self._trim = not text
-        solid = text.rstrip()
-        if not solid:
-            self._gap.append(text)
+        stripped = text.rstrip()
+        if not stripped:
+            self._blanks.append(text)
             return ""
-        gap, self._gap = "".join(self._gap), [text[len(solid) :]]
-        return gap + solid
+        blanks, self._blanks = "".join(self._blanks), [text[len(stripped) :]]
+        return blanks + stripped
 
     def _passed_tag(self, state: Callable[[str], str]) -> None:
-        self._state, self._trim, self._gap = state, True, []
+        self._state, self._trim, self._blanks = state, True, []
 
     def _skip_blanks(self, text: str) -> str:
-        solid = text.lstrip()
-        self._padded(text[: len(text) - len(solid)])
-        return solid
+        stripped = text.lstrip()
+        self._trimmed(text[: len(text) - len(stripped)])
+        return stripped
 
     def _opening(self, text: str) -> str:
         text = self._skip_blanks(text)
@@ -111,7 +112,7 @@ class OutputParser:
 
     def _reasoning(self, text: str) -> str:
         thought, rest = _cut(text, END_THINK)
-        self._parts.reasoning += self._padded(thought)
+        self._parts.reasoning += self._trimmed(thought)
         if rest.startswith(END_THINK):
             self._passed_tag(self._answer_start)
             return rest[len(END_THINK) :]
@@ -138,27 +139,27 @@ class OutputParser:
         return text
 
     def _plain(self, text: str) -> str:
-        self._parts.content += "".join(self._gap) + text
-        self._gap = []
+        self._parts.content += "".join(self._blanks) + text
+        self._blanks = []
         return ""
 
     def _between_calls(self, text: str) -> str:
         content, rest = _cut(text, CALL)
-        self._parts.content += self._padded(content)
+        self._parts.content += self._trimmed(content)
         if rest.startswith(CALL):
-            self._state, self._lead = self._call_start, CALL
+            self._state, self._open_tag = self._call_start, CALL
             return rest[len(CALL) :]
         self._held = rest
         return ""
 
     def _call_start(self, text: str) -> str:
-        solid = text.lstrip()
-        self._lead += text[: len(text) - len(solid)]
-        if solid.startswith("{"):
+        stripped = text.lstrip()
+        self._open_tag += text[: len(text) - len(stripped)]
+        if stripped.startswith("{"):
             self._state = self._call
-        elif solid:
+        elif stripped:
             self._no_call("")
-        return solid
+        return stripped
 
     def _call(self, text: str) -> str:
         assert self._calling
@@ -180,14 +181,14 @@ class OutputParser:
             if reader.name is None:
                 self._no_call(reader.text)
             else:
-                self._passed_tag(self._call_end if self._lead else self._answer_start)
-                self._lead = ""
+                self._passed_tag(self._call_end if self._open_tag else self._answer_start)
+                self._open_tag = ""
         return rest
 
     def _no_call(self, text: str) -> None:
         """What looked like a call is content after all."""
-        self._parts.content += self._padded(self._lead + text)
-        self._state, self._lead = self._between_calls if self._lead else self._plain, ""
+        self._parts.content += self._trimmed(self._open_tag + text)
+        self._state, self._open_tag = self._between_calls if self._open_tag else self._plain, ""
 
     def _call_end(self, text: str) -> str:
         text = text.lstrip(" \t\r\n}")

@@ -36,9 +36,7 @@ class StopStrings:
 
 
 class StopScanner:
-    """Passes text on, but holds back an end that may yet become a stop string."""
-
-    __slots__ = ("_keep", "_state", "_strings", "found", "held")
+    """Passes text on, but holds back a suffix that may be the start of a stop string."""
 
     def __init__(self, strings: StopStrings, *, keep: bool = False) -> None:
         self._strings = strings

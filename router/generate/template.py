@@ -1,4 +1,4 @@
-"""Chat templates, in the sandboxed dialect of jinja that checkpoints are written for."""
+"""Chat templates, in a Jinja sandbox with the extensions that Hugging Face checkpoints rely on."""
 
 import json
 import time

@@ -1,4 +1,4 @@
-"""A text card, made ready for use."""
+"""A text model's tokenizer, chat template and chat format, loaded from its card."""
 
 from functools import cached_property
 
@@ -15,7 +15,7 @@ Prompts = str | list[int | str | list[int]]
 
 
 class TextModel:
-    """Its methods take long enough to belong on a lane."""
+    """Loading and tokenizing are slow, so both run in a thread pool."""
 
     def __init__(self, card: TextCard) -> None:
         self.card = card

@@ -38,7 +38,7 @@ class CallReader:
         self._depth = 0
         self._quoted = self._escaped = False
         self._probed = self._streaming = False
-        self._read: list[str] = []  # until it is known to be a call
+        self._read: list[str] = []  # the text so far, kept until it is known to be a call
         self.id = "".join(secrets.choice(_ID_LETTERS) for _ in range(9))  # Mistral's templates take no other shape
         self.name: str | None = None
         self.done = False

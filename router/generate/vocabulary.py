@@ -9,7 +9,7 @@ from router.errors import ApiError, invalid
 
 _SLICE = 128 * 1024  # characters
 _SEAM_TOKENS = 32  # more than a cut between two slices adds to the count
-_LONG_DECODE = 256  # tokens; from here on it pays to release the GIL, which the event loop's short calls must keep
+_LONG_DECODE = 256  # tokens; a longer decode releases the GIL, but the event loop's short ones must keep it
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -32,7 +32,7 @@ class Vocabulary:
         added = self._tokenizer.get_added_tokens_decoder()
         self.added: dict[str, int] = {token.content: id for id, token in added.items()}
         self.special: frozenset[int] = frozenset(id for id, token in added.items() if token.special)
-        # Decoders treat the start of a text specially, so a token is spelled as it reads after this one.
+        # Decoders treat the start of a text specially, so each token is decoded after this anchor token.
         self._anchor = self._encode("a", False)[-1:]
         self._anchor_length = len(self.decode(self._anchor))
         self._pieces: dict[int, str | bytes] = {}

@@ -22,7 +22,7 @@ def slot_at(unix_time: float) -> int:
 
 
 class History:
-    """Slots go by the wall clock and hold counts, so those of several workers add up."""
+    """Counts for each time slot. Slots follow the wall clock, so several workers' histories can be summed."""
 
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher

@@ -10,7 +10,7 @@ from msgspec import structs
 
 from adapter.work import TextWork
 from router.dispatch.request_state import RequestState
-from router.dispatch.timeline import RECOVERY, Record, micro
+from router.dispatch.timeline import RECOVERY, Record
 from router.request import Origin, Outcome
 from router.runtime import RouterRuntime
 
@@ -25,7 +25,7 @@ class RequestLog:
     def __init__(self, runtime: RouterRuntime, trace: Callable[[Record, Origin], None] | None) -> None:
         self._runtime, self._trace = runtime, trace
         self._recent: deque[Record] = deque(maxlen=RECENT)
-        self._troubled: deque[Record] = deque(maxlen=TROUBLED)  # apart, or a busy router would push them out at once
+        self._troubled: deque[Record] = deque(maxlen=TROUBLED)  # failed or recovered; kept longer than `_recent`
         runtime.dispatcher.tracker.on_end = self._add
 
     def records(self) -> list[Record]:
@@ -36,11 +36,11 @@ class RequestLog:
     def _add(self, state: RequestState, outcome: Outcome, now: float) -> None:
         record = self._record(state, str(outcome), now)
         self._recent.append(record)
-        level = logging.WARNING if (failed := outcome.is_error) else logging.INFO
-        if failed or RECOVERY in [part.name for part in record.parts]:
+        level = logging.WARNING if outcome.is_error else logging.INFO
+        if outcome.is_error or any(part.name == RECOVERY for part in record.parts):
             self._troubled.append(record)
         if log.isEnabledFor(level):
-            log.log(level, _sentence(record), extra={"request_id": record.request_id, "fields": structs.asdict(record)})
+            log.log(level, _summary(record), extra={"request_id": record.request_id, "fields": structs.asdict(record)})
         if self._trace:
             self._trace(record, state.request.origin)
 
@@ -54,7 +54,7 @@ class RequestLog:
             request_id=request.log_id,
             model=request.model.name,
             outcome=outcome,
-            arrived=micro(time.time() - age),
+            arrived=round(time.time() - age, 6),
             seconds=age,
             first_token_seconds=timeline.first_token,
             prompt_tokens=prompt,
@@ -66,7 +66,7 @@ class RequestLog:
         )
 
 
-def _sentence(record: Record) -> str:
+def _summary(record: Record) -> str:
     tokens = ""
     if record.prompt_tokens:
         tokens = f", {record.prompt_tokens} tokens in ({record.cached_tokens} cached) and {record.output_tokens} out"

@@ -16,7 +16,7 @@ EXPORT_SECONDS = 2  # which is also how long a dead collector can hold up the ro
 
 
 class Tracing:
-    """Spans leave on a thread of their own, and are dropped if the collector can't keep up."""
+    """Spans are exported on a background thread, and are dropped if the collector can't keep up."""
 
     def __init__(self, endpoint: str) -> None:
         provider = TracerProvider(resource=Resource.create({"service.name": "baton"}), shutdown_on_exit=False)
@@ -41,16 +41,16 @@ class Tracing:
             "baton.cached_tokens": record.cached_tokens,
             "baton.first_token_seconds": record.first_token_seconds,
         }
-        whole = self._tracer.start_span("request", caller, SpanKind.SERVER, _given(attributes), start_time=at(0))
+        root = self._tracer.start_span("request", caller, SpanKind.SERVER, _non_null(attributes), start_time=at(0))
         if Outcome(record.outcome).is_error:
-            whole.set_status(StatusCode.ERROR, record.outcome)
-        within = set_span_in_context(whole)
+            root.set_status(StatusCode.ERROR, record.outcome)
+        parent = set_span_in_context(root)
         for part in record.parts:
             facts = {f"baton.{name}": getattr(part, name) for name in ("rank", "source", "transport", "bytes", "cause")}
-            span = self._tracer.start_span(part.name, within, attributes=_given(facts), start_time=at(part.start))
+            span = self._tracer.start_span(part.name, parent, attributes=_non_null(facts), start_time=at(part.start))
             span.end(at(part.end))
-        whole.end(at(record.seconds))
+        root.end(at(record.seconds))
 
 
-def _given(attributes: dict[str, Any]) -> dict[str, Any]:
+def _non_null(attributes: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in attributes.items() if value is not None}

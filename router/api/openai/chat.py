@@ -54,7 +54,7 @@ class ChatBody(TextBody, kw_only=True):
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    add_special_tokens: bool = False  # templates write their own
+    add_special_tokens: bool = False  # a chat template writes its own special tokens
 
 
 class Prompt(Struct):
@@ -71,16 +71,14 @@ async def complete(http: web.Request) -> web.StreamResponse:
     model = backend.find(body.model, TextCard)
     backend.gateway.check_room()
     text_model = await backend.text_model(model)
-    answer = constraint_of(body)
-    prompt = await backend.pool(http).admit(_prompt, body, text_model, model.max_tokens)
+    answer, pool = constraint_of(body), backend.pool_for(http)
+    prompt = await pool.admit(_prompt, body, text_model, model.max_tokens)
     grammar, calling = None, prompt.calling
     if answer or (calling and (calling.required or any(function.strict for function in calling.functions))):
-        added = text_model.vocabulary.added
-        grammar = await backend.grammars.admit(
-            checked_grammar, backend.check_grammar, answer, calling, prompt.thinking, added
-        )
+        check, added = backend.check_grammar, text_model.vocabulary.added
+        grammar = await backend.grammar_pool.admit(checked_grammar, check, answer, calling, prompt.thinking, added)
     envelope = Envelope("chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion", model.name, body)
-    states = await backend.pool(http).run(_plan, body, text_model, model.max_tokens, prompt, grammar, envelope)
+    states = await pool.run(_choice_states, body, text_model, model.max_tokens, prompt, grammar, envelope)
     return await Generation(http, model, body, envelope, states).respond()
 
 
@@ -125,12 +123,12 @@ def _calling(body: ChatBody, model: TextModel) -> Calling | None:
             'Set `tool_choice` to "required" or to a function, or start the node with --chat-template.'
         )
         raise invalid("tools", problem, "unsupported_parameter")
-    # A model with no format of its own can still be made to write one call, as bare JSON.
+    # A model with no tool-call format can still be made to write one call, as bare JSON.
     parallel = body.parallel_tool_calls and form is not None and not isinstance(choice, NamedChoice)
     return Calling(form or CallFormat.LLAMA, functions, required=choice != "auto", parallel=parallel)
 
 
-def _plan(
+def _choice_states(
     body: ChatBody, model: TextModel, limit: int, prompt: Prompt, grammar: str | None, envelope: Envelope
 ) -> list[ChoiceState]:
     logprobs = body.top_logprobs if body.logprobs else None

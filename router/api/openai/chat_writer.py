@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from adapter.results import Score
-from router.api.openai.writer import Envelope, Json, Step, Writer, finite
+from router.api.openai.writer import Envelope, Json, TextDelta, Writer, finite
 from router.generate.output_parser import OutputParser, Parts
 from router.generate.vocabulary import Vocabulary
 
@@ -24,19 +24,19 @@ class ChatWriter(Writer):
         self._parser = parser
         self._scored = scored
 
-    def _fields(self, steps: Sequence[Step], *, streamed: bool) -> Json | None:
-        finish = steps[-1].finish
-        text = steps[0].text if streamed else "".join(step.text for step in steps)
+    def _fields(self, deltas: Sequence[TextDelta], *, streamed: bool) -> Json | None:
+        finish = deltas[-1].finish
+        text = deltas[0].text if streamed else "".join(delta.text for delta in deltas)
         if self._parser is None:
             parts = Parts(content=text)
         else:
             parts = self._parser.push(text, last=finish is not None) if streamed else self._parser.split(text)
-        if not (parts.content or parts.reasoning or parts.calls or finish or self._detailed):
+        if not (parts.content or parts.reasoning or parts.calls or finish or self._per_token):
             return None
 
-        # The role rides on the first real delta: load tools would time a chunk of its own as the first token.
-        message: Json = {} if self._opened else {"role": "assistant"}
-        if parts.content or not (parts.reasoning or parts.calls or self._opened):
+        # The role goes out with the first token: benchmark clients would time a role-only chunk as the first token.
+        message: Json = {} if self._started else {"role": "assistant"}
+        if parts.content or not (parts.reasoning or parts.calls or self._started):
             message["content"] = parts.content
         if parts.reasoning:
             message["reasoning"] = message["reasoning_content"] = parts.reasoning  # clients know one name or the other
@@ -49,7 +49,7 @@ class ChatWriter(Writer):
 
         fields: Json = {"delta" if streamed else "message": message, "logprobs": None}
         if self._scored:
-            tokens = (step.token for step in steps if step.token)
+            tokens = (delta.token for delta in deltas if delta.token)
             fields["logprobs"] = {"content": [self._entry(token.id, token.score) for token in tokens if token.score]}
         if finish == "stop" and self._parser and self._parser.calls:
             fields["finish_reason"] = "tool_calls"

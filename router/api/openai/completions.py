@@ -13,7 +13,7 @@ from router.api.body import read_body
 from router.api.openai.generation import ChoiceState, Generation, make_choice_states
 from router.api.openai.structured_output import constraint_of
 from router.api.openai.text_body import TextBody, TopLogprobs
-from router.api.openai.writer import Envelope, Json, Step, Writer, finite
+from router.api.openai.writer import Envelope, Json, TextDelta, Writer, finite
 from router.errors import invalid
 from router.generate.chat_format import Thinking
 from router.generate.detokenizer import Detokenizer
@@ -41,13 +41,14 @@ async def complete(http: web.Request) -> web.StreamResponse:
     text_model = await backend.text_model(model)
     grammar = None
     if answer := constraint_of(body):
-        grammar = await backend.grammars.admit(checked_grammar, backend.check_grammar, answer, None, Thinking.NO, {})
+        check = backend.check_grammar
+        grammar = await backend.grammar_pool.admit(checked_grammar, check, answer, None, Thinking.NO, {})
     envelope = Envelope("cmpl", "text_completion", model.name, body)
-    states = await backend.pool(http).admit(_plan, body, text_model, model.max_tokens, grammar, envelope)
+    states = await backend.pool_for(http).admit(_choice_states, body, text_model, model.max_tokens, grammar, envelope)
     return await Generation(http, model, body, envelope, states).respond()
 
 
-def _plan(
+def _choice_states(
     body: CompletionBody, model: TextModel, limit: int, grammar: str | None, envelope: Envelope
 ) -> list[ChoiceState]:
     given = split_prompts(body.prompt, "prompt")
@@ -82,28 +83,28 @@ class CompletionWriter(Writer):
         super().__init__(envelope, index, prompt, scored=scored)
         self._vocabulary = vocabulary
         self._scored = scored
-        self._echoed = echoed  # until it is written
-        self._rows: list[tuple[int, Score | None, int]] = []  # token, score and offset, until they are written
+        self._echoed = echoed  # the prompt's text, cleared once it has been written
+        self._rows: list[tuple[int, Score | None, int]] = []  # (token, score, text offset) of the echoed prompt
         self._offset = len(echoed)
-        self._ruler = Detokenizer(vocabulary, frozenset(), fresh=False)  # offsets ignore what stop strings hold back
+        self._detokenizer = Detokenizer(vocabulary, frozenset(), fresh=False)  # for offsets, which ignore stop strings
 
     def echo(self, scores: list[Score]) -> None:
         shown = {id for id in self._vocabulary.special & set(self._prompt) if self._vocabulary.name(id) in self._echoed}
-        ruler = Detokenizer(self._vocabulary, self._vocabulary.special - shown, fresh=True)
+        detokenizer = Detokenizer(self._vocabulary, self._vocabulary.special - shown, fresh=True)
         offset = 0
         for id, score in zip(self._prompt, [None, *scores], strict=True):
             self._rows.append((id, score, min(offset, len(self._echoed))))
-            offset += len(ruler.push(id))
+            offset += len(detokenizer.push(id))
 
-    def _fields(self, steps: Sequence[Step], *, streamed: bool) -> Json | None:
-        text, self._echoed = self._echoed + "".join(step.text for step in steps), ""
+    def _fields(self, deltas: Sequence[TextDelta], *, streamed: bool) -> Json | None:
+        text, self._echoed = self._echoed + "".join(delta.text for delta in deltas), ""
         if not self._scored:
-            return {"text": text, "logprobs": None} if text or steps[-1].finish or self._detailed else None
+            return {"text": text, "logprobs": None} if text or deltas[-1].finish or self._per_token else None
         rows, self._rows = self._rows, []
-        for step in steps:
-            if step.token:
-                rows.append((step.token.id, step.token.score, self._offset))
-                self._offset += len(self._ruler.push(step.token.id))
+        for delta in deltas:
+            if delta.token:
+                rows.append((delta.token.id, delta.token.score, self._offset))
+                self._offset += len(self._detokenizer.push(delta.token.id))
         logprobs = {
             "tokens": [self._label(id) for id, _, _ in rows],
             "token_logprobs": [score and finite(score.logprob) for _, score, _ in rows],
@@ -113,7 +114,7 @@ class CompletionWriter(Writer):
         return {"text": text, "logprobs": logprobs}
 
     def _top(self, id: int, score: Score) -> dict[str, float]:
-        """The likeliest tokens and the chosen one. Of two that read alike the likelier stays: harnesses compare it."""
+        """The top tokens and the sampled one. Of two with the same text the likelier stays, as eval harnesses need."""
         top: dict[str, float] = {}
         for other, logprob in [*score.top, (id, score.logprob)]:
             top.setdefault(self._label(other), finite(logprob))

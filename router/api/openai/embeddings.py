@@ -41,7 +41,7 @@ async def embed(http: web.Request) -> web.Response:
     body = await read_body(http, EmbeddingBody)
     model = backend.find(body.model, TextCard)
     backend.gateway.check_room()
-    works = await backend.pool(http).admit(_works, body, await backend.text_model(model), model.max_tokens)
+    works = await backend.pool_for(http).admit(_works, body, await backend.text_model(model), model.max_tokens)
 
     vectors: list[list[float]] = [[] for _ in works]
     ends: asyncio.Queue[End] = asyncio.Queue()
@@ -64,7 +64,7 @@ async def embed(http: web.Request) -> web.Response:
                 raise failure(end.outcome, end.message)
 
     tokens = sum(len(work.prompt) for work in works)
-    data = await (backend.small if len(works) <= 32 else backend.large).run(_data, body, vectors)
+    data = await (backend.text_pool if len(works) <= 32 else backend.long_text_pool).run(_data, body, vectors)
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     reply = {"id": id, "object": "list", "model": model.name, "data": data, "usage": usage}
     return json_reply(reply, route_header(requests))

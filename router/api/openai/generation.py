@@ -12,7 +12,7 @@ from adapter.work import TextWork
 from router.api.backend import BACKEND
 from router.api.body import json_reply
 from router.api.openai.text_body import TextBody
-from router.api.openai.writer import Envelope, Json, Step, Writer, usage
+from router.api.openai.writer import Envelope, Json, TextDelta, Writer, usage
 from router.api.origin import origin_of
 from router.api.sse import EventStream
 from router.api.submission import route_header, submitted
@@ -23,18 +23,18 @@ from router.generate.stops import StopScanner
 from router.generate.vocabulary import Vocabulary
 from router.request import End, Model, Outcome, Request
 
-_INLINE_ENTRIES = 2048  # tokens and logprobs that are quicker to write than to hand to a thread
+_INLINE_ENTRIES = 2048  # a reply with fewer tokens and logprobs is quicker to encode than to hand to a thread
 
 
 @dataclass(slots=True)
 class ChoiceState:
-    """One choice, from its work to its writer."""
+    """One choice of a request: its work for the ranks, its text so far, and the writer of its JSON."""
 
     work: TextWork
     choice: Choice
     writer: Writer
     request: Request = field(init=False)
-    steps: list[Step] = field(default_factory=list)  # these two are kept only for a whole reply
+    deltas: list[TextDelta] = field(default_factory=list)  # kept only when not streaming, as is `scores`
     scores: list[Score] | None = None
     ended: bool = False
 
@@ -57,7 +57,7 @@ def make_choice_states(
     return states
 
 
-Item = tuple[ChoiceState, Step | PromptScores | End] | Exception
+Item = tuple[ChoiceState, TextDelta | PromptScores | End] | Exception
 
 
 class Generation:
@@ -68,32 +68,32 @@ class Generation:
         self._body = body
         self._envelope = envelope
         self._states = states
-        self._mute = body.output_limit()[1] == 0
+        self._prompt_only = body.output_limit()[1] == 0  # prefill still samples a token, which is dropped
         self._running = len(states)
-        for place, state in enumerate(states):
+        origin = origin_of(http)
+        for index, state in enumerate(states):
             deliver = partial(self._deliver, state)
-            state.request = Request(
-                f"{envelope.id}-{place}", model, state.work, deliver, body.priority, origin_of(http)
-            )
+            state.request = Request(f"{envelope.id}-{index}", model, state.work, deliver, body.priority, origin)
         self._requests = [state.request for state in states]
         self._stream: EventStream[Item] | None = None
         if body.stream:
             self._stream = self._backend.stream(http, self._requests)
         else:
-            self._over: asyncio.Queue[Exception | None] = asyncio.Queue()  # tells a whole reply how it went
+            self._finished: asyncio.Queue[Exception | None] = asyncio.Queue()  # gets None, or the error
 
     async def respond(self) -> web.StreamResponse:
         if self._stream is not None:
             return await self._stream.serve(partial(self._send_events, self._stream))
         with submitted(self._backend.gateway, self._requests):
-            if error := await self._over.get():
+            if error := await self._finished.get():
                 raise error
-        pool = self._backend.small if (entries := self._entries()) < 32 * _INLINE_ENTRIES else self._backend.large
-        reply = self._whole() if entries < _INLINE_ENTRIES else await pool.run(self._whole)
+        entries = self._entry_count()
+        pool = self._backend.text_pool if entries < 32 * _INLINE_ENTRIES else self._backend.long_text_pool
+        reply = self._whole_reply() if entries < _INLINE_ENTRIES else await pool.run(self._whole_reply)
         return json_reply(reply, route_header(self._requests))
 
     def _deliver(self, state: ChoiceState, result: Result | End) -> None:
-        """Text is made here, so that a stop string ends the work even if nobody reads."""
+        """Detokenizes on delivery, so that a stop string ends the request even if the client isn't reading."""
         try:
             match result:
                 case Token():
@@ -104,30 +104,30 @@ class Generation:
                     self._stream.put((state, result))
                 case End():
                     self._on_end(state, result)
-        except Exception as error:  # the gateway must not see it, so the handler reports it
+        except Exception as error:  # `deliver` must not raise, so the HTTP handler reports the error
             self._fail(error)
 
     def _on_token(self, state: ChoiceState, token: Token) -> None:
         choice = state.choice
-        if choice.finish or self._mute:
+        if choice.finish or self._prompt_only:
             return
-        self._record(state, Step(token, choice.advance(token.id), choice.finish, choice.stop_reason))
+        self._record(state, TextDelta(token, choice.advance(token.id), choice.finish, choice.stop_reason))
         if isinstance(choice.stop_reason, str):
-            asyncio.get_running_loop().call_soon(self._stop, state)  # the gateway is in the middle of a call
+            asyncio.get_running_loop().call_soon(self._stop, state)  # `deliver` must not call the gateway
 
     def _on_end(self, state: ChoiceState, end: End) -> None:
         if state.choice.finish is None:
             if end.outcome not in (Outcome.STOP, Outcome.LENGTH):
                 raise failure(end.outcome, end.message)
-            text = state.choice.end("length" if self._mute else end.outcome.value)
-            self._record(state, Step(None, text, state.choice.finish))
+            text = state.choice.end("length" if self._prompt_only else end.outcome.value)
+            self._record(state, TextDelta(None, text, state.choice.finish))
         self._end(state)
 
-    def _record(self, state: ChoiceState, step: Step) -> None:
+    def _record(self, state: ChoiceState, delta: TextDelta) -> None:
         if self._stream is None:
-            state.steps.append(step)
+            state.deltas.append(delta)
         else:
-            self._stream.put((state, step))
+            self._stream.put((state, delta))
 
     def _stop(self, state: ChoiceState) -> None:
         self._backend.gateway.close(state.request, Outcome.STOP)
@@ -141,16 +141,16 @@ class Generation:
         if self._running:
             return
         if self._stream is None:
-            self._over.put_nowait(None)
+            self._finished.put_nowait(None)
         else:
             self._stream.put((state, End(Outcome.STOP)))
 
     def _fail(self, error: Exception) -> None:
         if self._stream is None:
-            self._over.put_nowait(error)
+            self._finished.put_nowait(error)
         else:
             self._stream.put(error)
-            # The handler may be stuck behind a slow reader, while the other choices run on for nothing.
+            # Cancel the other choices now: the handler may be blocked on a slow client, and see the error late.
             for request in self._requests:
                 asyncio.get_running_loop().call_soon(self._backend.gateway.close, request, Outcome.CANCELLED)
 
@@ -160,38 +160,38 @@ class Generation:
                 item = await stream.next()
                 if isinstance(item, Exception):
                     raise item
-                state, news = item
-                if isinstance(news, End):
+                state, result = item
+                if isinstance(result, End):
                     break
-                if isinstance(news, PromptScores):
-                    await stream.send(await self._backend.large.run(_echo_chunk, state.writer, news.scores))
+                if isinstance(result, PromptScores):
+                    await stream.send(await self._backend.long_text_pool.run(_echo_chunk, state.writer, result.scores))
                 else:
-                    await stream.send(state.writer.chunk(news))
+                    await stream.send(state.writer.chunk(result))
         totals = self._envelope.event([], self._usage()) if self._envelope.final_usage else b""
         await stream.finish(totals + b"data: [DONE]\n\n")
 
     def _usage(self) -> Json:
         n = self._body.n
         by_prompt = [self._states[start : start + n] for start in range(0, len(self._states), n)]
-        prompt = sum(len(states[0].work.prompt) for states in by_prompt)  # once, however many choices it has
-        # Later choices hit the blocks that the first one computed, which saved this request nothing.
+        prompt = sum(len(states[0].work.prompt) for states in by_prompt)  # a prompt counts once for all `n` choices
+        # Take the minimum: a later choice's hit on blocks that the first choice computed is not a saving.
         cached = sum(min(state.request.cached_tokens for state in states) for states in by_prompt)
         return usage(prompt, sum(state.choice.count for state in self._states), cached)
 
-    def _entries(self) -> int:
+    def _entry_count(self) -> int:
         each = 1 + (self._states[0].work.sampling.logprobs or 0)
-        return each * sum(len(state.steps) + len(state.scores or ()) for state in self._states)
+        return each * sum(len(state.deltas) + len(state.scores or ()) for state in self._states)
 
-    def _whole(self) -> bytes:
+    def _whole_reply(self) -> bytes:
         choices = []
         for state in self._states:
             if state.scores is not None:
                 state.writer.echo(state.scores)
             # One call of orjson for a whole batch would hold the GIL for too long.
-            choices.append(orjson.Fragment(orjson.dumps(state.writer.whole(state.steps))))
+            choices.append(orjson.Fragment(orjson.dumps(state.writer.whole(state.deltas))))
         return orjson.dumps({**self._envelope.fields, "choices": choices, "usage": self._usage()})
 
 
 def _echo_chunk(writer: Writer, scores: list[Score]) -> bytes:
     writer.echo(scores)
-    return writer.chunk(Step(None, ""))
+    return writer.chunk(TextDelta(None, ""))

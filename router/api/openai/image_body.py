@@ -19,7 +19,7 @@ Prompt = Annotated[str, Meta(max_length=limits.IMAGE_PROMPT_LENGTH)]
 Scale = Annotated[float, Meta(ge=0, le=100)]
 
 _SIZE = re.compile(r"([0-9]{1,9})[xX]([0-9]{1,9})")
-_EFFORT = {"low": 0.5, "high": 1.5, "hd": 1.5, "xhigh": 2.0, "max": 2.0}  # times the model's own steps
+_STEP_FACTORS = {"low": 0.5, "high": 1.5, "hd": 1.5, "xhigh": 2.0, "max": 2.0}  # of the default step count
 
 
 class ImageBody(Body, kw_only=True):
@@ -29,7 +29,7 @@ class ImageBody(Body, kw_only=True):
         "generator_device": ("cpu",),
         "input_fidelity": ("low",),
         "lora": (),
-        "mask_image": (),  # as a string; an uploaded file is the mask
+        "mask_image": (),  # refused as a string; a file of this name is taken as `mask`
         "style": (),
         "svg": (),
     }
@@ -54,7 +54,7 @@ class ImageBody(Body, kw_only=True):
     priority: Priority = 0
 
     def works(self, card: ImageCard, uploads: dict[str, bytes]) -> list[ImageWork]:
-        """One for each image. With uploads, this belongs on a lane."""
+        """One work for each image. Decoding uploads is slow, so with any, call this in a thread pool."""
         if self.stream and self.response_format == "url":
             raise invalid("response_format", 'must be "b64_json" in a stream.')
         if self.partial_images and not self.stream:
@@ -90,7 +90,7 @@ class ImageBody(Body, kw_only=True):
     def _steps(self, card: ImageCard) -> int:
         steps = self.num_inference_steps
         if steps is None:
-            return min(math.ceil(card.steps * _EFFORT.get(self.quality, 1.0)), card.max_steps)
+            return min(math.ceil(card.steps * _STEP_FACTORS.get(self.quality, 1.0)), card.max_steps)
         if steps > card.max_steps:
             raise invalid(
                 "num_inference_steps", f"is {steps}, but this model's sampler takes at most {card.max_steps}."
@@ -149,7 +149,7 @@ def _read_uploads(
 
 
 def _fit(card: ImageCard, width: int, height: int) -> tuple[int, int]:
-    """An upload's own size, rounded down to what the model takes. A photo is scaled to a size that it can draw."""
+    """An upload's own size, rounded down to what the model takes. A large photo is scaled down first."""
     area = min(max(card.width * card.height, 1024 * 1024), limits.IMAGE_PIXELS)
     scale = min(1.0, math.sqrt(area / (width * height)), limits.IMAGE_SIDE / max(width, height))
     unit = card.size_multiple

@@ -29,9 +29,9 @@ _QUALITIES = {"auto": "medium", "standard": "medium", "hd": "high"}  # replies k
 
 
 @dataclass(frozen=True, slots=True)
-class News:
-    image: int
-    preview: int | None  # set if it comes from the side request that decodes this preview
+class ImageResult:
+    image: int  # the index among the request's `n` images
+    preview: int | None  # the preview's index, if the result is from the extra request that decodes a preview
     result: Result | End
 
 
@@ -43,7 +43,7 @@ class ImageGeneration:
         self._body = body
         self._works = works
         self._id = f"img-{new_id()}"
-        self._requests: list[Request] = []  # one for each image, then the previews'
+        self._requests: list[Request] = []  # one for each image, then one for each preview
         self._settings = {
             "size": f"{works[0].width}x{works[0].height}",
             "quality": _QUALITIES.get(body.quality, body.quality),
@@ -52,62 +52,62 @@ class ImageGeneration:
         }
 
     async def reply(self, files_url: str) -> web.Response:
-        inbox: asyncio.Queue[News] = asyncio.Queue()
-        drawn: dict[int, Picture] = {}
+        inbox: asyncio.Queue[ImageResult] = asyncio.Queue()
+        finished: dict[int, Picture] = {}
         self._requests += [self._request(work, image, None, inbox.put_nowait) for image, work in enumerate(self._works)]
         with submitted(self._backend.gateway, self._requests):
             running = len(self._works)
             while running:
-                news = await inbox.get()
-                if isinstance(news.result, Picture):
-                    drawn[news.image] = news.result
-                running -= _is_over(news.result)
+                item = await inbox.get()
+                if isinstance(item.result, Picture):
+                    finished[item.image] = item.result
+                running -= _is_finished(item.result)
 
         data = []
-        for image, picture in sorted(drawn.items()):
+        for image, picture in sorted(finished.items()):
             if self._body.response_format == "url":
-                file = await self._backend.pictures.run(self._file, picture)
+                file = await self._backend.image_pool.run(self._file, picture)
                 entry = {"url": files_url + await self._backend.gateway.store_image(self._requests[image], file)}
             else:
-                entry = {"b64_json": await self._backend.pictures.run(self._base64, picture)}
-            data.append(entry | self._facts(image, picture))
+                entry = {"b64_json": await self._backend.image_pool.run(self._base64, picture)}
+            data.append(entry | self._metadata(image, picture))
         reply = {"created": int(time.time()), "data": data, **self._settings, "usage": self._usage(len(data))}
         return json_reply(reply, route_header(self._requests))
 
     async def stream(self, prefix: str) -> web.StreamResponse:
-        stream: EventStream[News] = self._backend.stream(self._http, self._requests)
+        stream: EventStream[ImageResult] = self._backend.stream(self._http, self._requests)
         self._requests += [self._request(work, image, None, stream.put) for image, work in enumerate(self._works)]
         return await stream.serve(partial(self._send_events, stream, prefix))
 
-    async def _send_events(self, stream: EventStream[News], prefix: str) -> None:
+    async def _send_events(self, stream: EventStream[ImageResult], prefix: str) -> None:
         newest = [-1] * len(self._works)  # previews may be decoded out of order, or after the image itself
         with submitted(self._backend.gateway, self._requests):
             running = len(self._works)
             while running:
-                news = await stream.next()
-                image, result = news.image, news.result
+                item = await stream.next()
+                image, result = item.image, item.result
                 if isinstance(result, Preview):
                     self._decode_preview(image, result, stream.put)
                     await stream.send(b"")
                 elif not isinstance(result, Picture):
-                    running -= news.preview is None and _is_over(result)
-                elif news.preview is None:
+                    running -= item.preview is None and _is_finished(result)
+                elif item.preview is None:
                     newest[image] = self._body.partial_images
                     await stream.send(await self._event(f"{prefix}.completed", image, result, usage=self._usage(1)))
-                elif news.preview > newest[image]:
-                    newest[image] = news.preview
+                elif item.preview > newest[image]:
+                    newest[image] = item.preview
                     kind = f"{prefix}.partial_image"
-                    await stream.send(await self._event(kind, image, result, partial_image_index=news.preview))
+                    await stream.send(await self._event(kind, image, result, partial_image_index=item.preview))
 
-    def _request(self, work: ImageWork, image: int, preview: int | None, put: Callable[[News], None]) -> Request:
+    def _request(self, work: ImageWork, image: int, preview: int | None, put: Callable[[ImageResult], None]) -> Request:
         id = f"{self._id}-{image}" if preview is None else f"{self._id}-{image}-preview-{preview}"
         priority, origin = self._body.priority, origin_of(self._http)
-        return Request(id, self._model, work, lambda result: put(News(image, preview, result)), priority, origin)
+        return Request(id, self._model, work, lambda result: put(ImageResult(image, preview, result)), priority, origin)
 
-    def _decode_preview(self, image: int, preview: Preview, put: Callable[[News], None]) -> None:
+    def _decode_preview(self, image: int, preview: Preview, put: Callable[[ImageResult], None]) -> None:
         work = self._works[image]
-        side = ImageWork("", work.width, work.height, work.steps, work.seed, latents=preview.latents)
-        request = self._request(side, image, preview.index, put)
+        decode = ImageWork("", work.width, work.height, work.steps, work.seed, latents=preview.latents)
+        request = self._request(decode, image, preview.index, put)
         try:
             self._backend.gateway.submit([request])
         except Refusal:
@@ -119,10 +119,10 @@ class ImageGeneration:
             "type": kind,
             "created_at": int(time.time()),
             **self._settings,
-            **self._facts(image, picture),
+            **self._metadata(image, picture),
             **extra,
         }
-        fields["b64_json"] = await self._backend.pictures.run(self._base64, picture)
+        fields["b64_json"] = await self._backend.image_pool.run(self._base64, picture)
         return b"event: %b\ndata: %b\n\n" % (kind.encode(), orjson.dumps(fields))
 
     def _file(self, picture: Picture) -> bytes:
@@ -131,7 +131,7 @@ class ImageGeneration:
     def _base64(self, picture: Picture) -> str:
         return base64.b64encode(self._file(picture)).decode()
 
-    def _facts(self, image: int, picture: Picture) -> dict[str, Any]:
+    def _metadata(self, image: int, picture: Picture) -> dict[str, Any]:
         return {"index": image, "seed": self._works[image].seed, "flagged": picture.flagged}
 
     def _usage(self, images: int) -> dict[str, Any]:
@@ -148,8 +148,8 @@ class ImageGeneration:
         }
 
 
-def _is_over(result: Result | End) -> bool:
-    """Raises if it says that the image failed."""
+def _is_finished(result: Result | End) -> bool:
+    """Whether the result is an image's `End`. Raises if the image failed."""
     if isinstance(result, End) and result.outcome is not Outcome.STOP:
         raise failure(result.outcome, result.message)
     return isinstance(result, End)

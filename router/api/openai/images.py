@@ -24,8 +24,8 @@ async def generate(http: web.Request) -> web.StreamResponse:
     body = await read_body(http, ImageBody)
     model = backend.find(body.model, ImageCard)
     assert isinstance(model.card, ImageCard)
-    drawing = ImageGeneration(http, model, body, body.works(model.card, {}))
-    return await (drawing.stream("image_generation") if body.stream else drawing.reply(_files_url(http)))
+    generation = ImageGeneration(http, model, body, body.works(model.card, {}))
+    return await (generation.stream("image_generation") if body.stream else generation.reply(_files_url(http)))
 
 
 async def edit(http: web.Request) -> web.StreamResponse:
@@ -37,9 +37,9 @@ async def edit(http: web.Request) -> web.StreamResponse:
     model = backend.find(body.model, ImageCard)
     assert isinstance(model.card, ImageCard)
     backend.gateway.check_room()
-    drawing = ImageGeneration(http, model, body, await backend.pictures.admit(body.works, model.card, uploads))
-    uploads.clear()  # the files can be far larger than their pixels, and drawing takes a while
-    return await (drawing.stream("image_edit") if body.stream else drawing.reply(_files_url(http)))
+    generation = ImageGeneration(http, model, body, await backend.image_pool.admit(body.works, model.card, uploads))
+    uploads.clear()  # the files can be far larger than their pixels, and denoising takes a while
+    return await (generation.stream("image_edit") if body.stream else generation.reply(_files_url(http)))
 
 
 async def fetch(http: web.Request) -> web.Response:
@@ -51,7 +51,7 @@ async def fetch(http: web.Request) -> web.Response:
 
 
 def _files_url(http: web.Request) -> str:
-    """As the client reached us, which may be through a proxy that ends TLS."""
+    """The base of image URLs as the client reaches this router, perhaps through a proxy that terminates TLS."""
     if not _HOST.fullmatch(http.host):
         return FILES
     scheme = "https" if http.headers.get("X-Forwarded-Proto") == "https" else http.scheme

@@ -1,4 +1,4 @@
-"""Image files to pixels, and back. Pillow releases the GIL while it codes, and these run on a lane."""
+"""Image files to pixels, and back. These run in a thread pool, where Pillow's codecs release the GIL."""
 
 import io
 
@@ -20,7 +20,7 @@ def encode(picture: Picture, format: str, quality: int) -> bytes:
 
 
 def media_type(file: bytes) -> str:
-    """Of a file that `encode` wrote."""
+    """The content type of a file that `encode` wrote."""
     return {b"\x89P": "image/png", b"\xff\xd8": "image/jpeg", b"RI": "image/webp"}[file[:2]]
 
 
@@ -53,7 +53,7 @@ def rgb(image: Image.Image, size: tuple[int, int]) -> bytes:
 
 
 def repaint(mask: Image.Image, size: tuple[int, int]) -> bytes:
-    """255 where alpha is 0, as OpenAI has it. A mask with no such pixel marks with white, as diffusers has it."""
+    """255 for each pixel to repaint: where alpha is 0 (OpenAI), or with no such pixel, where white (diffusers)."""
     marks = ImageChops.invert(mask.getchannel("A")) if is_transparent(mask) else mask.convert("L")
     threshold = 255 if is_transparent(mask) else 128
     return marks.resize(size, Image.Resampling.NEAREST).point(lambda value: 255 * (value >= threshold)).tobytes()

@@ -30,7 +30,7 @@ _NEUTRAL = {
     "frequency_penalty": 0.0,
     "repetition_penalty": 1.0,
 }
-_COLDEST = 1e-5  # dividing logits by less can overflow
+_MIN_TEMPERATURE = 1e-5  # dividing logits by less can overflow
 
 
 class StreamOptions(Struct):
@@ -113,10 +113,10 @@ class TextBody(Body, kw_only=True):
     stream_options: StreamOptions | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None  # vLLM's spelling
-    guided_json: Schema | None = None  # vLLM's older ones
+    guided_json: Schema | None = None  # vLLM's older spellings
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
-    json_schema: Schema | None = None  # SGLang's
+    json_schema: Schema | None = None  # SGLang's spellings
     regex: str | None = None
 
     def output_limit(self) -> tuple[str, int | None]:
@@ -140,7 +140,7 @@ class TextBody(Body, kw_only=True):
         logprobs: int | None,
         prompt_logprobs: int | None = None,
     ) -> list[TextWork]:
-        """`n` of them for each prompt, in the order of the reply's choices."""
+        """`n` works for each prompt, in the order of the reply's choices."""
         if not model.card.generates:
             raise invalid("model", "only gives embeddings. Use /v1/embeddings.")
         if self.best_of not in (None, 1, self.n):
@@ -175,7 +175,7 @@ class TextBody(Body, kw_only=True):
             raise invalid(param, problem, "context_length_exceeded")
         if self.min_tokens > length:
             raise invalid("min_tokens", f"is {self.min_tokens}, but the output is limited to {length} tokens.")
-        return max(length, 1)  # a prefill always yields a token; a request for none drops it
+        return max(length, 1)  # prefill always samples a token; with max_tokens=0 the router drops it
 
     def _stop_tokens(self, model: TextModel, grammar: str | None) -> list[int]:
         model.vocabulary.check(self.stop_token_ids, "stop_token_ids")
@@ -192,7 +192,7 @@ class TextBody(Body, kw_only=True):
             given = getattr(self, name)
             values[name] = model.card.sampling_defaults.get(name, neutral) if given is None else given
         values["top_k"] = max(int(values["top_k"]), 0)
-        if values["temperature"] < _COLDEST or values["top_p"] == 0:
+        if values["temperature"] < _MIN_TEMPERATURE or values["top_p"] == 0:
             values.update(temperature=0.0, top_p=1.0)
         try:
             bias = {int(token): value for token, value in self.logit_bias.items()}

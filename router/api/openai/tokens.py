@@ -38,14 +38,14 @@ async def tokenize(http: web.Request) -> web.Response:
     body = await read_body(http, TokenizeBody)
     model = backend.find(body.model, TextCard)
     text_model = await backend.text_model(model)
-    return json_reply(await backend.pool(http).admit(_tokenize, body, text_model, model.max_tokens))
+    return json_reply(await backend.pool_for(http).admit(_tokenize, body, text_model, model.max_tokens))
 
 
 async def detokenize(http: web.Request) -> web.Response:
     backend = http.app[BACKEND]
     body = await read_body(http, DetokenizeBody)
     text_model = await backend.text_model(backend.find(body.model, TextCard))
-    return json_reply(await backend.pool(http).admit(_detokenize, body.tokens, text_model))
+    return json_reply(await backend.pool_for(http).admit(_detokenize, body.tokens, text_model))
 
 
 def _tokenize(body: TokenizeBody, model: TextModel, context: int) -> bytes:

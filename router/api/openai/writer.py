@@ -15,8 +15,8 @@ from router.ids import new_id
 Json = dict[str, Any]
 
 
-class Step(Struct, frozen=True):
-    """A token, with the text that it lets out."""
+class TextDelta(Struct, frozen=True):
+    """A token, with the text that becomes safe to send once it has arrived."""
 
     token: Token | None  # None if the choice ended without one
     text: str
@@ -35,7 +35,7 @@ def finite(logprob: float) -> float:
 
 
 class Envelope:
-    """The fields around the choices."""
+    """The top-level fields of a reply, which each of its chunks repeats."""
 
     def __init__(self, prefix: str, kind: str, model: str, body: TextBody) -> None:
         self.id = f"{prefix}-{new_id()}"
@@ -51,47 +51,47 @@ class Envelope:
 
 
 class Writer(ABC):
-    """Writes one choice: as a chunk for each step, or whole."""
+    """Writes one choice: as a stream's chunk for each delta, or as part of a whole reply."""
 
     def __init__(self, envelope: Envelope, index: int, prompt: list[int], *, scored: bool) -> None:
         self._envelope = envelope
         self._index = index
         self._prompt = prompt
-        self._detailed = scored or envelope.token_ids  # then even a token without text has something to report
+        self._per_token = scored or envelope.token_ids  # then a token without text gets a chunk too
         self._count = 0
-        self._opened = False
+        self._started = False
 
     @abstractmethod
-    def _fields(self, steps: Sequence[Step], *, streamed: bool) -> Json | None:
-        """The route's own fields of a choice, or None if these steps show nothing."""
+    def _fields(self, deltas: Sequence[TextDelta], *, streamed: bool) -> Json | None:
+        """The route's own fields of a choice, or None if these deltas have nothing to send."""
 
     def echo(self, scores: list[Score]) -> None:
-        """Takes the prompt's scores, which come before any step, and only if the work asked for them."""
+        """Takes the prompt's scores, which come before any delta, and only if the work asked for them."""
         raise TypeError(f"{type(self).__name__} can't echo a prompt")
 
-    def chunk(self, step: Step) -> bytes:
-        """Its event, which is empty if there is nothing to say."""
-        self._count += step.token is not None
-        choice = self._choice([step], streamed=True)
+    def chunk(self, delta: TextDelta) -> bytes:
+        """The delta's server-sent event, or no bytes if there is nothing to send."""
+        self._count += delta.token is not None
+        choice = self._choice([delta], streamed=True)
         if choice is None:
             return b""
         counts = usage(len(self._prompt), self._count) if self._envelope.running_usage else None
         return self._envelope.event([choice], counts)
 
-    def whole(self, steps: Sequence[Step]) -> Json | None:
-        return self._choice(steps, streamed=False)
+    def whole(self, deltas: Sequence[TextDelta]) -> Json | None:
+        return self._choice(deltas, streamed=False)
 
-    def _choice(self, steps: Sequence[Step], *, streamed: bool) -> Json | None:
-        fields = self._fields(steps, streamed=streamed)
+    def _choice(self, deltas: Sequence[TextDelta], *, streamed: bool) -> Json | None:
+        fields = self._fields(deltas, streamed=streamed)
         if fields is None:
             return None
-        last = steps[-1]
+        last = deltas[-1]
         choice = {"index": self._index, "finish_reason": last.finish, **fields}
         if last.finish:
             choice["stop_reason"] = last.stop_reason
         if self._envelope.token_ids:
-            choice["token_ids"] = [step.token.id for step in steps if step.token]
-            if not self._opened:
+            choice["token_ids"] = [delta.token.id for delta in deltas if delta.token]
+            if not self._started:
                 choice["prompt_token_ids"] = self._prompt
-        self._opened = True
+        self._started = True
         return choice

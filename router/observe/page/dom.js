@@ -18,11 +18,11 @@ function h(name, ...children) {
 const present = (children) => children.flat(Infinity).filter((child) => child || child === 0);
 
 function put(element, key, value) {
-  if (key === "style") element.style.cssText = value; // the policy forbids the attribute, but not this
+  if (key === "style") element.style.cssText = value; // the CSP forbids the style attribute, but not cssText
   else element.setAttribute(key, value);
 }
 
-/** Makes the parent's children look like these, in place, so that focus, tooltips and selections outlast a poll. */
+/** Updates the parent's children in place to match `children`, so that focus, tooltips and selections outlast a poll. */
 function show(parent, ...children) {
   const wanted = present(children).map((child) => (child instanceof Node ? child : new Text(child)));
   const held = [...parent.childNodes];

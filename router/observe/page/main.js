@@ -96,7 +96,7 @@ function drawTab(model, ranks, chosen) {
   );
 }
 
-/** The ranks that no model's drawing has. */
+/** A notice about ranks that belong to no listed model, or that there are no ranks at all. */
 function drawNotice() {
   if (!status.ranks.length && !status.models.length) {
     return h("p.panel", "This router knows no rank yet. Start one with ", h("code", `baton node MODEL --router ${location.origin}`));

@@ -17,7 +17,7 @@ function ratesOf(history, model, status) {
   });
 }
 
-/** As Prometheus estimates it: by interpolating within the bucket. */
+/** Estimates a quantile as Prometheus does, by interpolating within the bucket. */
 function quantile(rates, name, share, bounds) {
   const counts = [...bounds, Infinity].map((_, index) => rates[`${name}:${index}`] ?? 0);
   let left = share * sum(counts);

@@ -12,7 +12,7 @@ function drawRequests(requests, { onlyTroubled, opened }) {
     .sort((one, other) => other.arrived - one.arrived)
     .slice(0, ROWS);
   if (!rows.length) return h("p.empty", onlyTroubled ? "No recent request has failed or needed a recovery." : "No requests yet.");
-  // One scale for all, but a few very long requests must not squeeze the rest: those are each drawn to their own.
+  // All rows share one scale, capped at three times the median. A longer request is drawn to its own scale.
   const lengths = rows.map((request) => request.seconds).sort((one, other) => one - other);
   const scale = Math.min(lengths.at(-1), 3 * lengths[lengths.length >> 1]) || 1;
   return [

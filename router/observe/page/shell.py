@@ -37,7 +37,7 @@ def _build() -> tuple[bytes, dict[str, str]]:
 
 
 def shell(*, admitted: bool) -> web.Response:
-    """Without the key it is a 401, which a browser shows all the same. The page then asks for the key."""
+    """Without the API key the status is 401, but a browser still shows the page. The page then asks for the key."""
     page, headers = _build()
     if admitted:
         return web.Response(body=page, headers=headers)

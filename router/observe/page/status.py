@@ -10,35 +10,35 @@ from router.observe.history import SLOT_SECONDS, add_up, slot_at
 from router.ranks.registry import RankRegistry
 from router.ranks.state import RankState
 from router.request import Model
-from router.workers import Share
+from router.workers import Snapshot
 
-SETTLE_SECONDS = 0.5  # by which every worker has closed a slot
+SETTLE_SECONDS = 0.5  # after a slot's end, every worker has recorded the slot within this time
 
 
-def status(registry: RankRegistry, shares: list[Share], *, draining: bool) -> dict[str, Any]:
-    now, in_flight = time.time(), in_flight_of(shares)
+def status(registry: RankRegistry, snapshots: list[Snapshot], *, draining: bool) -> dict[str, Any]:
+    now, in_flight = time.time(), in_flight_of(snapshots)
     return {
         "now": now,
-        "workers": len(shares),
+        "workers": len(snapshots),
         "draining": draining,
-        "models": [_model(registry, model, shares) for _, model in sorted(registry.models.items())],
+        "models": [_model(registry, model, snapshots) for _, model in sorted(registry.models.items())],
         "ranks": [_rank(registry, rank, in_flight[rank.address]) for rank in registry.ranks.values()],
-        "requests": [record for share in shares for record in share.records],
-        "history": add_up(share.history for share in shares),
+        "requests": [record for snapshot in snapshots for record in snapshot.records],
+        "history": add_up(snapshot.history for snapshot in snapshots),
         "last_slot": slot_at(now - SETTLE_SECONDS) - 1,
         "slot_seconds": SLOT_SECONDS,
         "buckets": SECONDS,
     }
 
 
-def in_flight_of(shares: list[Share]) -> Counter[str]:
+def in_flight_of(snapshots: list[Snapshot]) -> Counter[str]:
     total = Counter[str]()
-    for share in shares:
-        total.update(share.in_flight)
+    for snapshot in snapshots:
+        total.update(snapshot.in_flight)
     return total
 
 
-def _model(registry: RankRegistry, model: Model, shares: list[Share]) -> dict[str, Any]:
+def _model(registry: RankRegistry, model: Model, snapshots: list[Snapshot]) -> dict[str, Any]:
     card = model.card
     if isinstance(card, TextCard):
         kind = "embedding" if not card.generates else "chat" if card.chat_template else "completion"
@@ -48,13 +48,13 @@ def _model(registry: RankRegistry, model: Model, shares: list[Share]) -> dict[st
         "name": model.name,
         "kind": kind,
         "ready": registry.routable(model.name),
-        "waiting": sum(share.waiting.get(model.name, 0) for share in shares),
-        "running": sum(share.running.get(model.name, 0) for share in shares),
+        "waiting": sum(snapshot.waiting.get(model.name, 0) for snapshot in snapshots),
+        "running": sum(snapshot.running.get(model.name, 0) for snapshot in snapshots),
     }
 
 
 def _rank(registry: RankRegistry, rank: RankState, in_flight: int) -> dict[str, Any]:
-    """A fifth of what /ranks says, since a page polls a thousand of these every second."""
+    """A fifth of what /ranks says, since the page may poll a thousand ranks every second."""
     row: dict[str, Any] = {"address": rank.address, "state": rank.state}
     if note := rank.problem or registry.notes.get(rank):
         row["note"] = note

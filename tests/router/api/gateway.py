@@ -26,7 +26,7 @@ def saying(text: str | list[int]) -> Script:
     def script(request: Request) -> Iterable[Result | End]:
         work = request.work
         if isinstance(work, ImageWork):
-            yield from drawing(request)
+            yield from image_results(request)
             return
         if work.embed:
             yield from (Embedding([3.0, 4.0, 12.0, float(len(work.prompt) - 1)]), End(Outcome.STOP))
@@ -52,7 +52,7 @@ def flat(work: ImageWork, shade: int) -> Picture:
     return Picture(work.width, work.height, bytes([shade]) * (3 * work.width * work.height))
 
 
-def drawing(request: Request) -> Iterable[Result | End]:
+def image_results(request: Request) -> Iterable[Result | End]:
     """An image's shade is its seed."""
     yield from (Preview(index, bytes([index])) for index in range(request.work.previews))
     yield from (flat(request.work, request.work.seed % 256), End(Outcome.STOP))

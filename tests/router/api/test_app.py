@@ -78,7 +78,7 @@ def test_json_is_read_as_curl_and_windows_send_it(server, encoding):
 
 def test_a_bug_is_a_500_whose_log_has_no_prompt(server, caplog):
     server.gateway.script = lambda request: 1 / 0
-    with caplog.at_level(logging.DEBUG, "router"):
+    with caplog.at_level(logging.DEBUG, "baton"):
         reply = send(server, "/v1/completions", {"model": "org/smol", "prompt": "confidential"})
     assert (reply.status, reply.error["type"]) == (500, "server_error")
     assert "ZeroDivisionError" in caplog.text and "confidential" not in caplog.text
@@ -123,8 +123,8 @@ def test_a_whole_number_may_be_written_with_a_point(server):
 def test_a_flood_of_long_prompts_is_refused_and_holds_up_no_short_one(server):
     short = {"model": "org/smol", "prompt": "a"}
     send(server, "/v1/completions", short)  # loads the tokenizer
-    lane, release = server.runner.app[BACKEND].large, threading.Event()
-    jobs = server.on_loop(lambda: asyncio.gather(*(lane.run(release.wait) for _ in range(256))))
+    pool, release = server.runner.app[BACKEND].long_text_pool, threading.Event()
+    jobs = server.on_loop(lambda: asyncio.gather(*(pool.run(release.wait) for _ in range(256))))
     try:
         assert send(server, "/v1/completions", short | {"prompt": "a" * 100_000}).status == 429
         assert send(server, "/v1/completions", short).status == 200
