@@ -82,7 +82,7 @@ async def ask_all(http: aiohttp.ClientSession, bodies: list[Body]) -> list[Any]:
 
 
 async def disturb(server: Baton, seconds: float, rng: random.Random, faults: list[Fault]) -> None:
-    """Strikes a rank that has work. It spares a role that is a rank short, so that pauses are not those of restarts."""
+    """Kills or freezes a busy rank. Skips a role that already lacks a rank, so that no pause includes a restart."""
     while True:
         await asyncio.sleep(seconds)
         ranks = await asyncio.to_thread(server.ranks)
@@ -103,7 +103,7 @@ def wake(process: psutil.Process) -> None:
         process.resume()
 
 
-async def weigh(server: Baton, nodes: list[Baton], samples: list[list[float]]) -> None:
+async def sample_memory(server: Baton, nodes: list[Baton], samples: list[list[float]]) -> None:
     """Resident MB of the router, of the engines together, and of each node's largest rank."""
     while True:
         with suppress(psutil.NoSuchProcess, ValueError):
@@ -153,12 +153,12 @@ async def run(server: Baton, nodes: list[Baton], args: argparse.Namespace) -> bo
         assert not (errors := [answer for answer in expected if isinstance(answer, str)]), errors
         assert not server.metric("baton_retries_total"), "the undisturbed run was disturbed"
         began, rng = perf_counter(), random.Random(args.seed)
-        aside = asyncio.gather(disturb(server, args.every, rng, faults), weigh(server, nodes, memory))
+        background = asyncio.gather(disturb(server, args.every, rng, faults), sample_memory(server, nodes, memory))
         answers = await ask_all(http, list(itertools.islice(itertools.cycle(bodies), args.requests)))
-        if aside.done():
-            aside.result()
-        aside.cancel()
-        await asyncio.gather(aside, return_exceptions=True)
+        if background.done():
+            background.result()
+        background.cancel()
+        await asyncio.gather(background, return_exceptions=True)
     print(f"{args.requests} requests in {perf_counter() - began:.0f} s, {len(bodies)} of them distinct")
     right = compare(answers, expected)
     print(f"attempts made again: {server.metric('baton_retries_total'):.0f}")
@@ -188,11 +188,11 @@ def main() -> None:
         )
         flags = ("--dtype", "float32", "--kv-blocks", 512, "--served-model-name")
         with (
-            node(text, RANKS["text"], *flags, "text") as writing,
-            node(image, RANKS["image"], *flags, "image") as drawing,
-            router([writing, drawing], "--split", "always") as server,
+            node(text, RANKS["text"], *flags, "text") as text_node,
+            node(image, RANKS["image"], *flags, "image") as image_node,
+            router([text_node, image_node], "--split", "always") as server,
         ):
-            nodes = [writing.started(), drawing.started()]
+            nodes = [text_node.started(), image_node.started()]
             server.started().until_ranks(sum(len(each.addresses) for each in nodes))
             sys.exit(not asyncio.run(run(server, nodes, args)))
 

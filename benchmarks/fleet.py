@@ -149,14 +149,14 @@ async def hold_streams(router, count):
 
 def main(ranks=1000, streams=5000):
     command = (sys.executable, "-m", "benchmarks.fleet")
-    with Baton("stand-in", ranks, command=command) as fleet:
-        addresses = fleet.expect(r"ranks (\S+) end")[1]
+    with Baton("stand-in", ranks, command=command) as stand_ins:
+        addresses = stand_ins.expect(r"ranks (\S+) end")[1]
         flags = ("--port", 0, "--rank", addresses, "--split", "always", "--log-level", "warning")
         with Baton("router", *flags, command=command) as router:
             router.started()
             # The router's loop gets a core to itself. ZMQ's threads, the stand-ins and the clients share the others.
             mine, *rest = psutil.Process().cpu_affinity()
-            for pid in (router.process.pid, fleet.process.pid, os.getpid()) if rest else ():
+            for pid in (router.process.pid, stand_ins.process.pid, os.getpid()) if rest else ():
                 for thread in psutil.Process(pid).threads():
                     os.sched_setaffinity(thread.id, [mine] if thread.id == router.process.pid else rest)
             until(lambda: time.sleep(0.5) or len(router.ranks(state="ready")) == ranks, "every rank is up")

@@ -59,7 +59,7 @@ def resident(pid: int) -> tuple[int, int]:
 
 
 def http_process(pid: int, port: int) -> psutil.Process:
-    """The one that accepts a connection. Others may have inherited the listening socket."""
+    """The process that accepts a connection. Others may have inherited the listening socket."""
     with socket.create_connection(("127.0.0.1", port)) as probe:
         probe.sendall(b"GET /v1/models HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n")
         probe.recv(1)

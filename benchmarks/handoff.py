@@ -21,11 +21,11 @@ from adapter.sockets import dial
 from adapter.wire import Decoder, encode
 from adapter.work import TextWork
 from benchmarks.streams import Stream, session
-from router.ranks.state import Link
+from router.ranks.state import RankState
 from tests.processes import Baton, serve
 
 SECRET = "a secret for this benchmark"
-LINKS = {
+TRANSPORTS = {
     "shared memory": (),
     "plain TCP": ("--transport", "tcp", "--handoff-encryption", "off"),
     "TCP with CURVE": ("--transport", "tcp"),
@@ -37,15 +37,15 @@ class Rank:
     """Gives a rank orders, as a router would."""
 
     def __init__(self, context: zmq.Context[Any], address: str) -> None:
-        self.link, self._socket = Link(address, 0), dial(context, address, Keys(SECRET))
+        self.state, self._socket = RankState(address, 0), dial(context, address, Keys(SECRET))
         self._socket.send_multipart([b"", encode(GetPayload("", Claim()))])
         report = decode(self._socket.recv_multipart()[1]).report
-        self.link.adopt(report.lease)
-        self.link.update(report.payload, 0)
+        self.state.adopt(report.lease)
+        self.state.update(report.payload, 0)
 
     def order(self, order: Order) -> None:
-        self.link.sent += 1
-        self._socket.send_multipart([b"", encode(Dispatch("", self.link.lease, self.link.sent, [order]))])
+        self.state.sent += 1
+        self._socket.send_multipart([b"", encode(Dispatch("", self.state.lease, self.state.sent, [order]))])
 
     def wait_for(self, kind: type) -> Any:
         while self._socket.poll(10_000):
@@ -64,7 +64,7 @@ def transfers(server: Baton, prompt: list[int], rounds: int) -> tuple[int, float
         sender.order(Submit(task, task, TextWork(prompt, 2), (Stage.PREFILL,), key, hands_off=True))
         sender.wait_for(Output)
         work, began = TextWork(prompt, 2, cache_salt=task), perf_counter()  # a new salt, so it pulls every block
-        receiver.order(Submit(task, task, work, (Stage.DECODE,), key, sender.link.source(task)))
+        receiver.order(Submit(task, task, work, (Stage.DECODE,), key, sender.state.source(task)))
         size = receiver.wait_for(Received).size
         seconds.append(perf_counter() - began)
         receiver.order(Cancel(task))
@@ -96,12 +96,11 @@ def main() -> None:
     prompts = [rng.choices(range(100, 250), k=args.tokens) for _ in range(args.requests)]
     flags, env = ("--ranks", "prefill=1,decode=1", "--split", "always"), {"BATON_CLUSTER_SECRET": SECRET}
     print("| Link | MB | GB/s | Second token, ms | Handoff, ms | Share |\n|---|---|---|---|---|---|")
-    for name, link in LINKS.items():
-        with serve(args.model, *flags, *link, env=env) as server:
+    for name, transport in TRANSPORTS.items():
+        with serve(args.model, *flags, *transport, env=env) as server:
             second, handoff = asyncio.run(waits(server.started(), prompts))
-        with serve(
-            args.model, *flags, *link, "--kv-blocks", args.tokens // 8 + 16, "--commit-cache", env=env
-        ) as server:
+        committed = ("--kv-blocks", args.tokens // 8 + 16, "--commit-cache")
+        with serve(args.model, *flags, *transport, *committed, env=env) as server:
             size, seconds = transfers(server.started(), prompts[-1], args.transfers)
         speed = f"{size / 1e6:.1f} | {size / seconds / 1e9:.2f}"
         print(f"| {name} | {speed} | {1000 * second:.0f} | {1000 * handoff:.1f} | {handoff / second:.1%} |", flush=True)

@@ -44,7 +44,7 @@ def arithmetic(config: dict[str, int], case: Case) -> float:
 
 
 def peak_beyond_cache(pid: int) -> int:
-    """Bytes, since the last call. The KV cache is shared memory, which only grows, so it can be taken off the peak."""
+    """Peak RSS in bytes since the last call, less the KV cache, which is shared memory and only grows."""
     total = 0
     for process in family(pid):
         sizes = dict(re.findall(r"(\w+):\s+(\d+) kB", Path(f"/proc/{process.pid}/status").read_text()))
@@ -67,7 +67,7 @@ async def seconds(url: str, case: Case) -> tuple[float, Case]:
 
 
 def compare(arguments: argparse.Namespace, config: dict[str, int], small: Case, large: Case, unit: str) -> None:
-    """On a server of its own, since a process keeps the memory that it has once needed."""
+    """Starts a new server, since a process keeps the memory that it has once needed."""
     cases = {f"{getattr(case, unit)} {'tokens' if unit == 'prompt' else unit}": case for case in (small, large)}
     samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     with serve(arguments.model, "--ranks", arguments.ranks, "--served-model-name", "model") as server:
