@@ -28,13 +28,13 @@ TOLERANCE = 0.25  # in a log-probability; bfloat16 rounds a logit of 4 by up to 
 
 
 class Plan(NamedTuple):
-    config: dict[str, int]
+    config: dict[str, float]
     cases: list[tuple[int, int]]  # requests, and prompt tokens in each
     new_tokens: int
     copied_bytes: int
 
 
-def _llama(vocab: int, hidden: int, layers: int, heads: int) -> dict[str, int]:
+def _llama(vocab: int, hidden: int, layers: int, heads: int) -> dict[str, float]:
     return {
         "vocab_size": vocab,
         "hidden_size": hidden,
@@ -45,9 +45,9 @@ def _llama(vocab: int, hidden: int, layers: int, heads: int) -> dict[str, int]:
     }
 
 
-# The shape of Llama 3.2 1B, and a toy that only shows that this script works.
+# The shape of Llama 3.2 1B, and a toy that tests this script. Its weights are large so that a wrong layer shows.
 FULL = Plan(_llama(128_256, 2048, 16, 32), [(1, 128), (1, 4096), (16, 512), (64, 128)], 128, 2**31)
-TOY = Plan(_llama(512, 64, 2, 4), [(1, 16), (3, 16)], 16, 2**22)
+TOY = Plan(_llama(512, 64, 2, 4) | {"initializer_range": 0.1}, [(1, 16), (3, 16)], 16, 2**22)
 
 
 def best_seconds(run: Callable[[], object], device: torch.device, repeats: int = 3) -> float:

@@ -68,7 +68,7 @@ class ControlPlane:
         return run(*self.host.prefix, "helm", "--namespace", namespace, *args, given=given, env=self._env)
 
     def install(self, values, namespace=NAMESPACE):
-        """Or upgrades."""
+        """Installs the chart, or upgrades the release if it exists."""
         self.helm("upgrade", "--install", RELEASE, CHART, "-f", "-", namespace=namespace, given=json.dumps(values))
 
     def add_namespace(self, name, level="restricted"):

@@ -29,7 +29,9 @@ def test_every_flag_and_variable_is_one_that_the_command_takes(example):
     objects = render(example)
     pods = [each["spec"]["template"] for each in objects.all("Deployment")]
     pods += [each["spec"]["headGroupSpec"]["template"] for each in objects.all("RayCluster")]
-    for container in (each for pod in pods for each in pod["spec"]["containers"] if each["name"] != "ray"):
+    containers = [each for pod in pods for each in pod["spec"]["containers"] if each["name"] != "ray"]
+    assert {container["name"] for container in containers} == {"router", "node"}
+    for container in containers:
         parameters = typer.main.get_command(app).commands[container["name"]].params
         known = {name for each in parameters for name in (*each.opts, f"BATON_{each.name.upper()}") if each.envvar}
         used = {name for name in variables(container) if name.startswith("BATON_")}

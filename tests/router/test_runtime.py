@@ -1,24 +1,44 @@
 import asyncio
-
-import uvloop
+from itertools import pairwise
 
 from router.runtime import RouterRuntime
 from router.settings import DispatchSettings
 
+TURN = 1 / 128  # seconds; a power of two, so that sums are exact
+POLL_TURNS = 8
 
-def test_ticks_go_on_while_the_calm_comes_and_goes():
+
+class ManualClockLoop(asyncio.SelectorEventLoop):
+    turn = 0
+
+    def time(self):
+        return self.turn * TURN
+
+
+def tick_gaps(calm_at):
+    """The turns between ticks, over four seconds in which `calm_at(turn)` says whether the router is calm."""
+
     async def main():
-        runtime = RouterRuntime(DispatchSettings(poll_interval=0.02, rank_timeout=0.5), None)
-        ticks = []
-        runtime.dispatcher.tick = ticks.append
+        loop, ticks = asyncio.get_running_loop(), []
+        runtime = RouterRuntime(DispatchSettings(poll_interval=POLL_TURNS * TURN), None)
+        runtime.dispatcher.tick = lambda now: ticks.append(loop.turn)
         try:
-            async with asyncio.timeout(30):
-                while len(ticks) < 4:
-                    runtime.dispatcher.monitor.calm = not runtime.dispatcher.monitor.calm
-                    runtime.flush_soon()
+            for loop.turn in range(512):
+                runtime.dispatcher.monitor.calm = calm_at(loop.turn)
+                runtime.flush_soon()
+                for _ in range(3):  # the flush, the timer that it may set, and that tick
                     await asyncio.sleep(0)
         finally:
             runtime.stop()
-        assert ticks == sorted(set(ticks))
+        return {later - earlier for earlier, later in pairwise(ticks)}
 
-    uvloop.run(main())
+    with asyncio.Runner(loop_factory=ManualClockLoop) as runner:
+        return runner.run(main())
+
+
+def test_ticks_keep_the_poll_interval_while_the_calm_comes_and_goes():
+    assert tick_gaps(lambda turn: turn % 2 == 1) == {POLL_TURNS}
+
+
+def test_a_calm_router_ticks_less_often_than_it_would_poll():
+    assert min(tick_gaps(lambda turn: True)) > POLL_TURNS

@@ -90,18 +90,18 @@ def test_a_plain_handoff_socket_gives_blocks_only_for_the_attempts_token(server,
     control, puller = Poller(context, rank["address"], **member()), Poller(context, handoff_address(rank))
     control.send(encode(GetPayload("", Claim())))
     lease = control.receive()["report"]["lease"]
-    submit = Submit("leg", "request", TextWork([7] * 20, 2), (Stage.PREFILL,), token, hands_off=True)
+    submit = Submit("task", "request", TextWork([7] * 20, 2), (Stage.PREFILL,), token, hands_off=True)
     control.send(encode(Dispatch("", lease, 1, [submit])))
     control.receive()
     boot = rank["payload"]["boot_id"]
-    for ask in (Pull("leg", boot, b"x" * 16, 0), Pull("leg", boot, b"", 0), Release("leg", boot, b"x" * 16)):
+    for ask in (Pull("task", boot, b"x" * 16, 0), Pull("task", boot, b"", 0), Release("task", boot, b"x" * 16)):
         puller.send(encode(ask))
-        assert puller.receive() == {"type": "Verdict", "leg": "leg", "held": False}
-    puller.send(encode(Pull("leg", boot, token, 0)))
+        assert puller.receive() == {"type": "Verdict", "leg": "task", "held": False}
+    puller.send(encode(Pull("task", boot, token, 0)))
     while len(frames := puller.socket.recv_multipart()) < 3:
         assert b"Pending" in frames[1]
     assert len(frames[2]) == 2 * rank["payload"]["block_bytes"]
-    control.send(encode(Dispatch("", lease, 2, [Cancel("leg")])))
+    control.send(encode(Dispatch("", lease, 2, [Cancel("task")])))
     server.until_idle()
 
 

@@ -125,4 +125,4 @@ def test_ranks_with_other_weights_are_never_paired_and_the_router_says_why(tmp_p
     flags = ("--served-model-name", "tiny", "--kv-blocks", 16)
     with node(tiny, "prefill=1", *flags) as one, node(other, "decode=1", *flags) as two, router([one, two]) as server:
         server.started().expect("never paired with .* differs in weights")
-        assert all("weights" in rank["note"] for rank in server.ranks())
+        assert ["weights" in rank["note"] for rank in server.ranks()] == [True, True]

@@ -72,26 +72,26 @@ class TestARankOnBothNodes:
         flags = ("--served-model-name", "tiny", "--devices", "cpu", "--tp", 2, "--kv-blocks", 128, *SECRET)
         with serve(tiny, *flags, *ray.flags, **ray.options) as server:
             yield server.started()
-            crew = workers(server, "mixed")
-        until_gone(crew)
+            processes = workers(server, "mixed")
+        until_gone(processes)
 
     def test_it_serves_through_the_router(self, server, tiny):
         assert len({worker.ppid() for worker in workers(server, "mixed")}) == 2  # each Ray node's raylet
         assert_unsharded_tokens(server, tiny)
 
     def test_killing_an_actor_mid_stream_loses_no_request(self, server, tiny, faults):
-        crew = workers(server, "mixed")
+        processes = workers(server, "mixed")
         with faults.planted("hold", at=5):
             answer = later(stream, server, PROMPTS[1], max_tokens=12, temperature=0)
-            assert faults.victim() == crew[0].pid
-            crew[1].kill()
-            until_gone(crew)
+            assert faults.victim() == processes[0].pid
+            processes[1].kill()
+            until_gone(processes)
         assert answer()[0] == unsharded(tiny, PROMPTS[1])
         server.expect(r"died \(worker 1, its actor or its Ray node has gone")
 
     def test_a_dead_ray_node_gets_its_rank_rebuilt(self, server, ray, tiny):
-        crew = workers(server, "mixed")
+        processes = workers(server, "mixed")
         ray.replace_node()
-        until_gone(crew)
+        until_gone(processes)
         until(lambda: all(psutil.pid_exists(rank["pid"]) for rank in server.until_ranks(1).ranks()), "it is rebuilt")
         assert_unsharded_tokens(server, tiny)

@@ -78,10 +78,10 @@ class TestPrefillOfTwoWorkersIntoDecodeOfOne:
         [(signal.SIGKILL, r"died \(worker 1, exit code -9"), (signal.SIGSTOP, "4 s of silence from worker 1")],
     )
     def test_an_idle_rank_that_loses_a_worker_leaves_whole_and_comes_back(self, server, tiny, blow, report):
-        crew, boot_id = workers(server, "prefill"), server.ranks(role="prefill")[0]["payload"]["boot_id"]
-        os.kill(crew[1].pid, blow)
+        processes, boot_id = workers(server, "prefill"), server.ranks(role="prefill")[0]["payload"]["boot_id"]
+        os.kill(processes[1].pid, blow)
         server.prefill.expect(report)
-        until_gone(crew)
+        until_gone(processes)
         until(lambda: not server.ranks(role="prefill", state="ready"), "the rank has left the pool")
         assert server.until_ranks(2).ranks(role="prefill")[0]["payload"]["boot_id"] != boot_id
         assert_unsharded_tokens(server, tiny)
@@ -127,11 +127,11 @@ def test_experts_on_two_workers_give_the_unsharded_tokens_and_an_error_names_its
     flags = ("--served-model-name", "tiny", "--ranks", "mixed=1", "--ep", 2)
     with serve(folder, *flags, env={"PYTHONPATH": str(tmp_path)}) as server:
         assert_unsharded_tokens(server.started(), folder)
-        crew = workers(server, "mixed")
+        processes = workers(server, "mixed")
         later(stream, server, [258] * 5)
         server.expect(r"died \(worker 1, exit code 1\): MemoryError: injected")
-        until_gone(crew)
-    assert len(crew) == 2
+        until_gone(processes)
+    assert len(processes) == 2
 
 
 def test_nixl_carries_the_kv_and_connect_rdma_tries_it(tiny):

@@ -40,7 +40,7 @@ def lines(server, request_id):
 
 
 def spans(collector, request_id):
-    """Those of that request's trace, by name."""
+    """The spans of a request's trace, by name."""
     assert all(path == "/v1/traces" for path, _ in collector[1])
     batches = [ExportTraceServiceRequest.FromString(body) for _, body in collector[1]]
     found = [span for batch in batches for span in batch.resource_spans[0].scope_spans[0].spans]
@@ -136,5 +136,7 @@ def test_the_manual_names_every_metric(server):
 def test_baton_status_prints_the_ranks(server):
     with Baton("status", server.url, env={"BATON_API_KEY": KEY}) as status:
         assert status.wait() == 0
-    for rank in server.ranks():
+    ranks = server.ranks()
+    assert len(ranks) == 2
+    for rank in ranks:
         assert re.search(rf"{rank['id']} +{rank['role']} +ready +\d+% .* {rank['address']}", status.log)

@@ -19,5 +19,5 @@ def test_a_round_from_which_much_was_stolen_gets_a_note(tmp_path, after, notes):
     assert steal.notes() == notes
 
 
-def test_a_system_that_does_not_tell_gets_none(tmp_path):
+def test_a_system_that_reports_no_steal_time_gets_no_note(tmp_path):
     assert Steal(tmp_path / "absent").notes() == []

@@ -67,6 +67,7 @@ def test_any_value_in_any_field_is_served_or_refused(server, path, shape, valid)
     def attempt(fields):
         check(send(server, path, valid | fields))
 
+    assert send(server, path, valid).status == 200  # or every variation could be refused for the same reason
     attempt()
 
 
@@ -80,11 +81,17 @@ def form(fields: dict[str, bytes]) -> bytes:
     return b"".join(part % (name.encode(), value) for name, value in fields.items()) + b"--edge--\r\n"
 
 
+CHAT = json.dumps({"model": "hermes", "messages": HI, "tools": TOOLS, "tool_choice": "required"}).encode()
 EDIT = {"prompt": b"a", "image": saved(Image.new("RGBA", (9, 9)))}
 texts = st.sampled_from([b"\xff", b"inf", b"true", b"null", *(str(number).encode() for number in NUMBERS)])
 odd_forms = st.dictionaries(st.sampled_from(ImageBody.__struct_fields__), texts, max_size=2).map(
     lambda f: form(EDIT | f)
 )
+
+
+def test_the_form_and_the_json_are_served_before_they_are_damaged(server):
+    edit = send(server, "/v1/images/edits", form(EDIT), {"Content-Type": "multipart/form-data; boundary=edge"})
+    assert (edit.status, send(server, "/v1/chat/completions", CHAT).status) == (200, 200)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # aiohttp's, about the broken headers
@@ -95,6 +102,6 @@ def test_a_broken_form_is_served_or_refused(server, body, boundary):
 
 
 @seeded
-@given(damaged(json.dumps({"model": "hermes", "messages": HI, "tools": TOOLS, "tool_choice": "required"}).encode()))
+@given(damaged(CHAT))
 def test_broken_json_is_served_or_refused(server, body):
     check(send(server, "/v1/chat/completions", body))
