@@ -3,15 +3,15 @@
 import hashlib
 from array import array
 from collections.abc import Sequence
+from enum import Enum, auto
 
 HINT_TOKENS = 64  # routers hear only of the prefixes whose length is a multiple of this
 
 
-def _salted(salt: str) -> "hashlib._Hash":
-    return hashlib.sha256(hashlib.sha256(salt.encode()).digest())
-
-
-_UNSALTED = _salted("")
+class HintState(Enum):
+    HELD = auto()  # cached, and in use by a task
+    EVICTABLE = auto()  # cached, but its blocks count as free
+    EVICTED = auto()
 
 
 class PrefixHashes:
@@ -21,7 +21,7 @@ class PrefixHashes:
     """
 
     def __init__(self, salt: str, stride: int) -> None:
-        self._hash = (_salted(salt) if salt else _UNSALTED).copy()
+        self._hash = hashlib.sha256(hashlib.sha256(salt.encode()).digest())
         self._stride = stride
         self.digests: list[bytes] = []
 

@@ -38,6 +38,7 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
     key: bytes  # the attempt's secret, which a puller must show
     source: Source | None = None
     hands_off: bool = False
+    priority: int = 0  # a higher number is preempted first
     cached: Count = 0  # prompt tokens that the router expects the task to find or pull; only the backlog uses it
     # Routers with the same stale payload choose the same rank. It refuses if more prompt tokens than this are ahead.
     max_backlog: Count | None = field(default=None, name="patience")
@@ -115,10 +116,11 @@ class Returned(Struct, frozen=True, tag=True, array_like=True):
 
 
 class CacheChanged(Struct, frozen=True, tag=True, array_like=True):
-    """Prefix hints. The first under a lease adds all that the rank has, which is how a router catches up."""
+    """Changes to the prefix cache, as hints. The first under a lease adds all that the rank has cached."""
 
-    added: list[int]
+    added: list[int]  # a hint is added again whenever it joins or leaves `held`
     evicted: list[int]
+    held: list[int] = []  # of `added`, those that running tasks hold: another task can share them at no cost in blocks
 
 
 TaskEvent = Started | Offered | Received | Output | Checkpoint | Done | Returned

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from adapter.hashes import hint
+from adapter.hashes import HintState, hint
 
 
 class PrefixCache:
@@ -17,7 +17,7 @@ class PrefixCache:
         self._block_of: dict[bytes, int] = {}
         self._digest_of: dict[int, bytes] = {}
         self._hint_of: dict[int, int] = {}
-        self._hint_changes: dict[int, bool] = {}
+        self._hint_changes: dict[int, HintState] = {}
 
     def __contains__(self, block: int) -> bool:
         return block in self._digest_of
@@ -38,25 +38,34 @@ class PrefixCache:
         self._block_of[digest], self._digest_of[block] = block, digest
         if hinted:
             self._hint_of[block] = hint(digest)
-            self._hint_changes[self._hint_of[block]] = True
+            self._note(block, HintState.HELD)
 
     def hold(self, block: int) -> None:
         """Keeps a cached block from eviction, until `release`."""
         del self.evictable[block]
+        self._note(block, HintState.HELD)
 
     def release(self, block: int) -> None:
         self.evictable[block] = None
+        self._note(block, HintState.EVICTABLE)
 
     def evict(self) -> int:
         block, _ = self.evictable.popitem(last=False)
         del self._block_of[self._digest_of.pop(block)]
-        if block in self._hint_of:
-            self._hint_changes[self._hint_of.pop(block)] = False
+        self._note(block, HintState.EVICTED)
+        self._hint_of.pop(block, None)
         return block
 
-    def hints(self) -> dict[int, bool]:
-        return dict.fromkeys(self._hint_of.values(), True)
+    def _note(self, block: int, state: HintState) -> None:
+        if block in self._hint_of:
+            self._hint_changes[self._hint_of[block]] = state
 
-    def take_hint_changes(self) -> dict[int, bool]:
+    def hints(self) -> dict[int, HintState]:
+        return {
+            name: HintState.EVICTABLE if block in self.evictable else HintState.HELD
+            for block, name in self._hint_of.items()
+        }
+
+    def take_hint_changes(self) -> dict[int, HintState]:
         changes, self._hint_changes = self._hint_changes, {}
         return changes

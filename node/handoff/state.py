@@ -19,6 +19,7 @@ from node.scheduling.task import Phase, Task
 
 PENDING_SECONDS = 1.0  # how often a sender that is still computing says so
 SILENCE_SECONDS = 5.0  # after which a receiver gives up
+REMEMBERED_PEERS = 32  # in the payload's `transports`; a peer gets a new id whenever its node restarts
 
 
 @dataclass(eq=False, slots=True)
@@ -29,7 +30,7 @@ class IncomingHandoff:
     heard_at: float
     last: Chunk | None = None  # the final chunk, once it has come
     size: int = 0  # in bytes
-    transport: str = "tcp"
+    transport: str | None = None  # of its last copy
 
 
 @dataclass(slots=True)
@@ -79,7 +80,7 @@ class HandoffState:
         self._incoming: dict[str, IncomingHandoff] = {}
         self._copies: set[Copy] = set()  # in flight
         self.effects: list[Effect] = []
-        self.transports: dict[str, str] = {}  # by rank id: how this rank last pulled from it
+        self.transports: dict[str, str] = {}  # by rank id: how this rank last pulled from it; oldest first
 
     # The sender.
 
@@ -152,7 +153,7 @@ class HandoffState:
             self._abort(incoming, "sent blocks that could not be read")
         else:
             incoming.size += len(copy.into) * self._scheduler.identity.block_bytes
-            incoming.transport = self.transports[incoming.source.rank_id] = transport
+            incoming.transport = transport
             self._release_if_copied(incoming)
 
     def stalled(self, copy: Copy) -> None:
@@ -164,10 +165,17 @@ class HandoffState:
         if not held or not incoming.last or task.copies_in_flight:
             return self._abort(incoming, "no longer holds what this task was pulling")
         del self._incoming[incoming.source.task]
-        self.transports.setdefault(incoming.source.rank_id, incoming.transport)
-        self._scheduler.count(self._scheduler.metrics.handoff_bytes, incoming.size, incoming.transport)
-        task.emit(Received(task.id, incoming.size, incoming.transport))
+        self._note_transport(incoming)
+        transport = incoming.transport or "tcp"  # with no copy, all came in the chunk's own message
+        self._scheduler.count(self._scheduler.metrics.handoff_bytes, incoming.size, transport)
+        task.emit(Received(task.id, incoming.size, transport))
         self._scheduler.pulled(task, incoming.last)
+
+    def _note_transport(self, incoming: IncomingHandoff) -> None:
+        known = self.transports.pop(incoming.source.rank_id, "tcp")
+        self.transports[incoming.source.rank_id] = incoming.transport or known
+        if len(self.transports) > REMEMBERED_PEERS:
+            del self.transports[next(iter(self.transports))]
 
     def _pull(self, incoming: IncomingHandoff, awaited: Sequence[int] = ()) -> None:
         source = incoming.source

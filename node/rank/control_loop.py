@@ -118,7 +118,7 @@ class ControlLoop:
         with self._locked.acquire() as (core, now):
             self._next_tick = time.monotonic() + TICK_SECONDS
             core.tick(now)
-            core.stuck = self._watchdog.stuck(self._locked.step_began, now)
+            core.step_is_hung = self._watchdog.is_hung(self._locked.step_began, core.scheduler.predicted_seconds(), now)
             heartbeat = Heartbeat(core.draining and not core.scheduler.tasks, core.stuck)
         self._images.expire(now)
         self._engine.send(heartbeat)

@@ -11,6 +11,8 @@ from node.handoff.state import HandoffState
 from node.scheduling.lease import Lease
 from node.scheduling.scheduler import Scheduler
 
+BLOCKED_SECONDS = 10.0  # then a rank that only a copy keeps from working says that it is stuck, and is restarted
+
 
 class RankCore:
     """A state machine with no I/O. Whoever drives it calls `flush` after each change, and sends what that returns."""
@@ -20,9 +22,14 @@ class RankCore:
         self.handoff = HandoffState(scheduler)
         self.leases: dict[str, Lease] = {}  # oldest first
         self.draining = False
-        self.stuck = False
+        self.step_is_hung = False  # the watchdog says so
+        self._blocked_for = self._ticked_at = 0.0
         self._leases_granted = 0
         self._replies: list[tuple[Peer, Reply]] = []
+
+    @property
+    def stuck(self) -> bool:
+        return self.step_is_hung or self._blocked_for > BLOCKED_SECONDS
 
     def payload(self) -> Payload:
         state = State.STUCK if self.stuck else State.DRAINING if self.draining else State.READY
@@ -89,6 +96,15 @@ class RankCore:
         for lease in [lease for lease in self.leases.values() if lease.expires < now]:
             self._revoke(lease)
         self.handoff.tick(now)
+        self._blocked_for = self._blocked_for + now - self._ticked_at if self._is_blocked() else 0.0
+        self._ticked_at = now
+
+    def _is_blocked(self) -> bool:
+        """Whether requests wait while all that the rank holds belongs to ended tasks, whose copies haven't returned."""
+        scheduler = self.scheduler
+        wanted = bool(scheduler.waiting) or any(lease.wants_room for lease in self.leases.values())
+        holders = scheduler.admitted.values()
+        return wanted and bool(holders) and all(task.ended and task.copies_in_flight for task in holders)
 
     def _revoke(self, lease: Lease) -> None:
         del self.leases[lease.id]

@@ -37,7 +37,7 @@ _decode, _decode_fetched = Decoder[Answer](Answer), Decoder[Fetched](Fetched)
 @dataclass
 class _Link:
     dealer: zmq.Socket[bytes]
-    memory: SharedMemory | None  # the peer's whole cache
+    memory: SharedMemory | None  # the peer's whole cache, if it is on this host
     used: float
     unanswered_since: float | None = None
 
@@ -55,16 +55,11 @@ class HandoffLoop:
         store: Store | None,
         keys: Keys | None,
         settings: RankSettings,
-        followers: Sequence[tuple[str, Shard]] = (),  # each one's handoff socket and share
-        key: bytes | None = None,  # what they know the lead by
+        followers: Sequence[tuple[str, Shard]] = (),  # the handoff socket and the shard of each
+        key: bytes | None = None,  # the worker group's secret
     ) -> None:
-        self._locked, self._server, self._store, self._keys, self._choice = (
-            locked,
-            server,
-            store,
-            keys,
-            settings.transport,
-        )
+        self._locked, self._server, self._store, self._keys = locked, server, store, keys
+        self._choice = settings.transport
         self._key = key or secrets.token_bytes(16)
         self._transfer_worker = TransferWorker(server, store, self._key, keys, settings.transport)
         self._shards = [store.shard, *(shard for _, shard in followers)] if store else []
@@ -75,7 +70,7 @@ class HandoffLoop:
         self._fetched = Mailbox[Fetched]()
         self._links: dict[tuple[str, str], _Link] = {}  # by the peer's address and boot id
         self._poller = zmq.Poller()
-        self._fresh: deque[int] = deque()  # blocks that a chunk will go into; page faults take longer than its copy
+        self._fresh: deque[int] = deque()  # blocks to fault in while idle, which takes longer than to copy them
 
     def run(self) -> NoReturn:
         for watched in (self._server.socket, self._locked.effects.fd, self._fetched.fd, *self._followers):
@@ -123,42 +118,54 @@ class HandoffLoop:
     def _ask(self, effect: SendAsk) -> None:
         if self._store:
             self._fresh += self._store.pages.fresh(effect.awaited)
-        # A failure here shows as silence, which the exchange times out.
-        with suppress(zmq.ZMQError, ValueError):
-            link, ask = self._link(effect.source), effect.ask
-            link.used = time.monotonic()
-            link.unanswered_since = link.unanswered_since or link.used
-            if isinstance(ask, Pull):
-                ask = structs.replace(ask, inline=self._copies_itself and not link.memory)
+        try:
+            link = self._link(effect.source)
+        except (zmq.ZMQError, ValueError) as error:  # the task then times out, as if the sender were silent
+            return log.warning("can't dial rank %s: %s", effect.source.rank_id, error)
+        link.used = time.monotonic()
+        link.unanswered_since = link.unanswered_since or link.used
+        ask = effect.ask
+        if isinstance(ask, Pull):
+            ask = structs.replace(ask, inline=self._copies_itself and not link.memory)
+        with suppress(zmq.Again):
             link.dealer.send_multipart((b"", encode(ask)), zmq.NOBLOCK)
 
     def _listen(self, link: _Link) -> None:
         link.used, link.unanswered_since = time.monotonic(), None
-        # It raises if a frame is missing, or if the poller woke for a message that ZMQ then dropped.
-        with suppress(BadMessage, ValueError, zmq.Again):
-            _, body, *data = link.dealer.recv_multipart(zmq.NOBLOCK, copy=False)
-            answer = _decode(body.bytes)
-            with self._locked.acquire() as (core, now):
-                core.handoff.on_answer(answer, data[0].buffer if data else None, now)
+        try:
+            frames = link.dealer.recv_multipart(zmq.NOBLOCK, copy=False)[1:]  # past the delimiter
+            answer = _decode(frames[0].bytes if frames else b"")
+        except zmq.Again:
+            return  # the poller woke for a message that ZMQ then dropped
+        except BadMessage as error:
+            return log.warning("dropped a malformed answer to a pull: %r", str(error))
+        with self._locked.acquire() as (core, now):
+            core.handoff.on_answer(answer, frames[1].buffer if frames[1:] else None, now)
 
     def _copy(self, copy: Copy) -> None:
-        store, source, used = self._store, copy.incoming.source, None
-        assert store is not None
+        transport = None
         try:
-            if copy.data is not None and self._copies_itself:
-                rows = np.frombuffer(copy.data, np.uint8).reshape(len(copy.into), store.block_bytes)
-                store.pages.write(copy.into, rows)
-                used = "tcp"
-            elif shared := self._link(source).memory:
-                shared.read(store.shard, copy.chunk.blocks, destination := Destination(store, copy.into))
-                destination.commit()
-                used = shared.name
-            else:
+            transport = self._copy_directly(copy)
+        except (ValueError, OSError) as error:  # the chunk doesn't match its bytes, or the sender has gone
+            log.warning("can't copy from rank %s: %s", copy.incoming.source.rank_id, error)
+        else:
+            if transport is None:
                 return self._fetch(copy)
-        except (ValueError, OSError) as error:
-            log.warning("can't copy from rank %s: %s", source.rank_id, error)
         with self._locked.acquire() as (core, now):
-            core.handoff.copied(copy, used, now)
+            core.handoff.copied(copy, transport, now)
+
+    def _copy_directly(self, copy: Copy) -> str | None:
+        """Returns the transport that it used, or None if the copy needs a fetch."""
+        store = self._store
+        assert store is not None
+        if copy.data is not None and self._copies_itself:
+            store.pages.write(copy.into, np.frombuffer(copy.data, np.uint8).reshape(len(copy.into), store.block_bytes))
+            return "tcp"
+        if shared := self._link(copy.incoming.source).memory:
+            shared.read(store.shard, copy.chunk.blocks, destination := Destination(store, copy.into))
+            destination.commit()
+            return shared.name
+        return None
 
     def _fetch(self, copy: Copy) -> None:
         fetch = Fetch(

@@ -144,9 +144,7 @@ def _lead(boot: Boot, engine: Channel[ToRank]) -> tuple[Callable[[], None], Duti
     followers = [(joined.address, joined.shard) for joined in loaded.followers if joined.shard]
     handoff_loop = HandoffLoop(locked, handoff, loaded.store, keys, settings, followers, group.key if group else None)
     server = Server[Command](boot.control_fd, keys, Command)
-    # A lead that waits for its followers uses no CPU. One of them that freezes falls silent, which the engine sees.
-    watched = structs.replace(settings, freeze_timeout=settings.step_timeout) if group else settings
-    watchdog = Watchdog(watched, boot.spec.device)
+    watchdog = Watchdog(settings, computes_on_this_thread=boot.spec.device == "cpu" and not group)
     probed = settings.transport if loaded.store else "tcp"  # an image rank's tensors go in its messages
     control = ControlLoop(locked, server, engine, loaded.card, watchdog, handoff_keys, probed)
     engine.send(Ready(loaded.summary + (f", {settings.sharding}" if group else "")))

@@ -5,6 +5,7 @@ from math import isclose
 
 from msgspec import structs
 
+from adapter.hashes import HintState
 from adapter.messages import CacheChanged, Event, Peer, Report
 from adapter.payload import Payload
 
@@ -30,7 +31,7 @@ class Lease:
 
     # What the next report will carry.
     events: list[Event] = field(default_factory=list)
-    hints: dict[int, bool] = field(default_factory=dict)  # whether each is now cached
+    hints: dict[int, HintState] = field(default_factory=dict)  # those that have changed
     payload_due: bool = False
 
     # The last payload that the router got.
@@ -61,10 +62,17 @@ class Lease:
         if payload:
             self.last_payload, self.last_payload_at, self.acknowledged = payload, self.checked_at, self.received
         if payload and self.hints:
-            hints, self.hints = self.hints, {}
-            added = [hint for hint, cached in hints.items() if cached]
-            events.append(CacheChanged(added, [hint for hint, cached in hints.items() if not cached]))
+            events.append(_cache_changed(self.hints))
+            self.hints = {}
         self.sent += bool(events)
         self.payload_due = False
         pushes = polled and self.push_interval is not None
         return Report(self.id, self.sent, self.received, events, payload, lead, pushes)
+
+
+def _cache_changed(hints: dict[int, HintState]) -> CacheChanged:
+    by_state: dict[HintState, list[int]] = {state: [] for state in HintState}
+    for hint, state in hints.items():
+        by_state[state].append(hint)
+    held = by_state[HintState.HELD]
+    return CacheChanged(held + by_state[HintState.EVICTABLE], by_state[HintState.EVICTED], held)

@@ -9,6 +9,7 @@ import prometheus_client
 from msgspec import structs
 
 from adapter.handoff import Chunk
+from adapter.hashes import HintState
 from adapter.messages import Done, Reason, Returned, Submit
 from adapter.payload import Payload
 from adapter.roles import Role, Stage
@@ -171,11 +172,15 @@ class Scheduler(ABC, Generic[T, S, R]):
     def add_first_token(self, task: T, token: int) -> None:
         """Gives a decode task the token that the prefill rank sampled."""
 
-    def hints(self) -> dict[int, bool]:
+    def predicted_seconds(self) -> float | None:
+        """How long the steps in flight should take at most, if that can be told."""
+        return None
+
+    def hints(self) -> dict[int, HintState]:
         """The state of every cached prefix that routers hear of."""
         return {}
 
-    def take_hint_changes(self) -> dict[int, bool]:
+    def take_hint_changes(self) -> dict[int, HintState]:
         """The hints whose state has changed since the last call."""
         return {}
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from msgspec import structs
 
 from adapter.handoff import Chunk
-from adapter.hashes import HINT_TOKENS
+from adapter.hashes import HINT_TOKENS, HintState
 from adapter.messages import Offered, Output, Reason, Started, Submit
 from adapter.payload import Payload
 from adapter.results import Embedding, PromptScores, Token
@@ -32,7 +32,7 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         super().__init__(identity, slots, speeds)
         self.block_pool = BlockPool(identity.max_block_num)
         self._prefix_cache = self.block_pool.prefix_cache
-        self._cost = StepCost(self.speeds)
+        self._cost = StepCost(self.speeds, step_tokens)
         self._block_size = identity.block_size
         self._step_tokens = step_tokens
 
@@ -175,13 +175,19 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         while task.num_scheduled >= len(task.blocks) * self._block_size:
             if block := self.block_pool.allocate((), 1):
                 task.blocks += block
-            elif any(other.ended for other in self.admitted.values()):
-                return False  # its blocks come back when the step or copy that uses them ends
+            elif any(other.ended and other.steps_in_flight for other in self.admitted.values()):
+                # Blocks come back with the step in flight. Those that a copy uses may never, so nothing waits for them.
+                return False
             else:
-                self.give_back(next(reversed(self.admitted.values())), Reason.PREEMPTED)
+                self.give_back(self._preemption_victim(), Reason.PREEMPTED)
                 if task.ended:
                     return False
         return True
+
+    def _preemption_victim(self) -> TextTask:
+        """The youngest task of the lowest priority, so that the oldest of the highest always finishes."""
+        youngest_first = (task for task in reversed(self.admitted.values()) if not task.ended)
+        return max(youngest_first, key=lambda task: task.order.priority)
 
     def _row(self, task: TextTask, count: int) -> Row:
         start = task.num_scheduled
@@ -267,10 +273,13 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
 
     # Accounts.
 
-    def hints(self) -> dict[int, bool]:
+    def predicted_seconds(self) -> float:
+        return sum(map(self._cost.upper_bound, self.in_flight))
+
+    def hints(self) -> dict[int, HintState]:
         return self._prefix_cache.hints()
 
-    def take_hint_changes(self) -> dict[int, bool]:
+    def take_hint_changes(self) -> dict[int, HintState]:
         return self._prefix_cache.take_hint_changes()
 
     def _backlog(self, without: TextTask | None = None) -> int:

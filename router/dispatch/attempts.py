@@ -96,6 +96,7 @@ class AttemptTracker:
             key=state.key,
             source=before.rank.source(before.id) if before else None,
             hands_off=task.next is not None,
+            priority=state.request.priority,
             cached=task.hop.cached,
             max_backlog=task.hop.max_backlog if state.attempts <= CHOOSY_ATTEMPTS else None,
             max_step_seconds=task.hop.max_step_seconds,
@@ -106,7 +107,7 @@ class AttemptTracker:
     def on_events(self, rank: RankState, events: list[Event]) -> None:
         for event in events:
             if isinstance(event, CacheChanged):
-                self._index.report(rank, event.added, event.evicted)
+                self._index.report(rank, event)
             elif event.task in rank.tasks:  # otherwise its attempt is over
                 self._on_event(self._tasks[event.task], event)
 

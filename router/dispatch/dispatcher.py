@@ -116,7 +116,9 @@ class Dispatcher:
         self.monitor.wants_room = any(self.queues.values())
         self.monitor.tick(now)
         self._refresh()
-        self.registry.prune(now - self.settings.recovery_timeout)
+        for name in self.registry.prune(now - self.settings.recovery_timeout):
+            self._placer.forget_model(name)
+        self.queues = {name: queue for name, queue in self.queues.items() if queue}
         self._due = True
         for queue in self.queues.values():
             for state in queue:
@@ -173,7 +175,8 @@ class Dispatcher:
     def _forget(self, state: RequestState) -> None:
         name = state.request.model.name
         del self.request_states[state.request]
-        self.queues[name].discard(state)
+        if queue := self.queues.get(name):
+            queue.discard(state)
         if self._on_trial.get(name) is state:
             del self._on_trial[name]
 

@@ -83,6 +83,10 @@ class Placer:
     def forget(self, rank: RankState) -> None:
         self._backoffs = {pair: back_off for pair, back_off in self._backoffs.items() if rank not in pair}
 
+    def forget_model(self, model: str) -> None:
+        for stage in Stage:
+            self._turns.pop((model, stage), None)
+
     def penalty(self, sender: RankState, receiver: RankState) -> float:
         back_off = self._backoffs.get((sender, receiver))
         return BACKOFF_COST if back_off and back_off[0] > self.now else 0.0

@@ -5,7 +5,7 @@ from operator import itemgetter
 from adapter.roles import TEXT_STAGES, Role, Stage
 from adapter.work import TextWork
 from router.placement.route import BACKOFF_COST, Hop, Placer, Route
-from router.ranks.prefix_index import PrefixIndex, cached_tokens
+from router.ranks.prefix_index import PrefixIndex, cached_tokens, held_tokens
 from router.ranks.registry import Pool, capacity, pool_key
 from router.ranks.state import RankState, Reservation
 
@@ -45,7 +45,7 @@ class TextPlacement:
         self._peer_prefix, self._peer = 0, None
         for rank in self._holders if self._given > MIN_PULLED_PREFIX else ():
             prefix = min(cached_tokens(rank, self._hints, soon=False), self._given - 1)
-            if prefix > self._peer_prefix and rank.fits(rank.payload.blocks_for(prefix)):
+            if prefix > self._peer_prefix and rank.fits(self._new_blocks(rank, prefix)):
                 self._peer_prefix, self._peer = prefix, rank
 
     def best(self) -> Route | None:
@@ -62,8 +62,13 @@ class TextPlacement:
     # Who has room.
 
     def _blocks(self, rank: RankState, decodes: bool) -> int:
-        payload = rank.payload
-        return payload.blocks_for(min(self._given + payload.dec_token_num, self._total) if decodes else self._given)
+        reserve = rank.payload.dec_token_num if decodes else 0
+        return self._new_blocks(rank, min(self._given + reserve, self._total))
+
+    def _new_blocks(self, rank: RankState, tokens: int) -> int:
+        """The free blocks that this many of the request's tokens take. A prefix that other tasks hold takes none."""
+        shared = min(held_tokens(rank, self._hints), self._given - 1, tokens)  # the last token is always computed
+        return rank.payload.blocks_for(tokens) - shared // rank.payload.block_size
 
     def _fits(self, rank: RankState, decodes: bool) -> bool:
         return rank.fits(self._blocks(rank, decodes)) and (not decodes or self._total <= capacity(rank))
@@ -125,7 +130,7 @@ class TextPlacement:
     def _prefill(self, rank: RankState, stages: tuple[Stage, ...], pulls_prefix: bool) -> list[Hop]:
         if not pulls_prefix or self._peer is None:
             return [self._hop(rank, stages, self._cached(rank))]
-        source = Hop(self._peer, (), Reservation(1, self._peer.payload.blocks_for(self._peer_prefix)))
+        source = Hop(self._peer, (), Reservation(1, self._new_blocks(self._peer, self._peer_prefix)))
         return [source, self._hop(rank, stages, self._peer_prefix)]
 
     def _on_one(self, ranks: list[RankState], stages: tuple[Stage, ...]) -> Route | None:

@@ -52,6 +52,7 @@ class RankMonitor:
     def remove(self, address: str) -> None:
         rank = self.registry.ranks.pop(address)
         self._lose(rank, Loss.REMOVED)
+        self.registry.changed()
 
     def rank(self, rank_id: str) -> RankState | None:
         return self._by_rank.get(rank_id)
@@ -86,7 +87,8 @@ class RankMonitor:
     def on_reply(self, address: str, reply: Reply, now: float) -> None:
         rank = self.registry.ranks[address]
         if reply.card and reply.task_id in self._cards_asked:
-            self.registry.cards.setdefault(reply.task_id, reply.card)
+            del self._cards_asked[reply.task_id]
+            self.registry.cards[reply.task_id] = reply.card
             self.registry.changed()
         elif reply.report and self._under_lease(rank, reply.task_id, reply.report):
             self._on_report(rank, reply.report, now)
@@ -130,8 +132,13 @@ class RankMonitor:
             rank.problem = None  # its other address has gone
             self.registry.changed()
         if payload.card_id not in self.registry.cards and now >= self._cards_asked.get(payload.card_id, now):
-            self._cards_asked[payload.card_id] = now + CARD_SECONDS
-            self.outbox.append((rank.address, GetCard(payload.card_id)))
+            self._ask_for_card(rank, now)
+
+    def _ask_for_card(self, rank: RankState, now: float) -> None:
+        in_use = self.registry.card_ids()
+        self._cards_asked = {card_id: again_at for card_id, again_at in self._cards_asked.items() if card_id in in_use}
+        self._cards_asked[rank.payload.card_id] = now + CARD_SECONDS
+        self.outbox.append((rank.address, GetCard(rank.payload.card_id)))
 
     def _join(self, rank: RankState, lease: str, payload: Payload) -> None:
         rank.adopt(lease)

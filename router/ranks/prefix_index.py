@@ -2,12 +2,13 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
-from itertools import islice
+from itertools import islice, takewhile
 
 from adapter.hashes import HINT_TOKENS, PrefixHashes, hint
+from adapter.messages import CacheChanged
 from router.ranks.state import RankState
 
-HOLDERS = 4  # that are worth comparing, of the many that may hold a popular prefix
+HOLDERS = 4  # placement compares this many of the ranks that have a prefix cached
 
 
 def hints_of(tokens: Sequence[int], salt: str, block_size: int) -> list[int]:
@@ -22,30 +23,32 @@ class PrefixIndex:
     def __init__(self) -> None:
         self._holders: dict[int, dict[RankState, None]] = {}
 
-    def report(self, rank: RankState, added: Sequence[int], evicted: Sequence[int]) -> None:
-        rank.hints.update(added)
-        rank.hints.difference_update(evicted)
-        self._enter(rank, added)
-        self._strike(rank, evicted)
+    def report(self, rank: RankState, change: CacheChanged) -> None:
+        rank.hints.update(change.added)
+        rank.hints.difference_update(change.evicted)
+        rank.held_hints.difference_update(change.added, change.evicted)
+        rank.held_hints.update(change.held)
+        self._add(rank, change.added)
+        self._remove(rank, change.evicted)
 
     def expect(self, rank: RankState, hints: Sequence[int]) -> None:
         rank.expected.update(hints)
-        self._enter(rank, hints)
+        self._add(rank, hints)
 
     def unexpect(self, rank: RankState, hints: Sequence[int]) -> None:
         for name in hints:
             if (count := rank.expected.pop(name)) > 1:
                 rank.expected[name] = count - 1
-        self._strike(rank, hints)
+        self._remove(rank, hints)
 
     def forget(self, rank: RankState) -> None:
-        self.report(rank, (), list(rank.hints))
+        self.report(rank, CacheChanged(added=[], evicted=list(rank.hints)))
 
-    def _enter(self, rank: RankState, hints: Iterable[int]) -> None:
+    def _add(self, rank: RankState, hints: Iterable[int]) -> None:
         for name in hints:
             self._holders.setdefault(name, {})[rank] = None
 
-    def _strike(self, rank: RankState, hints: Iterable[int]) -> None:
+    def _remove(self, rank: RankState, hints: Iterable[int]) -> None:
         for name in hints:
             if name not in rank.hints and name not in rank.expected and (holders := self._holders.get(name)):
                 holders.pop(rank, None)
@@ -64,9 +67,14 @@ class PrefixIndex:
 
 def cached_tokens(rank: RankState, hints: Sequence[int], *, soon: bool) -> int:
     """With `soon`, what the rank is about to compute counts too."""
-    held, expected = rank.hints, rank.expected if soon else ()
-    if not hints or (hints[0] not in held and hints[0] not in expected):
+    cached, expected = rank.hints, rank.expected if soon else ()
+    if not hints or (hints[0] not in cached and hints[0] not in expected):
         return 0
-    # A rank evicts tails first, so whatever it holds of a prompt is a prefix.
-    count = bisect_left(hints, True, key=lambda name: name not in held and name not in expected)
+    # A rank evicts tails first, so whatever it has cached of a prompt is a prefix.
+    count = bisect_left(hints, True, key=lambda name: name not in cached and name not in expected)
     return count * stride_of(rank.payload.block_size)
+
+
+def held_tokens(rank: RankState, hints: Sequence[int]) -> int:
+    """The length of the prefix whose blocks the rank's running tasks hold."""
+    return len(list(takewhile(rank.held_hints.__contains__, hints))) * stride_of(rank.payload.block_size)

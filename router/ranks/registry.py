@@ -86,6 +86,7 @@ class RankRegistry:
             if of_model:
                 self._describe(name, max(of_model, key=lambda pool: (pool.whole, len(pool))))
         self._explain()
+        self.cards = {card_id: self.cards[card_id] for card_id in self.card_ids() & self.cards.keys()}
         return True
 
     def _describe(self, name: str, pool: Pool) -> None:
@@ -125,16 +126,21 @@ class RankRegistry:
                         log.warning("rank %s is %s", rank.payload.rank_id, notes[rank])
         self.notes = notes
 
-    def prune(self, since: float) -> None:
-        """Forgets each model that has had no route since then, and whose ranks have all been removed."""
+    def prune(self, since: float) -> list[str]:
+        """Forgets and returns each model that has had no route since then, and whose ranks have all been removed."""
+        gone = []
         for name, pools in list(self.pools.items()):
             if pools or self.route_lost.get(name, since) > since:
                 continue
-            known = [rank.payload for rank in self.ranks.values() if rank.known]
-            if all(payload.model != name for payload in known):
+            if not any(rank.known and rank.payload.model == name for rank in self.ranks.values()):
                 del self.pools[name], self.models[name], self._roles_seen[name]
                 self.route_lost.pop(name, None)
-                self.cards = {key: self.cards[key] for key in {each.card_id for each in known} & self.cards.keys()}
+                gone.append(name)
+        return gone
+
+    def card_ids(self) -> set[str]:
+        """Those of the ranks, including the ranks that are down."""
+        return {rank.payload.card_id for rank in self.ranks.values() if rank.known}
 
     def routable(self, model: str) -> bool:
         return any(pool.whole for pool in self.pools.get(model, ()))

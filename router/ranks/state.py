@@ -1,4 +1,4 @@
-"""A router's view of one rank: its lease, its latest payload, and the work booked since."""
+"""A router's view of one rank: its lease, its latest payload, and the work reserved since."""
 
 from collections import Counter
 from enum import StrEnum
@@ -41,27 +41,36 @@ class RankState:
 
     def __init__(self, address: str, now: float) -> None:
         self.address = address
-        self.known = False
+        self.known = False  # it has sent a payload
         self.problem: str | None = None  # why it is not used although it answers
-        self.heard = self.updated = now  # any message, and a payload
+        self.heard = now  # when its last message came
+        self.updated = now  # when its last payload came
+
+        # The lease.
         self.lease: str | None = None
-        self.lead = False
-        self.pushes = False  # it sends its payload whenever that changes
-        self.tasks: dict[
-            str, int
-        ] = {}  # by id, the number of the dispatch that submitted each; 0 if it is only planned
-        self.reserved = Reservation()  # tasks that the payload doesn't include yet
-        self._reservations: dict[str, Reservation] = {}
-        self.hints: set[int] = set()  # that it has reported; `PrefixIndex` keeps these two
-        self.expected: Counter[int] = Counter()  # that this router's tasks are about to cache there
+        self.lead = False  # this router is the one that may change the rank's role
+        self.pushes = False  # the rank sends its payload whenever that changes
         self.orders: list[list[Order]] = []  # the dispatches still to go out
-        self.sent = self.received = 0  # dispatches, and reports with events
-        self.acknowledged = 0
-        self._abandoned = ""
+        self.sent = 0  # dispatches
+        self.received = 0  # reports with events
+        self.acknowledged = 0  # dispatches that the payload includes
+        self._abandoned = ""  # the previous lease, which the rank is told to drop
+
+        # Polling.
         self.polls = 0
-        self.told_of_queue = False  # by the latest poll
-        self.first_poll = 1  # answers to earlier ones speak of an earlier lease
+        self.first_poll = 1  # answers to earlier polls belong to an earlier lease
         self.next_poll = self.polled = now
+        self.told_of_queue = False  # the latest poll said that requests are waiting for room
+
+        # This router's tasks. Each id maps to the number of the dispatch that submitted it, or 0 until then.
+        self.tasks: dict[str, int] = {}
+        self.reserved = Reservation()  # for the tasks that the payload doesn't include yet
+        self._reservations: dict[str, Reservation] = {}
+
+        # The rank's prefix cache, which `PrefixIndex` keeps up to date.
+        self.hints: set[int] = set()
+        self.held_hints: set[int] = set()  # those whose blocks running tasks hold
+        self.expected: Counter[int] = Counter()  # those that this router's tasks are about to cache
 
     @property
     def state(self) -> str:
@@ -125,7 +134,7 @@ class RankState:
 
     @property
     def room(self) -> tuple[int, int]:
-        """Slots and blocks that nothing has been promised."""
+        """The slots and blocks that are neither in use nor promised to a task."""
         payload = self.payload
         return (
             payload.available_batch - payload.unhandled_request_num - self.reserved.slots,

@@ -124,7 +124,11 @@ class Cluster:
 
     def start(self, *roles, split="always", **settings):
         """Starts a router and a rank for each role. Use as `a, b = yield from cluster.start("prefill", "decode")`."""
-        sizes = {name: settings.pop(name) for name in ("blocks", "slots", "depth", "model") if name in settings}
+        sizes = {
+            name: settings.pop(name)
+            for name in ("blocks", "slots", "depth", "model", "step_tokens")
+            if name in settings
+        }
         self.add_router(split=split, **settings)
         ranks = [self.add_rank(role, **sizes) for role in roles]
         yield self.settled()
@@ -141,11 +145,15 @@ class Cluster:
     def router(self):
         return self.routers[-1]
 
-    def add_rank(self, role, *, model=None, name=None, blocks=128, slots=8, depth=1, weights=0, layout="toy"):
+    def add_rank(
+        self, role, *, model=None, name=None, blocks=128, slots=8, depth=1, weights=0, layout="toy", step_tokens=16
+    ):
         name, role = name or f"rank-{len(self.ranks)}", Role(role)
         model = model or ("image" if role in (Role.ENCODE, Role.DENOISE, Role.VAE) else "text")
         sizes = {"blocks": blocks, "slots": slots, "depth": depth, "weights": weights, "layout": layout}
-        self._recipes[name] = functools.partial(self.add_rank, role, model=model, name=name, **sizes)
+        self._recipes[name] = functools.partial(
+            self.add_rank, role, model=model, name=name, step_tokens=step_tokens, **sizes
+        )
         identity = Payload(
             splitwise_role=role,
             block_size=toys.BLOCK_SIZE if model == "text" else 64,
@@ -161,7 +169,7 @@ class Cluster:
             handoff_port=HANDOFF_PORT,
         )
         if model == "text":
-            scheduler = TextScheduler(identity, slots, {Stage.PREFILL: 1000.0, Stage.DECODE: 100.0}, step_tokens=16)
+            scheduler = TextScheduler(identity, slots, {Stage.PREFILL: 1000.0, Stage.DECODE: 100.0}, step_tokens)
             rank = VirtualRank(self.world, scheduler, toys.TEXT_CARD, toys.ToyText(weights, blocks), depth)
         else:
             scheduler = ImageScheduler(identity, slots, toys.IMAGE_CARD, step_tokens=256)

@@ -90,9 +90,9 @@ def test_a_rank_that_wakes_after_its_work_has_moved_repeats_no_token(cluster, fa
     elif fault == "partition":
         cluster.partition(cluster.router, sleeper)
     else:
-        sleeper.core.stuck = True
+        sleeper.core.step_is_hung = True
     yield cluster.until(lambda: serving(cluster, client, Stage.DECODE) is not sleeper, "it has moved", 4)
-    sleeper.core.stuck = False
+    sleeper.core.step_is_hung = False
     cluster.cut.clear()
     sleeper.thaw()
     yield cluster.done()

@@ -18,7 +18,8 @@ from node.text.runner import TextRunner
 from node.text.scheduler import TextScheduler
 from node.text.step import Row, TextStep
 
-WARM_UP_TOKENS = 32
+WARM_UP_TOKENS = 32  # of the first prompt
+REALISTIC = 4  # a step this many times as long as an empty one shows the speed of prefill
 
 
 def load(boot: Boot, identity: Payload, progress: Callable[[str], None]) -> Loaded:
@@ -46,28 +47,36 @@ def load(boot: Boot, identity: Payload, progress: Callable[[str], None]) -> Load
         segment=None if followers else store.shard.segment,
     )
     progress("warming up")
-    speeds = _warm_up(runner, identity)
+    speeds = _warm_up(runner, identity, settings.max_batch_tokens)
     scheduler = TextScheduler(identity, settings.max_batch, speeds, settings.max_batch_tokens)
     summary = f"{runner.summary}, cache of {blocks * settings.block_size:,} tokens"
     return Loaded(runner, scheduler, runner.card, summary, store, runner.prepare, followers)
 
 
-def _warm_up(runner: TextRunner, identity: Payload) -> dict[Stage, float]:
-    """Runs a dummy request, and gives the first measure of the rank's speeds."""
-    room = min(identity.max_input_token_num, identity.max_block_num * identity.block_size)
-    prompt = [token % runner.card.vocab_size for token in range(min(WARM_UP_TOKENS, room))]
-    blocks = list(range(identity.blocks_for(len(prompt))))
+def _warm_up(runner: TextRunner, identity: Payload, step_tokens: int) -> dict[Stage, float]:
+    """Measures the rank's first speeds. A decode rank may never get a prompt with which to correct them.
 
-    def time_step(tokens: list[int]) -> float:
-        work = TextWork(tokens, max_tokens=1, embed=not runner.card.generates)
+    A GPU computes a short prompt as fast as one token, so the prompt doubles until its tokens are most of the step.
+    """
+    longest = min(step_tokens, identity.max_input_token_num, identity.max_block_num * identity.block_size)
+    empty = _time_step(runner, identity, 1)
+    length = min(WARM_UP_TOKENS, longest)
+    while (seconds := _time_step(runner, identity, length)) < REALISTIC * empty and length < longest:
+        length = min(2 * length, longest)
+    return {Stage.PREFILL: length / max(seconds - empty, seconds / 2), Stage.DECODE: 1 / empty}
+
+
+def _time_step(runner: TextRunner, identity: Payload, length: int) -> float:
+    """The better of two runs, since the first of each size may compile kernels or fault pages in."""
+    prompt = [token % runner.card.vocab_size for token in range(length)]
+    work = TextWork(prompt, max_tokens=1, embed=not runner.card.generates)
+    step = TextStep([Row("warm-up", work, prompt, 0, list(range(identity.blocks_for(length))), last=True)])
+    times = []
+    for _ in range(2):
         began = time.perf_counter()
-        (result,) = runner.run(TextStep([Row("warm-up", work, tokens, 0, blocks, last=True)]))
-        seconds = time.perf_counter() - began
+        (result,) = runner.run(step)
+        times.append(time.perf_counter() - began)
         runner.release("warm-up")
         if result.error:
             raise StartupError(f"The warm-up request failed: {result.error}")
-        return seconds
-
-    time_step(prompt[:2])  # pays for whatever happens only once
-    many, one = time_step(prompt), time_step(prompt[:1])
-    return {Stage.PREFILL: len(prompt) / max(many - one, many / 2), Stage.DECODE: 1 / one}
+    return min(times)
