@@ -36,7 +36,7 @@ class RankClient:
         self._dealer = Dealer(context, address, keys, self._take, on_hangup, queue=queue)
 
     def send(self, command: Command) -> None:
-        """Without `queue`, drops the command if there is no connection. Leases make up for that."""
+        """Without `queue`, drops the command if there is no connection. The lease then sees a gap, and recovers."""
         self._dealer.send(encode(command))
 
     async def call(self, make: Callable[[str], Command], timeout: float) -> Reply:

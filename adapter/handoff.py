@@ -10,7 +10,7 @@ from adapter.work import Count
 
 
 class Cells(Struct, frozen=True, array_like=True):
-    """Some layers and KV heads of a block. Each range is a start and an end."""
+    """A rectangle of a block: some of its layers and KV heads. Each range is a start and an end."""
 
     layers: tuple[Count, Count]
     heads: tuple[Count, Count]
@@ -40,22 +40,22 @@ class Pull(_Ask, frozen=True):
     """Asks for the blocks from `start` on. The answer comes once some are finished."""
 
     start: Count
-    inline: bool = True  # the puller can't read the sender's memory, so the blocks' bytes must follow the chunk
+    inline: bool = True  # the receiver can't read the sender's memory, so the blocks' bytes must follow the chunk
 
 
 class Release(_Ask, frozen=True):
-    """The puller has copied everything. Did the sender hold it all along?"""
+    """The receiver has copied everything. The sender answers with a `Verdict`, and then frees its blocks."""
 
 
 class Chunk(Struct, frozen=True, tag=True):
     task: str = field(name="leg")
     start: Count = 0
-    blocks: list[Count] = []  # where they lie in the sender's cache
+    blocks: list[Count] = []  # where they are in the sender's cache
     tokens: Count = 0  # how many the sequence has, up to the end of these blocks
     stage_output: bytes | None = field(default=None, name="parcel")  # what an image stage hands on, in place of blocks
     last: bool = True
     shards: list[Shard] = []  # which workers hold which layers and KV heads of them
-    ticket: bytes = b""  # what those workers want to be shown
+    ticket: bytes = b""  # the secret that lets the receiver read from those workers
 
 
 class Pending(Struct, frozen=True, tag=True):
@@ -65,11 +65,13 @@ class Pending(Struct, frozen=True, tag=True):
 
 
 class Verdict(Struct, frozen=True, tag=True):
+    """Whether the sender still holds the task. If not, what was copied may belong to another request."""
+
     task: str = field(name="leg")
     held: bool
 
 
-# Between one worker and another. The exchange has no part in these.
+# Between one worker and another. The handoff's state machine has no part in these.
 
 
 class Exposed(Struct, frozen=True, tag=True):
@@ -88,10 +90,14 @@ class Hello(Struct, frozen=True, tag=True, omit_defaults=True):
 
 
 class Expose(Struct, frozen=True, tag=True):
+    """Asks a worker for the `Exposed` of its cache."""
+
     ticket: bytes
 
 
 class Read(Struct, frozen=True, tag=True):
+    """Asks a worker for bytes of its cache, over TCP."""
+
     ticket: bytes
     blocks: Annotated[list[Count], Meta(min_length=1)]
     cells: Cells

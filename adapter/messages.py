@@ -3,6 +3,9 @@
 An attempt has one task on each rank of its route. A router gives orders about tasks and the rank answers with
 events, all under one lease. Each side numbers what it sends, so a lost message shows as a gap. A gap ends the lease,
 and with it every task, which the router then recovers as it would after a crash.
+
+A field whose `name=` differs keeps that name on the wire, for released routers and ranks. `task_id` is unrelated to
+tasks: it is FastDeploy's name for the id that matches a reply to its command.
 """
 
 from enum import StrEnum
@@ -34,10 +37,10 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
     task: str = field(name="leg")
     request_id: str
     work: Work
-    stages: tuple[Stage, ...]  # none: the task only lends the prefix that its rank has cached
-    key: bytes  # the attempt's secret, which a puller must show
+    stages: tuple[Stage, ...]  # none: the task only holds a cached prefix for the next task to pull
+    key: bytes  # the attempt's secret, which the receiver of a handoff must show
     source: Source | None = None
-    hands_off: bool = False
+    hands_off: bool = False  # another task will pull from this one
     priority: int = 0  # a higher number is preempted first
     cached: Count = 0  # prompt tokens that the router expects the task to find or pull; only the backlog uses it
     # Routers with the same stale payload choose the same rank. It refuses if more prompt tokens than this are ahead.
@@ -103,8 +106,8 @@ class Reason(StrEnum):
     PREEMPTED = "preempted"
     DRAINING = "draining"
     HANDOFF = "handoff"
-    ERROR = "error"  # a step that it was in raised
-    INVALID = "invalid"  # no rank could serve it
+    ERROR = "error"  # a step with the task in it raised
+    INVALID = "invalid"  # no rank could serve the request
 
 
 class Returned(Struct, frozen=True, tag=True, array_like=True):
@@ -133,8 +136,8 @@ class Claim(Struct, frozen=True):
     lease: str = ""
     sent: int = 0  # dispatches so far
     abandon: bool = False  # drop that lease's tasks and grant another
-    wants_lead: bool = False
-    wants_room: bool = False  # it has a queue, so tell it whenever room is freed
+    wants_lead: bool = False  # it wants to be the one router that rebalances roles
+    wants_room: bool = False  # it has a queue, so it needs a payload whenever room is freed
     # Asks the rank to push its payload when that changes, at most this often.
     push_interval: Annotated[float, Meta(ge=0.001, le=3600)] | None = field(default=None, name="every")
 

@@ -59,7 +59,7 @@ class Payload(Struct, frozen=True, kw_only=True):
     workers: list[Process] = []  # of a sharded rank, lead first
     sibling_ports: list[int] = []  # the control ports of its node's other ranks
 
-    # How it fares.
+    # Its load.
     state: State = State.READY
     running_request_num: int = 0
     decoding_request_num: int = 0  # of those running or queued, how many will decode here
@@ -69,7 +69,7 @@ class Payload(Struct, frozen=True, kw_only=True):
     backlog: dict[Stage, int] = {}
     speeds: dict[Stage, float] = {}
     open_batches: list[tuple[int, int]] = []  # image sizes whose next denoising step has room for one more
-    transports: dict[str, str] = {}  # by the id of the rank that it last pulled from
+    transports: dict[str, str] = {}  # by rank id: how it last pulled from each of its latest peers
 
     @property
     def busy(self) -> bool:

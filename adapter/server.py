@@ -12,7 +12,7 @@ from adapter.wire import BadMessage, Decoder, encode, task_id_of
 
 T = TypeVar("T")
 
-BURST = 64  # messages in a row, before the thread sees to its other duties
+BURST = 64  # messages in a row, before the thread turns to its other work
 
 
 class Server(Generic[T]):

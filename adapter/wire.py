@@ -35,7 +35,7 @@ _open_envelope = Decoder[_Envelope](_Envelope)
 
 
 def task_id_of(frame: bytes) -> str | int | None:
-    """What can be made out of a bad message, so that its sender can match the error to it."""
+    """The id of a bad message, if that much can be read, so that its sender can match the error to it."""
     try:
         return _open_envelope(frame).task_id
     except BadMessage:

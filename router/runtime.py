@@ -70,7 +70,7 @@ class RouterRuntime:
 
     def _tick(self) -> None:
         self._ticked = self._loop.time()
-        self._wind(dozing=self._dozing)
+        self._set_timer(dozing=self._dozing)
         self.dispatcher.tick(self.clock())
         redial, self.dispatcher.monitor.redial = self.dispatcher.monitor.redial, []
         for address in redial:
@@ -78,8 +78,8 @@ class RouterRuntime:
             self._dial(address)
         self._flush()
 
-    def _wind(self, *, dozing: bool) -> None:
-        """From the last tick, so that no run of changes can put off the next."""
+    def _set_timer(self, *, dozing: bool) -> None:
+        """A dozing router ticks once a heartbeat. Time counts from the last tick, so no run of calls can delay one."""
         dispatcher = self.dispatcher
         seconds = dispatcher.monitor.heartbeat if dozing else min(dispatcher.settings.poll_interval, LONGEST_TICK)
         self._timer.cancel()
@@ -87,7 +87,7 @@ class RouterRuntime:
         self._dozing = dozing
 
     def flush_soon(self) -> None:
-        """Once for all that happens in this turn of the loop, so that a burst goes out as one dispatch."""
+        """Flushes once at the end of this turn of the event loop, so that a burst goes out as one dispatch."""
         if not self._flushing:
             self._flushing = True
             self._loop.call_soon(self._flush)
@@ -98,7 +98,7 @@ class RouterRuntime:
             if client := self._clients.get(address):
                 client.send(command)
         if self._dozing != self.dispatcher.calm:
-            self._wind(dozing=not self._dozing)
+            self._set_timer(dozing=not self._dozing)
         self.on_change()
 
     async def _call(self, rank: RankState | None, make: Callable[[str], Command]) -> object:

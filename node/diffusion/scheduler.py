@@ -1,4 +1,4 @@
-"""Batches images by step. Each stage and size is a lane, and the lanes share the rank's time evenly."""
+"""Batches images by step. Each stage and size forms a batch, and the batches share the rank's time evenly."""
 
 from collections.abc import Sequence
 
@@ -28,7 +28,7 @@ class ImageTask(Task):
         super().__init__(order, lease)
         self.work, self.tokens, self.blocks = work, tokens, blocks
         self.stages = list(order.stages)  # still to run
-        self.started = False  # the first of them
+        self.started = False  # whether the first of those has begun
         self.stage_output: bytes | None = None  # that stage's input, or the last one's output
         self.steps_left = work.steps
         self.unsaved_steps = 0
@@ -45,7 +45,7 @@ class ImageScheduler(Scheduler[ImageTask, ImageStep, ImageResult]):
         super().__init__(identity, slots, {})
         self._card = card
         self._step_tokens = step_tokens
-        self._served: dict[BatchKey, float] = {}  # seconds
+        self._served: dict[BatchKey, float] = {}  # the seconds that each batch has had
 
     def _validate(self, order: Submit) -> str | None:
         role = self.identity.splitwise_role
@@ -61,7 +61,7 @@ class ImageScheduler(Scheduler[ImageTask, ImageStep, ImageResult]):
         return ImageTask(order, lease, work, tokens, min(self.identity.blocks_for(tokens), self.identity.max_block_num))
 
     def _add(self, task: ImageTask) -> None:
-        # A parcel is small, so it is pulled at once and waits here. Turning it down would waste a whole stage.
+        # A stage's output is small, so it is pulled at once and waits here. Turning it down would waste a whole stage.
         if task.order.source:
             task.enter(Phase.PULLING)
         else:
@@ -88,15 +88,13 @@ class ImageScheduler(Scheduler[ImageTask, ImageStep, ImageResult]):
             self.admitted[task.id] = self.waiting.pop(task.id)
             task.enter(Phase.RUNNING)
         batches = self._batches()
-        # A lane earns no credit while it is empty. It starts level with the one furthest behind, and wins the tie.
-        level = min((seconds for batch_key, seconds in self._served.items() if batch_key in batches), default=0.0)
-        fresh = {batch_key: level for batch_key in batches if batch_key not in self._served}
-        self._served = fresh | {
-            batch_key: seconds for batch_key, seconds in self._served.items() if batch_key in batches
-        }
-        for batch_key in sorted(self._served, key=self._served.__getitem__):
-            if idle := [task for task in batches[batch_key] if not task.steps_in_flight]:
-                return ImageStep(batch_key[0], [self._row(task) for task in idle[: self._max_rows(idle[0])]])
+        # A new batch starts level with the batch that has had the least time, and goes first.
+        level = min((seconds for key, seconds in self._served.items() if key in batches), default=0.0)
+        fresh = {key: level for key in batches if key not in self._served}
+        self._served = fresh | {key: seconds for key, seconds in self._served.items() if key in batches}
+        for key in sorted(self._served, key=self._served.__getitem__):
+            if idle := [task for task in batches[key] if not task.steps_in_flight]:
+                return ImageStep(key[0], [self._row(task) for task in idle[: self._max_rows(idle[0])]])
         return None
 
     def _max_rows(self, task: ImageTask) -> int:
@@ -112,8 +110,8 @@ class ImageScheduler(Scheduler[ImageTask, ImageStep, ImageResult]):
 
     def _update(self, step: ImageStep, results: Sequence[ImageResult], seconds: float) -> None:
         tasks = [self.tasks[row.task] for row in step.rows]
-        if (batch_key := tasks[0].batch_key) in self._served:
-            self._served[batch_key] += seconds
+        if (key := tasks[0].batch_key) in self._served:
+            self._served[key] += seconds
         denoising = step.stage is Stage.DENOISE
         update_speed(self.speeds, step.stage, len(tasks) * (tasks[0].tokens if denoising else 1) / seconds)
         self.count(self.metrics.denoise_steps, len(tasks) * denoising)

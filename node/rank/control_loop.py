@@ -1,4 +1,4 @@
-"""A rank's adapter thread: it serves the control socket, keeps time, and answers to the engine."""
+"""A rank's control thread: it serves the control socket, ticks the core, and sends the engine heartbeats."""
 
 import math
 import time
@@ -68,12 +68,12 @@ class ControlLoop:
                 for peer, command in self._server.receive():
                     self._answer(peer, command)
             if self._engine.fileno() in ready:
-                running = self._obey(self._engine.receive())
+                running = self._on_engine_message(self._engine.receive())
             if time.monotonic() >= self._next_tick:
                 self._tick()
             elif not ready:
                 with self._locked.acquire(wake=False):
-                    pass  # a turn ends by telling routers what has changed
+                    pass  # releasing the lock pushes any changed payload
             for peer, reply in self._locked.replies.take():
                 self._server.send(peer, reply)
         self._server.close()
@@ -107,12 +107,13 @@ class ControlLoop:
         success = all(self._probe(command.ip, str(port).strip()) for port in ports)
         self._locked.replies.put([(peer, Reply(command.task_id, {"task_id": command.task_id, "success": success}))])
 
-    def _obey(self, signal: ToRank | None) -> bool:
+    def _on_engine_message(self, message: ToRank | None) -> bool:
+        """Returns whether the rank goes on running."""
         with self._locked.acquire() as (core, _):
             core.drain()
-            if not isinstance(signal, Drain):
+            if not isinstance(message, Drain):
                 core.evict()
-        return isinstance(signal, Drain)
+        return isinstance(message, Drain)
 
     def _tick(self) -> None:
         with self._locked.acquire() as (core, now):

@@ -51,7 +51,7 @@ class Follower:
             self._store.shard if self._store else None,
         )
 
-    def obey(self) -> NoReturn:
+    def run_calls(self) -> NoReturn:
         """Between calls it waits on ZMQ, not in a collective, so an idle rank trips no time-out."""
         decode = Decoder[Call](Call)
         lead = dial(zmq.Context(), address_of(self._group.lead_host, self._group.calls_port), self._keys)

@@ -1,4 +1,4 @@
-"""A worker's process: it takes its seat, loads its model, warms up, and only then answers on its sockets."""
+"""A worker's process: it takes its cores, loads its model, warms up, and only then answers on its sockets."""
 
 import gc
 import logging
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("baton.rank")
 
 
-Duties = dict[str, Callable[[], None]]  # by their threads' names
+Loops = dict[str, Callable[[], None]]  # by the names of their threads
 
 
 def run(engine: Channel[ToRank], linger: float = 0.0) -> NoReturn:
@@ -41,10 +41,10 @@ def run(engine: Channel[ToRank], linger: float = 0.0) -> NoReturn:
     worker = boot.group.worker if boot.group else 0
     start_logging(boot.settings.logs, f"rank {boot.rank_id}" + (f" worker {worker}" if worker else ""))
 
-    def exit_after(duty: Callable[[], None]) -> NoReturn:
+    def exit_after(loop: Callable[[], None]) -> NoReturn:
         """The process ends with any of its threads, and doesn't wait for a step that is under way."""
         try:
-            duty()
+            loop()
         except StartupError as error:
             engine.send(Failed(str(error)))
         except BaseException as error:
@@ -58,8 +58,8 @@ def run(engine: Channel[ToRank], linger: float = 0.0) -> NoReturn:
     def work() -> None:
         _apply_spec(boot.spec)
         steps, others = _follow(boot, engine) if worker else _lead(boot, engine)
-        for name, duty in others.items():
-            threading.Thread(target=exit_after, args=[duty], name=name, daemon=True).start()
+        for name, loop in others.items():
+            threading.Thread(target=exit_after, args=[loop], name=name, daemon=True).start()
         steps()
 
     exit_after(work)
@@ -73,7 +73,7 @@ def _apply_spec(spec: WorkerSpec) -> None:
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     # The default spins for milliseconds after each operation, on cores that the router and other ranks need.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-    sys.setswitchinterval(0.001)  # how long the adapter may wait for the GIL
+    sys.setswitchinterval(0.001)  # how long the control loop may wait for the GIL
     gc.disable()  # importing torch makes a million objects, none of them garbage
     import torch
 
@@ -118,15 +118,15 @@ def _load(boot: Boot, progress: Callable[[str], None]) -> "Loaded":
     return loaded
 
 
-def _settle() -> None:
+def _freeze_gc() -> None:
     gc.collect(1)
-    gc.freeze()  # or each full collection would hold up the adapter while it walks torch's objects
+    gc.freeze()  # or each full collection would hold up the control loop while it walks torch's objects
     gc.enable()
 
 
-def _lead(boot: Boot, engine: Channel[ToRank]) -> tuple[Callable[[], None], Duties]:
+def _lead(boot: Boot, engine: Channel[ToRank]) -> tuple[Callable[[], None], Loops]:
     loaded = _load(boot, lambda doing: engine.send(Progress(doing)))
-    _settle()
+    _freeze_gc()
 
     from adapter.handoff import Ask, TransferRequest
     from node.rank.control_loop import ControlLoop
@@ -148,12 +148,12 @@ def _lead(boot: Boot, engine: Channel[ToRank]) -> tuple[Callable[[], None], Duti
     probed = settings.transport if loaded.store else "tcp"  # an image rank's tensors go in its messages
     control = ControlLoop(locked, server, engine, loaded.card, watchdog, handoff_keys, probed)
     engine.send(Ready(loaded.summary + (f", {settings.sharding}" if group else "")))
-    return StepLoop(locked, loaded.runner).run, {"adapter": control.run, "handoff": handoff_loop.run}
+    return StepLoop(locked, loaded.runner).run, {"control": control.run, "handoff": handoff_loop.run}
 
 
-def _follow(boot: Boot, engine: Channel[ToRank]) -> tuple[Callable[[], None], Duties]:
+def _follow(boot: Boot, engine: Channel[ToRank]) -> tuple[Callable[[], None], Loops]:
     from node.rank.follower import Follower
 
     follower = Follower(boot)
-    _settle()
-    return follower.obey, {"handoff": partial(follower.serve, engine)}
+    _freeze_gc()
+    return follower.run_calls, {"handoff": partial(follower.serve, engine)}

@@ -1,4 +1,4 @@
-"""What the text scheduler asks of the runner, and what it gets back. Steps run in the order they were planned."""
+"""What the text scheduler asks of the runner, and what it gets back. Steps run in the order they were scheduled."""
 
 from msgspec import Struct
 
@@ -11,7 +11,7 @@ class Row(Struct):
 
     task: str
     work: TextWork  # the task's output so far is `work.output`, then what this runner has sampled for it
-    tokens: list[int]  # empty when planned ahead: feed the token that this runner sampled last for the task
+    tokens: list[int]  # empty with overlap scheduling: feed the token that this runner sampled last for the task
     start: int  # the position of the first of them; the cache holds all before it
     blocks: list[int]  # the block table, which covers these tokens
     last: bool  # these tokens end the sequence: sample the next one, or embed

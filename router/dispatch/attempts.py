@@ -1,4 +1,4 @@
-"""Carries an attempt from rank to rank, and its results to the client."""
+"""Carries each attempt from rank to rank, delivers its results, and retries the request if it fails."""
 
 import logging
 import random
@@ -26,7 +26,7 @@ from adapter.roles import Stage
 from adapter.work import TextWork
 from metrics.router import RouterMetrics
 from router.dispatch.request_metrics import RequestMetrics
-from router.dispatch.request_state import CHOOSY_ATTEMPTS, CLEARING_TOKENS, RequestState, Task
+from router.dispatch.request_state import PROGRESS_TOKENS, REFUSABLE_ATTEMPTS, RequestState, Task
 from router.placement.route import Placer, Route
 from router.ranks.prefix_index import PrefixIndex
 from router.ranks.state import Loss, RankState
@@ -36,7 +36,7 @@ log = logging.getLogger("baton.router")
 
 
 class AttemptTracker:
-    """An attempt stops in one of two ways: its request ends, or `requeue` gets it for another."""
+    """An attempt is one try of a request on one route. It stops when the request ends, or is requeued for another."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class AttemptTracker:
         forget: Callable[[RequestState], None],
     ) -> None:
         self.now = 0.0
-        self.ordered: dict[RankState, None] = {}  # the links that have orders to send
+        self.ordered: dict[RankState, None] = {}  # the ranks that have orders to send
         self.on_end: Callable[[RequestState, Outcome, float], None] = lambda state, outcome, now: None
         self._index, self._placer, self._metrics, self._rng = index, placer, metrics, rng
         self._requeue, self._forget = requeue, forget
@@ -70,7 +70,7 @@ class AttemptTracker:
         return rank.order(order)
 
     def launch(self, state: RequestState, route: Route) -> None:
-        """Books the whole route, and submits its first task. Each further task follows when the one before offers."""
+        """Reserves the whole route and submits its first task. Each later task follows the previous one's `Offered`."""
         self._attempts += 1
         state.attempts += 1
         state.key = self._rng.randbytes(16)
@@ -86,7 +86,7 @@ class AttemptTracker:
             state.tasks.append(task)
         self._submit(state.tasks[0], None)
 
-    def _submit(self, task: Task, before: Task | None) -> None:
+    def _submit(self, task: Task, previous: Task | None) -> None:
         state = task.request_state
         order = Submit(
             task=task.id,
@@ -94,15 +94,15 @@ class AttemptTracker:
             work=state.work,
             stages=task.stages,
             key=state.key,
-            source=before.rank.source(before.id) if before else None,
+            source=previous.rank.source(previous.id) if previous else None,
             hands_off=task.next is not None,
             priority=state.request.priority,
             cached=task.hop.cached,
-            max_backlog=task.hop.max_backlog if state.attempts <= CHOOSY_ATTEMPTS else None,
+            max_backlog=task.hop.max_backlog if state.attempts <= REFUSABLE_ATTEMPTS else None,
             max_step_seconds=task.hop.max_step_seconds,
         )
         task.rank.tasks[task.id] = self.order(task.rank, order)
-        task.source_done = self.now
+        task.source_ready_at = self.now
 
     def on_events(self, rank: RankState, events: list[Event]) -> None:
         for event in events:
@@ -125,14 +125,14 @@ class AttemptTracker:
                     metrics.enter(state, None, self.now)
                 self._submit(task.next, task)
             case Received():
-                self._placer.end_backoff(self._before(task).rank, rank)
-                if not self._before(task).stages:
-                    self._placer.time_prefix_pull(event.size, self.now - task.source_done)
-                metrics.handoff(self._before(task), task, event, self.now)
+                self._placer.end_backoff(self._previous(task).rank, rank)
+                if not self._previous(task).stages:
+                    self._placer.time_prefix_pull(event.size, self.now - task.source_ready_at)
+                metrics.handoff(self._previous(task), task, event, self.now)
             case Checkpoint() if event.steps > state.checkpoint_steps:
                 state.checkpoint, state.checkpoint_steps = event.state, event.steps
                 state.fingerprint = rank.payload.fingerprint
-                state.clear_record()
+                state.clear_failures()
                 metrics.progress(state, self.now)
             case Done():
                 self._close(task)
@@ -149,7 +149,7 @@ class AttemptTracker:
             state.scored = True
             state.request.deliver(result)
         elif isinstance(result, Preview):
-            if result.index >= state.previews:  # a resumed image passes its last preview again
+            if result.index >= state.previews:  # a resumed image makes its last preview again
                 state.previews = result.index + 1
                 state.request.deliver(result)
         else:
@@ -163,17 +163,17 @@ class AttemptTracker:
         state.output.append(token.id)
         metrics.token(state, self.now)
         state.request.deliver(token)
-        if (hop := token.id in work.stop_tokens) or len(state.output) == work.max_tokens:
+        if (stopped := token.id in work.stop_tokens) or len(state.output) == work.max_tokens:
             if not task.next:
                 self._close(task)  # its rank has seen the end too, and needs no `Cancel`
-            return self.end(state, End(Outcome.STOP if hop else Outcome.LENGTH))
+            return self.end(state, End(Outcome.STOP if stopped else Outcome.LENGTH))
         if state.stage is Stage.PREFILL:
             metrics.enter(state, Stage.DECODE, self.now)
         if task.next:
-            task.next.source_done = self.now
+            task.next.source_ready_at = self.now
             self.order(task.next.rank, Continue(task.next.id, token.id))
-        if state.setbacks and len(state.output) >= state.output_at_setback + CLEARING_TOKENS:
-            state.clear_record()
+        if state.failures and len(state.output) >= state.output_at_failure + PROGRESS_TOKENS:
+            state.clear_failures()
 
     def _on_return(self, task: Task, event: Returned) -> None:
         state = task.request_state
@@ -181,12 +181,12 @@ class AttemptTracker:
         if event.reason is Reason.INVALID:
             return self.end(state, End(Outcome.INVALID, event.message))
         if event.reason is Reason.HANDOFF:
-            self._placer.back_off(self._before(task).rank, task.rank)
+            self._placer.back_off(self._previous(task).rank, task.rank)
         if event.reason in (Reason.HANDOFF, Reason.ERROR):
-            rank = task.rank.payload.rank_id
+            rank_id = task.rank.payload.rank_id
             extra = {"request_id": state.request.log_id}
-            log.warning("%s on rank %s: %r", event.reason, rank, event.message, extra=extra)
-            state.set_back(strike=event.reason is Reason.ERROR)
+            log.warning("%s on rank %s: %r", event.reason, rank_id, event.message, extra=extra)
+            state.count_failure(strike=event.reason is Reason.ERROR)
         self._retry(task, event.reason, event.message)
 
     def on_loss(self, rank: RankState, loss: Loss) -> None:
@@ -196,14 +196,14 @@ class AttemptTracker:
             if dispatch and loss is not Loss.REMOVED:
                 # A rank that froze before it heard of a task did not freeze because of it.
                 heard = loss is Loss.CRASH or (loss is Loss.SILENCE and dispatch <= rank.acknowledged)
-                task.request_state.set_back(strike=heard)
+                task.request_state.count_failure(strike=heard)
             self._retry(task, loss, f"rank {rank.payload.rank_id} was lost ({loss})")
         self._placer.forget(rank)
 
     def _retry(self, task: Task, cause: str, detail: str) -> None:
         state = task.request_state
-        if state.hopeless:
-            message = f"The request was given up after {state.setbacks} attempts failed in a row. The last: {detail}"
+        if state.is_hopeless:
+            message = f"The request was given up after {state.failures} attempts failed in a row. The last: {detail}"
             return self.end(state, End(Outcome.FAILED, message))
         self._metrics_for(state).retry(task, cause, self.now)
         self._cancel(state)
@@ -219,7 +219,7 @@ class AttemptTracker:
             state.request.deliver(end)
 
     def _cancel(self, state: RequestState) -> None:
-        for task in reversed(state.tasks):  # pullers first, so that none takes its sender's end for a fault
+        for task in reversed(state.tasks):  # receivers first, so that none reports its sender's end as a fault
             if task.rank.tasks.get(task.id):
                 self.order(task.rank, Cancel(task.id))
             self._close(task)
@@ -232,5 +232,5 @@ class AttemptTracker:
             self._index.unexpect(task.rank, task.hop.hints)
 
     @staticmethod
-    def _before(task: Task) -> Task:
+    def _previous(task: Task) -> Task:
         return next(other for other in task.request_state.tasks if other.next is task)

@@ -11,7 +11,7 @@ from adapter.roles import Role
 from adapter.work import TextWork
 from metrics.router import RouterMetrics
 from router.dispatch.attempts import AttemptTracker
-from router.dispatch.queue import Offer, RequestQueue
+from router.dispatch.queue import Placement, RequestQueue
 from router.dispatch.request_state import RequestState
 from router.placement.image import place_image
 from router.placement.rebalance import Balance
@@ -45,8 +45,8 @@ class Dispatcher:
         self.monitor.wants_lead = settings.rebalance
         self._balances: dict[tuple[str, PoolKey], Balance] = {}
         self._now = 0.0
-        self._due = False  # a queue may be able to move
-        self._on_trial: dict[str, RequestState] = {}  # each model's one suspect
+        self._queues_may_move = False
+        self._running_suspect: dict[str, RequestState] = {}  # by model
 
     def _set_time(self, now: float) -> None:
         self._now = self.tracker.now = self._placer.now = now
@@ -83,7 +83,7 @@ class Dispatcher:
         for pool in self.registry.pools.get(name, ()):
             if pool.serves(request.work.stages):
                 return None
-        restarting = self._now - self.registry.route_lost.get(name, -math.inf) < self.settings.recovery_timeout
+        restarting = self._now - self.registry.route_lost_at.get(name, -math.inf) < self.settings.recovery_timeout
         return None if restarting else Refusal(Outcome.NO_ROUTE, self._why_no_route(request))
 
     def _why_no_route(self, request: Request) -> str:
@@ -119,7 +119,7 @@ class Dispatcher:
         for name in self.registry.prune(now - self.settings.recovery_timeout):
             self._placer.forget_model(name)
         self.queues = {name: queue for name, queue in self.queues.items() if queue}
-        self._due = True
+        self._queues_may_move = True
         for queue in self.queues.values():
             for state in queue:
                 if now - state.queued < self.settings.queue_timeout:
@@ -150,10 +150,10 @@ class Dispatcher:
     def flush(self) -> list[tuple[str, Command]]:
         """Places what now fits, and gives what is to be sent, by address and in order."""
         self._refresh()
-        if self._due or self.monitor.room_grew:
+        if self._queues_may_move or self.monitor.room_grew:
             for queue in self.queues.values():
-                queue.serve(self._offer)
-            self._due = self.monitor.room_grew = False
+                queue.serve(self._try_to_place)
+            self._queues_may_move = self.monitor.room_grew = False
         # Polls go first: each counts only the dispatches that were made before it.
         outbox, self.monitor.outbox = self.monitor.outbox, []
         outbox += [(rank.address, dispatch) for rank in self.tracker.ordered for dispatch in rank.dispatches()]
@@ -161,7 +161,7 @@ class Dispatcher:
         return outbox
 
     def _refresh(self) -> None:
-        self._due |= self.registry.refresh(self._now)
+        self._queues_may_move |= self.registry.refresh(self._now)
 
     # The queue.
 
@@ -170,32 +170,32 @@ class Dispatcher:
         if name not in self.queues:
             self.queues[name] = RequestQueue()
         self.queues[name].add(state)
-        self._due = True
+        self._queues_may_move = True
 
     def _forget(self, state: RequestState) -> None:
         name = state.request.model.name
         del self.request_states[state.request]
         if queue := self.queues.get(name):
             queue.discard(state)
-        if self._on_trial.get(name) is state:
-            del self._on_trial[name]
+        if self._running_suspect.get(name) is state:
+            del self._running_suspect[name]
 
-    def _offer(self, state: RequestState) -> Offer:
+    def _try_to_place(self, state: RequestState) -> Placement:
         name = state.request.model.name
         pools = [pool for pool in self.registry.pools.get(name, ()) if self._could_serve(pool, state)]
         if not pools:
             return self._wait_for_route(state)
         state.no_route_since = None
-        tried = self._on_trial.get(name)
-        if state.suspect and tried and tried.suspect and tried.tasks:
-            return Offer.PASS
+        other = self._running_suspect.get(name)
+        if state.suspect and other and other.suspect and other.tasks:
+            return Placement.PASS
         routes = [route for pool in pools if (route := self._place(pool, state))]
         if not routes:
-            return Offer.NO_ROOM
+            return Placement.NO_ROOM
         if state.suspect:
-            self._on_trial[name] = state
+            self._running_suspect[name] = state
         self.tracker.launch(state, min(routes, key=lambda route: (route.cost, len(route.hops[-1].rank.tasks))))
-        return Offer.GONE
+        return Placement.GONE
 
     @staticmethod
     def _could_serve(pool: Pool, state: RequestState) -> bool:
@@ -207,13 +207,13 @@ class Dispatcher:
             return fits and card.tokenizer == pool.card.tokenizer
         return type(card) is type(pool.card)
 
-    def _wait_for_route(self, state: RequestState) -> Offer:
+    def _wait_for_route(self, state: RequestState) -> Placement:
         if state.no_route_since is None:
             state.no_route_since = self._now
         if self._now - state.no_route_since < self.settings.recovery_timeout:
-            return Offer.PASS
+            return Placement.PASS
         self.tracker.end(state, End(Outcome.NO_ROUTE, self._why_no_route(state.request)))
-        return Offer.GONE
+        return Placement.GONE
 
     def _place(self, pool: Pool, state: RequestState) -> Route | None:
         work = state.work

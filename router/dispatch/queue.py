@@ -7,21 +7,23 @@ from enum import Enum, auto
 
 from router.dispatch.request_state import RequestState
 
-OLDEST_EVERY = 4  # each fourth place goes to whoever has waited longest, so that no priority starves
+OLDEST_EVERY = 4  # every fourth request served is the one that has waited longest, so no priority starves
 
 
-class Offer(Enum):
+class Placement(Enum):
+    """What came of trying to place a request."""
+
     GONE = auto()  # placed or ended
-    NO_ROOM = auto()  # those behind it wait too, or small requests would starve a large one
-    PASS = auto()  # it waits for something other than room
+    NO_ROOM = auto()  # the requests behind it wait too, or small requests would starve a large one
+    PASS = auto()  # it waits for something other than room, so others may pass it
 
 
 class RequestQueue:
     """Requests that were under way come first, then the rest by priority, lowest first, then by arrival."""
 
     def __init__(self) -> None:
-        self._states: dict[RequestState, int] = {}  # oldest first, with their tickets
-        self._heap: list[tuple[bool, int, int, RequestState]] = []  # may hold void tickets
+        self._states: dict[RequestState, int] = {}  # oldest first, each with the ticket of its heap entry
+        self._heap: list[tuple[bool, int, int, RequestState]] = []  # also holds stale entries
         self._tickets = itertools.count()
         self._served = 0
 
@@ -40,15 +42,16 @@ class RequestQueue:
     def discard(self, state: RequestState) -> None:
         self._states.pop(state, None)
 
-    def serve(self, offer: Callable[[RequestState], Offer]) -> None:
+    def serve(self, place: Callable[[RequestState], Placement]) -> None:
+        """Calls `place` for each request in order, until one finds no room."""
         passed = []
         while self._heap:
             if self._served % OLDEST_EVERY == OLDEST_EVERY - 1 and self._states:
-                if self._try(next(iter(self._states)), offer) is Offer.NO_ROOM:
+                if self._try(next(iter(self._states)), place) is Placement.NO_ROOM:
                     break
                 self._served += -self._served % OLDEST_EVERY
             _, _, ticket, state = self._heap[0]
-            if self._states.get(state) == ticket and self._try(state, offer) is Offer.NO_ROOM:
+            if self._states.get(state) == ticket and self._try(state, place) is Placement.NO_ROOM:
                 break
             entry = heapq.heappop(self._heap)
             if self._states.get(state) == ticket:
@@ -58,8 +61,8 @@ class RequestQueue:
         if not self._states:
             self._served = 0
 
-    def _try(self, state: RequestState, offer: Callable[[RequestState], Offer]) -> Offer:
-        if (answer := offer(state)) is Offer.GONE:
+    def _try(self, state: RequestState, place: Callable[[RequestState], Placement]) -> Placement:
+        if (answer := place(state)) is Placement.GONE:
             self.discard(state)
             self._served += 1
         return answer

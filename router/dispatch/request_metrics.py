@@ -55,10 +55,10 @@ class RequestMetrics:
     def handoff(self, before: Task, task: Task, received: Received, now: float) -> None:
         size, transport = received.size, received.transport
         source, rank = before.rank.payload.rank_id, task.rank.payload.rank_id
-        task.request_state.timeline.hand_off(task.source_done, now, source, rank, transport, size)
+        task.request_state.timeline.hand_off(task.source_ready_at, now, source, rank, transport, size)
         self.handed[task.stages[0], transport] += size
         self._metrics.handoff_bytes.labels(self._model, transport).inc(size)
-        self._metrics.handoff_time.labels(self._model, transport).observe(now - task.source_done)
+        self._metrics.handoff_time.labels(self._model, transport).observe(now - task.source_ready_at)
 
     def retry(self, task: Task, cause: str, now: float) -> None:
         if cause == Reason.REFUSED:  # the rank was full, and nothing went wrong

@@ -9,23 +9,25 @@ from router.placement.route import Hop
 from router.ranks.state import RankState
 from router.request import Request
 
-# A request that was on a rank when it broke gets a strike. Most such requests are bystanders, so after a few
-# strikes each is tried while no other suspect runs, and only one that goes on breaking ranks then is given up.
+# A request gets a strike when a rank crashes or raises while running it. Most such requests are bystanders, so a
+# suspect runs only while no other suspect does, and only one that goes on breaking ranks then is given up.
 SUSPECT_STRIKES = 2
-LAST_STRIKE = 5
-LAST_SETBACK = 10  # attempts lost to any fault. Drains, refusals and preemptions are no faults.
-CHOOSY_ATTEMPTS = 6  # after these, a request stays on a rank that turns out busier than it looked
-CLEARING_TOKENS = 16  # this much progress, or a new checkpoint, wipes the record
+MAX_STRIKES = 5
+MAX_FAILURES = 10  # attempts lost in a row to any fault. Drains, refusals and preemptions don't count.
+PROGRESS_TOKENS = 16  # this many new tokens, or a new checkpoint, reset both counts
+REFUSABLE_ATTEMPTS = 6  # after these, a rank keeps the request even if it is busier than its payload said
 
 
 class Task(Struct, eq=False):
+    """One rank's part of an attempt."""
+
     id: str
     request_state: "RequestState"
     rank: RankState
     stages: tuple[Stage, ...]
     hop: Hop
     next: "Task | None" = None
-    source_done: float = 0.0  # when the task before it had all its tensors ready
+    source_ready_at: float = 0.0  # when the previous task had all its tensors ready
 
 
 class RequestState:
@@ -39,17 +41,18 @@ class RequestState:
         self.checkpoint: bytes | None = None
         self.checkpoint_steps = 0
         self.fingerprint: str | None = None  # set by the first result: the rest must come from the same weights
-        self.hints: dict[int, list[int]] = {}  # by block size; of the tokens as they stood when it was queued
+        self.hints: dict[int, list[int]] = {}  # the prefix hints of `work`, by block size
 
         self.attempts = 0
         self.tasks: list[Task] = []  # of the current attempt
-        self.key = b""
+        self.key = b""  # the attempt's secret, which its ranks show each other in a handoff
         self.work: Work = request.work  # what is left to do, as of when it was queued
 
-        self.strikes = self.setbacks = 0
-        self.output_at_setback = 0
+        self.strikes = self.failures = 0
+        self.output_at_failure = 0
         self.no_route_since: float | None = None
 
+        # For metrics.
         self.started = False
         self.stage: Stage | None = None
         self.stage_began = self.last_result = now
@@ -66,20 +69,20 @@ class RequestState:
         return self.strikes >= SUSPECT_STRIKES
 
     @property
-    def hopeless(self) -> bool:
-        return self.strikes >= LAST_STRIKE or self.setbacks >= LAST_SETBACK
+    def is_hopeless(self) -> bool:
+        return self.strikes >= MAX_STRIKES or self.failures >= MAX_FAILURES
 
-    def set_back(self, *, strike: bool) -> None:
-        self.setbacks += 1
+    def count_failure(self, *, strike: bool) -> None:
+        self.failures += 1
         self.strikes += strike
-        self.output_at_setback = len(self.output)
+        self.output_at_failure = len(self.output)
         self.recovering = True
 
-    def clear_record(self) -> None:
-        self.strikes = self.setbacks = 0
+    def clear_failures(self) -> None:
+        self.strikes = self.failures = 0
 
     def rewind(self, now: float) -> None:
-        """Makes ready for another attempt, which starts from what the client already has."""
+        """Prepares another attempt, which starts from what the client already has."""
         work = self.request.work
         if isinstance(work, TextWork):
             scores = None if self.scored else work.prompt_logprobs

@@ -6,19 +6,14 @@ QUEUE, HANDOFF, RECOVERY = "queue", "handoff", "recovery"
 MAX_PARTS = 64
 
 
-def micro(seconds: float) -> float:
-    """To the microsecond. `round(seconds, 6)` goes by way of decimal text."""
-    return round(seconds * 1e6) / 1e6
-
-
 class Part(Struct, omit_defaults=True):
     """Times are in seconds since the request arrived."""
 
-    name: str  # a stage, or one of the three above
+    name: str  # a stage, QUEUE, HANDOFF or RECOVERY
     start: float
     end: float | None = None
-    rank: str | None = None  # that ran the stage or pulled the tensors; of a recovery, the one that let go
-    source: str | None = None  # these three are a handoff's
+    rank: str | None = None  # that ran the stage, pulled the tensors, or lost the request
+    source: str | None = None  # this and the next two are set for a handoff
     transport: str | None = None
     bytes: int | None = None
     cause: str | None = None  # of a recovery
@@ -34,7 +29,7 @@ class Timeline:
         self.first_token: float | None = None
 
     def age(self, now: float) -> float:
-        return micro(now - self._arrived)
+        return round(now - self._arrived, 6)
 
     def turn(self, name: str, now: float, rank: str | None = None, cause: str | None = None) -> None:
         if (name, rank) != (self.current.name, self.current.rank):

@@ -1,1 +1,1 @@
-"""Chooses the ranks of a route. It reads payloads and bookings, and changes neither."""
+"""Chooses the ranks of a route. It reads payloads and reservations, and changes neither."""

@@ -1,4 +1,4 @@
-"""Places an image by pixels times steps, and draws it to a batch that it can join."""
+"""Places an image by pixels times steps, and prefers a rank with a batch that it can join."""
 
 from adapter.card import ImageCard
 from adapter.roles import Stage
@@ -7,7 +7,7 @@ from router.placement.route import Hop, Placer, Route
 from router.ranks.registry import Pool
 from router.ranks.state import RankState, Reservation
 
-JOINING = 0.45  # a row that joins a batch waits for nobody, and shares each step's fixed cost
+JOIN_DISCOUNT = 0.45  # an image that joins a batch doesn't queue, and shares each step's fixed cost
 
 
 def place_image(placer: Placer, pool: Pool, work: ImageWork) -> Route | None:
@@ -35,7 +35,7 @@ def place_image(placer: Placer, pool: Pool, work: ImageWork) -> Route | None:
         def cost(rank: RankState) -> float:
             seconds = (rank.backlog(stage) + units[stage]) / rank.payload.speeds.get(stage, unmeasured)
             joins = stage is Stage.DENOISE and (work.width, work.height) in rank.payload.open_batches
-            return seconds * (JOINING if joins else 1)
+            return seconds * (JOIN_DISCOUNT if joins else 1)
 
         return min(((cost(rank), rank) for rank in ranks), key=lambda pair: pair[0])
 

@@ -1,14 +1,14 @@
 """Moves text ranks between prefill and decode as the load asks.
 
-A role's pressure is 1 when its ranks can just keep the targets. Every router keeps the figures, from payloads that
-cover all routers' work, but only the one that leads at the pool's lowest-numbered rank acts on them.
+A role's pressure is 1 when its ranks can just keep the targets. Every router works it out, from payloads that
+cover all routers' work. Only one acts on it: the router that the pool's lowest-numbered rank names as its lead.
 """
 
 import math
 from dataclasses import dataclass
 
 from adapter.roles import Role, Stage
-from router.placement.text import gap_on
+from router.placement.text import token_gap
 from router.ranks.registry import Pool
 from router.ranks.state import RankState
 from router.settings import DispatchSettings
@@ -36,7 +36,7 @@ class Balance:
         self, pool: Pool, queued_tokens: int, settings: DispatchSettings, now: float
     ) -> tuple[RankState, Role] | None:
         prefills, decodes = pool.by_role[Role.PREFILL], pool.by_role[Role.DECODE]
-        if len(prefills) != self.prefill_ranks:  # whoever made the change
+        if len(prefills) != self.prefill_ranks:  # this router, another or an operator has changed a role
             self.last_gain = Role.PREFILL if len(prefills) > self.prefill_ranks else Role.DECODE
             self.prefill_ranks, self.changed = len(prefills), now
         if now - self.reviewed < REVIEW_SECONDS or not prefills or not decodes:
@@ -65,11 +65,11 @@ class Balance:
         speed = sum(rank.payload.speeds[Stage.PREFILL] for rank in ranks) / len(ranks)
         busy = sum(rank.backlog(Stage.PREFILL) > 0 for rank in prefills)
         waiting = sum(rank.backlog(Stage.PREFILL) for rank in ranks)
-        # The router's queue is behind whichever role has no room.
-        jammed = bool(queued_tokens) and not any(rank.fits(1) for rank in decodes)
-        waiting += 0 if jammed else queued_tokens
+        # The router's queue counts towards whichever role has no room.
+        decode_is_full = bool(queued_tokens) and not any(rank.fits(1) for rank in decodes)
+        waiting += 0 if decode_is_full else queued_tokens
         prefill = busy + waiting / speed / settings.first_token_target
-        decode = sum(_fullness(rank, settings) for rank in ranks) + jammed * len(decodes) / 2
+        decode = sum(_fullness(rank, settings) for rank in ranks) + decode_is_full * len(decodes) / 2
         weight = 1 - math.exp((self.reviewed - now) / SMOOTHING_SECONDS)
         self.prefill_load += weight * (prefill - self.prefill_load)
         self.decode_load += weight * (decode - self.decode_load)
@@ -94,6 +94,6 @@ def _fullness(rank: RankState, settings: DispatchSettings) -> float:
     if not (decoding := payload.decoding_request_num):
         return 0.0
     per_token = 1 / payload.speeds[Stage.PREFILL]
-    spare = max(settings.gap_target - gap_on(rank) + rank.decoding * per_token, per_token)
+    spare = max(settings.gap_target - token_gap(rank) + rank.decoding * per_token, per_token)
     slots = payload.available_batch + payload.running_request_num
     return max(decoding / slots, 1 - payload.available_resource, decoding * per_token / spare)

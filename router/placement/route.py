@@ -9,12 +9,12 @@ from adapter.roles import Stage
 from router.ranks.state import RankState, Reservation
 from router.settings import DispatchSettings
 
-# Up to FEW ranks are all compared. Of more, the best of a small random sample is nearly as good as the best of all.
-FEW, SAMPLE = 16, 4
+# A small pool is compared whole. In a large one, the best of a random sample is nearly as good as the best of all.
+MAX_COMPARED, SAMPLE_SIZE = 16, 4
 BACKOFF_SECONDS = (2.0, 60.0)  # after a pair's first failed handoff, and at most
 BACKOFF_COST = 1e6  # seconds added to the cost of such a pair, so that it is used only if there is no other
-HANDOFF_SPEED = 5e9  # bytes per second, until a loan shows better; hopeful, so that one is tried
-SPEED_SECONDS = 300.0  # for which a measured speed is believed
+HANDOFF_SPEED = 5e9  # bytes per second, until a prefix pull measures it; optimistic, so that one is tried
+SPEED_SECONDS = 300.0  # after which a measured speed is forgotten
 
 
 class Hop(Struct):
@@ -23,10 +23,10 @@ class Hop(Struct):
     rank: RankState
     stages: tuple[Stage, ...]
     reservation: Reservation
-    cached: int = 0
+    cached: int = 0  # this and the next two go into the `Submit`
     max_backlog: int | None = None
     max_step_seconds: float | None = None
-    hints: list[int] = []  # that the task will leave in the cache
+    hints: list[int] = []  # the prefixes that the task will cache
 
 
 class Route(Struct):
@@ -35,6 +35,8 @@ class Route(Struct):
 
 
 class Placer:
+    """What lasts from one placement to the next: the speed of handoffs, and the pairs whose handoff failed."""
+
     def __init__(self, settings: DispatchSettings, rng: random.Random) -> None:
         self.settings = settings
         self.now = 0.0
@@ -46,15 +48,16 @@ class Placer:
     def candidates(
         self, ranks: Sequence[RankState], fits: Callable[[RankState], bool], first: Iterable[RankState] = ()
     ) -> list[RankState]:
-        if len(ranks) > FEW and self.settings.policy == "predicted":
-            some = dict.fromkeys((*first, *self._rng.choices(ranks, k=SAMPLE)))
+        """The ranks with room that are worth comparing. A sample always includes those in `first`."""
+        if len(ranks) > MAX_COMPARED and self.settings.policy == "predicted":
+            some = dict.fromkeys((*first, *self._rng.choices(ranks, k=SAMPLE_SIZE)))
             if found := list(filter(fits, some)):
                 return found
         found = list(filter(fits, ranks))
-        return found[:FEW] if self.settings.policy == "predicted" else found
+        return found[:MAX_COMPARED] if self.settings.policy == "predicted" else found
 
     def baseline(self, ranks: Sequence[RankState], stage: Stage) -> RankState:
-        """The pick of a policy that predicts nothing."""
+        """The choice of the round-robin or the least-loaded policy."""
         if self.settings.policy == "least-loaded":
             return min(ranks, key=lambda rank: rank.decoding if stage is Stage.DECODE else rank.backlog(stage))
         key = ranks[0].payload.model, stage
@@ -66,7 +69,7 @@ class Placer:
         return self._speed if self.now < self._speed_until else HANDOFF_SPEED
 
     def time_prefix_pull(self, size: int, seconds: float) -> None:
-        """Only a loan shows the links' speed, since other handoffs mostly overlap with computing."""
+        """Only a prefix pull shows the network's speed, since other handoffs mostly overlap with computing."""
         if size:
             self._speed = 2 / (1 / self.handoff_speed + seconds / size)
             self._speed_until = self.now + SPEED_SECONDS
@@ -81,12 +84,12 @@ class Placer:
         self._backoffs.pop((sender, receiver), None)
 
     def forget(self, rank: RankState) -> None:
-        self._backoffs = {pair: back_off for pair, back_off in self._backoffs.items() if rank not in pair}
+        self._backoffs = {pair: backoff for pair, backoff in self._backoffs.items() if rank not in pair}
 
     def forget_model(self, model: str) -> None:
         for stage in Stage:
             self._turns.pop((model, stage), None)
 
     def penalty(self, sender: RankState, receiver: RankState) -> float:
-        back_off = self._backoffs.get((sender, receiver))
-        return BACKOFF_COST if back_off and back_off[0] > self.now else 0.0
+        backoff = self._backoffs.get((sender, receiver))
+        return BACKOFF_COST if backoff and backoff[0] > self.now else 0.0

@@ -10,41 +10,41 @@ from router.ranks.registry import Pool, capacity, pool_key
 from router.ranks.state import RankState, Reservation
 
 PREFILL, DECODE = TEXT_STAGES
-OWN_WEIGHT = 3  # of a request's uncached work, which delays later requests too
-EXPECTED_OUTPUT = 128  # tokens, unless it asks for fewer
-SHORT_PROMPT = 100  # uncached tokens
-MIN_PULLED_PREFIX = 512  # tokens that are worth fetching from a peer's cache
-HANDOFF_SECONDS = 0.003  # the round trips
-PACE = 0.8  # of the gap target, which leaves room for a step that runs longer than predicted
-QUICKER = 0.9  # a decode rank takes a long prompt only if that cuts the wait to this share
-LEAST_SHARE = 0.05
-SURPRISE_SECONDS = 0.05  # of other routers' work, past which a choice is worth making again
+COMPUTE_WEIGHT = 3  # a second of the request's own prefill costs this much, since it delays later requests too
+EXPECTED_OUTPUT = 128  # tokens, unless the request asks for fewer
+SHORT_PROMPT = 100  # uncached tokens that a decode rank may compute itself, to save a handoff
+MIN_PULLED_PREFIX = 512  # a shorter prefix is not worth pulling from another rank's cache
+HANDOFF_SECONDS = 0.003  # a handoff's round trips
+GAP_MARGIN = 0.8  # steps aim at this share of the gap target, since one may run longer than predicted
+UNSPLIT_SPEEDUP = 0.9  # a decode rank takes a long prompt only if that cuts the time to first token to this share
+MIN_PREFILL_SHARE = 0.05  # of a step, however busy its rank is with decoding
+BACKLOG_SLACK_SECONDS = 0.05  # if other routers have added more prefill than this, the rank refuses and we choose again
 
 
-def gap_on(rank: RankState) -> float:
-    """The time between tokens there, with one more request."""
+def token_gap(rank: RankState) -> float:
+    """The time between tokens on this rank, if it decodes one more request."""
     speeds = rank.payload.speeds
     return 1 / speeds[DECODE] + (rank.decoding + 1) / speeds[PREFILL]
 
 
 class TextPlacement:
-    """Weighs the routes of one request through one pool."""
+    """Finds the cheapest route for one request through one pool. Costs are in predicted seconds."""
 
     def __init__(self, placer: Placer, index: PrefixIndex, pool: Pool, work: TextWork, hints: list[int]) -> None:
         self._placer, self._settings = placer, placer.settings
         self._pool, self._work = pool, work
-        self._hints = hints if work.prompt_logprobs is None else []  # scoring a prompt takes computing it
-        self._choosy = placer.settings.policy == "predicted" and len(pool) > 1
-        self._given = len(work.prompt) + len(work.output)
-        self._total = len(work.prompt) + work.max_tokens
-        self._expected = min(self._total - self._given, EXPECTED_OUTPUT)
+        self._hints = hints if work.prompt_logprobs is None else []  # a prompt that is scored is computed in full
+        self._has_alternatives = placer.settings.policy == "predicted" and len(pool) > 1
+        self._prefill_length = len(work.prompt) + len(work.output)
+        self._max_length = len(work.prompt) + work.max_tokens
+        self._expected_output = min(self._max_length - self._prefill_length, EXPECTED_OUTPUT)
         self._holders = [
             rank for rank in index.holders(self._hints) if rank.ready and pool_key(rank.payload) == pool.key
         ]
-        self._known: dict[RankState, int] = {}
-        self._peer_prefix, self._peer = 0, None
-        for rank in self._holders if self._given > MIN_PULLED_PREFIX else ():
-            prefix = min(cached_tokens(rank, self._hints, soon=False), self._given - 1)
+        self._cached_on: dict[RankState, int] = {}
+        self._peer_prefix, self._peer = 0, None  # the longest prefix that could be pulled, and the rank that has it
+        for rank in self._holders if self._prefill_length > MIN_PULLED_PREFIX else ():
+            prefix = min(cached_tokens(rank, self._hints, soon=False), self._prefill_length - 1)
             if prefix > self._peer_prefix and rank.fits(self._new_blocks(rank, prefix)):
                 self._peer_prefix, self._peer = prefix, rank
 
@@ -52,28 +52,30 @@ class TextPlacement:
         if self._settings.policy != "predicted":
             return self._baseline()
         if DECODE not in self._work.stages:
-            return self._on_one(self._candidates(PREFILL, False), (PREFILL,))
-        routes = self._on_one(self._whole_candidates(), TEXT_STAGES), self._split()
+            return self._on_one_rank(self._candidates(PREFILL, False), (PREFILL,))
+        routes = self._on_one_rank(self._mixed_candidates(), TEXT_STAGES), self._split()
         best = min(filter(None, routes), key=lambda route: route.cost, default=None)
-        if self._settings.split == "auto" and (detour := self._detour(best)):
-            return detour
+        if self._settings.split == "auto" and (unsplit := self._across_roles(best)):
+            return unsplit
         return best
 
-    # Who has room.
+    # Which ranks have room.
 
     def _blocks(self, rank: RankState, decodes: bool) -> int:
         reserve = rank.payload.dec_token_num if decodes else 0
-        return self._new_blocks(rank, min(self._given + reserve, self._total))
+        return self._new_blocks(rank, min(self._prefill_length + reserve, self._max_length))
 
     def _new_blocks(self, rank: RankState, tokens: int) -> int:
         """The free blocks that this many of the request's tokens take. A prefix that other tasks hold takes none."""
-        shared = min(held_tokens(rank, self._hints), self._given - 1, tokens)  # the last token is always computed
+        shared = min(
+            held_tokens(rank, self._hints), self._prefill_length - 1, tokens
+        )  # the last token is always computed
         return rank.payload.blocks_for(tokens) - shared // rank.payload.block_size
 
     def _fits(self, rank: RankState, decodes: bool) -> bool:
-        return rank.fits(self._blocks(rank, decodes)) and (not decodes or self._total <= capacity(rank))
+        return rank.fits(self._blocks(rank, decodes)) and (not decodes or self._max_length <= capacity(rank))
 
-    def _among(self, ranks: list[RankState], decodes: bool) -> list[RankState]:
+    def _with_room(self, ranks: list[RankState], decodes: bool) -> list[RankState]:
         if not ranks:
             return []
         roles = ranks[0].payload.splitwise_role, ranks[-1].payload.splitwise_role  # they are sorted by role
@@ -81,26 +83,26 @@ class TextPlacement:
         return self._placer.candidates(ranks, lambda rank: self._fits(rank, decodes), holders)
 
     def _candidates(self, stage: Stage, decodes: bool) -> list[RankState]:
-        return self._among(self._pool.by_stage[stage], decodes)
+        return self._with_room(self._pool.by_stage[stage], decodes)
 
-    def _whole_candidates(self) -> list[RankState]:
+    def _mixed_candidates(self) -> list[RankState]:
         """Mixed ranks, or those that stand in for a role with no rank left."""
         roles = self._pool.by_role
         if roles[Role.MIXED] or (roles[Role.PREFILL] and roles[Role.DECODE]):
-            return self._among(roles[Role.MIXED], True)
+            return self._with_room(roles[Role.MIXED], True)
         return self._candidates(DECODE, True)
 
     # What each choice costs.
 
     def _cached(self, rank: RankState) -> int:
-        if rank not in self._known:
-            self._known[rank] = min(cached_tokens(rank, self._hints, soon=True), self._given - 1)
-        return self._known[rank]
+        if rank not in self._cached_on:
+            self._cached_on[rank] = min(cached_tokens(rank, self._hints, soon=True), self._prefill_length - 1)
+        return self._cached_on[rank]
 
     def _speed(self, rank: RankState) -> float:
         """Beside requests that decode, prefill gets only the part of each step that the gap target leaves over."""
         paced = rank.decoding and rank.payload.splitwise_role is not Role.MIXED
-        share = max(1 - gap_on(rank) / (PACE * self._settings.gap_target), LEAST_SHARE) if paced else 1.0
+        share = max(1 - token_gap(rank) / (GAP_MARGIN * self._settings.gap_target), MIN_PREFILL_SHARE) if paced else 1.0
         return rank.payload.speeds[PREFILL] * share
 
     def _handoff(self, tokens: int, rank: RankState) -> float:
@@ -108,24 +110,25 @@ class TextPlacement:
 
     def _hop(self, rank: RankState, stages: tuple[Stage, ...], cached: int = 0) -> Hop:
         decodes = DECODE in stages
-        work = {PREFILL: self._given - cached} if PREFILL in stages else {}
+        work = {PREFILL: self._prefill_length - cached} if PREFILL in stages else {}
         hop = Hop(rank, stages, Reservation(1, self._blocks(rank, decodes), decodes, work), cached)
-        hop.hints = self._hints if PREFILL in stages else []  # a later prompt there would wait for no pull
+        # A rank makes a later prompt wait for a prefix that it is computing, but not for one that it is pulling.
+        hop.hints = self._hints if PREFILL in stages else []
         if rank.payload.splitwise_role is not Role.MIXED and PREFILL in stages:
-            hop.max_step_seconds = PACE * self._settings.gap_target
-        if PREFILL in stages and self._choosy:
-            hop.max_backlog = rank.backlog(PREFILL) + int(SURPRISE_SECONDS * rank.payload.speeds[PREFILL])
+            hop.max_step_seconds = GAP_MARGIN * self._settings.gap_target
+        if PREFILL in stages and self._has_alternatives:
+            hop.max_backlog = rank.backlog(PREFILL) + int(BACKLOG_SLACK_SECONDS * rank.payload.speeds[PREFILL])
         return hop
 
-    def _quote(self, rank: RankState) -> tuple[float, bool]:
-        """What prefill costs there, and whether that is with a loan."""
+    def _prefill_cost(self, rank: RankState) -> tuple[float, bool]:
+        """What prefill costs on this rank, and whether that includes pulling the prefix from the peer."""
         speed, cached = self._speed(rank), self._cached(rank)
         wait = rank.backlog(PREFILL) / speed
-        alone = wait + OWN_WEIGHT * (self._given - cached) / speed
+        alone = wait + COMPUTE_WEIGHT * (self._prefill_length - cached) / speed
         if self._peer is None or self._peer_prefix - cached < MIN_PULLED_PREFIX:
             return alone, False
-        own = (self._given - self._peer_prefix) / speed + self._handoff(self._peer_prefix - cached, rank)
-        return min((alone, False), (wait + OWN_WEIGHT * own + self._placer.penalty(self._peer, rank), True))
+        own = (self._prefill_length - self._peer_prefix) / speed + self._handoff(self._peer_prefix - cached, rank)
+        return min((alone, False), (wait + COMPUTE_WEIGHT * own + self._placer.penalty(self._peer, rank), True))
 
     def _prefill(self, rank: RankState, stages: tuple[Stage, ...], pulls_prefix: bool) -> list[Hop]:
         if not pulls_prefix or self._peer is None:
@@ -133,81 +136,91 @@ class TextPlacement:
         source = Hop(self._peer, (), Reservation(1, self._new_blocks(self._peer, self._peer_prefix)))
         return [source, self._hop(rank, stages, self._peer_prefix)]
 
-    def _on_one(self, ranks: list[RankState], stages: tuple[Stage, ...]) -> Route | None:
-        quotes = []
+    def _on_one_rank(self, ranks: list[RankState], stages: tuple[Stage, ...]) -> Route | None:
+        options = []
         for rank in ranks:
-            cost, pulls_prefix = self._quote(rank)
-            quotes.append((cost + (self._expected * gap_on(rank) if DECODE in stages else 0), pulls_prefix, rank))
-        if not quotes:
+            cost, pulls_prefix = self._prefill_cost(rank)
+            options.append(
+                (cost + (self._expected_output * token_gap(rank) if DECODE in stages else 0), pulls_prefix, rank)
+            )
+        if not options:
             return None
-        cost, pulls_prefix, rank = min(quotes, key=itemgetter(0))
+        cost, pulls_prefix, rank = min(options, key=itemgetter(0))
         return Route(cost, self._prefill(rank, stages, pulls_prefix))
 
     def _split(self) -> Route | None:
         roles = self._pool.by_role
         senders, receivers = roles[Role.PREFILL] or roles[Role.MIXED], roles[Role.DECODE] or roles[Role.MIXED]
-        if senders is receivers or not (fitting := self._among(receivers, True)):
+        if senders is receivers or not (fitting := self._with_room(receivers, True)):
             return None
-        quotes = sorted(((*self._quote(rank), rank) for rank in self._among(senders, False)), key=itemgetter(0))
+        options = sorted(
+            ((*self._prefill_cost(rank), rank) for rank in self._with_room(senders, False)), key=itemgetter(0)
+        )
         costs = {
-            rank: self._expected * gap_on(rank) + self._handoff(self._given - self._cached(rank), rank)
+            rank: self._expected_output * token_gap(rank)
+            + self._handoff(self._prefill_length - self._cached(rank), rank)
             for rank in fitting
         }
         pairs = []
-        for cost, pulls_prefix, sender in quotes:
+        for cost, pulls_prefix, sender in options:
             totals = {rank: cost + costs[rank] + self._placer.penalty(sender, rank) for rank in fitting}
             receiver = min(fitting, key=totals.__getitem__)
             pairs.append((totals[receiver], pulls_prefix, sender, receiver))
             if totals[receiver] < BACKOFF_COST:
-                break  # other senders matter only if this one has no sound pair
+                break  # other senders matter only if this one can reach no receiver
         if not pairs:
             return None
         cost, pulls_prefix, sender, receiver = min(pairs, key=itemgetter(0))
-        if cost >= BACKOFF_COST and self._sound(sender, receivers):
-            return None  # it is better to wait for room there
+        if cost >= BACKOFF_COST and self._reachable(sender, receivers):
+            return None  # wait for room on a receiver that it can reach
         return Route(cost, [*self._prefill(sender, (PREFILL,), pulls_prefix), self._hop(receiver, (DECODE,))])
 
-    def _sound(self, sender: RankState, receivers: list[RankState]) -> list[RankState]:
-        """Those that could hold the request, and whose last handoff from this sender did not fail."""
-        return [rank for rank in receivers if self._total <= capacity(rank) and not self._placer.penalty(sender, rank)]
+    def _reachable(self, sender: RankState, receivers: list[RankState]) -> list[RankState]:
+        """The receivers that could hold the request, and whose last handoff from this sender did not fail."""
+        return [
+            rank for rank in receivers if self._max_length <= capacity(rank) and not self._placer.penalty(sender, rank)
+        ]
 
-    # Leaving the roles.
+    # With `--split auto`.
 
-    def _detour(self, best: Route | None) -> Route | None:
+    def _across_roles(self, best: Route | None) -> Route | None:
         """A route on which one rank does the other role's work as well, if the targets allow it."""
         roles, settings = self._pool.by_role, self._settings
         if not (roles[Role.PREFILL] and roles[Role.DECODE]):
             return None
-        to_beat, cached, vacant = settings.first_token_target, 0, False
+        to_beat, cached, prefill_is_idle = settings.first_token_target, 0, False
         if best:
             hop = next(hop for hop in best.hops if PREFILL in hop.stages)
-            to_beat, cached = QUICKER * self._first_token(hop.rank, hop.cached), hop.cached
-            vacant = not (hop.rank.backlog(PREFILL) or hop.rank.decoding)
+            to_beat, cached = UNSPLIT_SPEEDUP * self._first_token(hop.rank, hop.cached), hop.cached
+            prefill_is_idle = not (hop.rank.backlog(PREFILL) or hop.rank.decoding)
         if best and len(best.hops) > 1 and self._placer.penalty(best.hops[-2].rank, best.hops[-1].rank):
-            to_beat, vacant = float("inf"), False
+            to_beat, prefill_is_idle = float("inf"), False
         allowed = []
-        for rank in self._among(roles[Role.DECODE], True):
-            if rank.decoding and gap_on(rank) >= PACE * settings.gap_target:
+        for rank in self._with_room(roles[Role.DECODE], True):
+            if rank.decoding and token_gap(rank) >= GAP_MARGIN * settings.gap_target:
                 continue
             seconds = self._first_token(rank, self._cached(rank))
-            repeated = (OWN_WEIGHT - 1) * max(cached - self._cached(rank), 0) / self._speed(rank)
-            short = self._given - self._cached(rank) <= SHORT_PROMPT and not rank.backlog(PREFILL)
-            # A rank that was once measured as slow must not stand idle while streams pay for it.
-            needless = vacant and rank.decoding and self._cached(rank) <= cached
-            if (seconds + repeated < to_beat and not needless) or (short and seconds <= settings.first_token_target):
-                allowed.append((seconds + self._expected * gap_on(rank), rank))
+            recompute_cost = (COMPUTE_WEIGHT - 1) * max(cached - self._cached(rank), 0) / self._speed(rank)
+            short = self._prefill_length - self._cached(rank) <= SHORT_PROMPT and not rank.backlog(PREFILL)
+            # Don't slow streams while the prefill rank is idle, even if that rank was once measured as slow.
+            spares_nothing = prefill_is_idle and rank.decoding and self._cached(rank) <= cached
+            if (seconds + recompute_cost < to_beat and not spares_nothing) or (
+                short and seconds <= settings.first_token_target
+            ):
+                allowed.append((seconds + self._expected_output * token_gap(rank), rank))
         if allowed:
             cost, rank = min(allowed, key=itemgetter(0))
             return Route(cost, [self._hop(rank, TEXT_STAGES, self._cached(rank))])
-        if best is None or gap_on(best.hops[-1].rank) > settings.gap_target:
-            idle = [rank for rank in self._among(roles[Role.PREFILL], True) if not rank.backlog(PREFILL)]
-            return self._on_one([rank for rank in idle if gap_on(rank) <= settings.gap_target], TEXT_STAGES)
+        if best is None or token_gap(best.hops[-1].rank) > settings.gap_target:
+            idle = [rank for rank in self._with_room(roles[Role.PREFILL], True) if not rank.backlog(PREFILL)]
+            return self._on_one_rank([rank for rank in idle if token_gap(rank) <= settings.gap_target], TEXT_STAGES)
         return None
 
     def _first_token(self, rank: RankState, cached: int) -> float:
-        return (rank.backlog(PREFILL) + self._given - cached) / self._speed(rank)
+        return (rank.backlog(PREFILL) + self._prefill_length - cached) / self._speed(rank)
 
     def _baseline(self) -> Route | None:
+        """The route of the round-robin or the least-loaded policy."""
         stages = self._work.stages
         fitting = [self._candidates(stage, stage is DECODE) for stage in stages]
         if not all(fitting):
@@ -215,7 +228,9 @@ class TextPlacement:
         first = self._placer.baseline(fitting[0], PREFILL)
         if first in fitting[-1]:
             return Route(0.0, [self._hop(first, stages)])
-        receivers = self._sound(first, fitting[-1]) if self._sound(first, self._pool.by_stage[DECODE]) else fitting[-1]
+        receivers = (
+            self._reachable(first, fitting[-1]) if self._reachable(first, self._pool.by_stage[DECODE]) else fitting[-1]
+        )
         if not receivers:
             return None
         last = self._placer.baseline(receivers, DECODE)

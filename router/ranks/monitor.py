@@ -14,11 +14,11 @@ from router.settings import DispatchSettings
 log = logging.getLogger("baton.router")
 
 POLLS_PER_SECOND = 1300  # for all ranks together
-BURST = 16
+BURST = 16  # polls that one tick may always send
 REPOLL_SECONDS = 0.5  # after a poll that got no answer
-KNOCK_SECONDS = 0.1  # the same, for a rank that is down
-# A rank that volunteers its changes is polled only for the lease, and for a sign of life. A calm router reads its clock
-# no more often, so this must stay below `LONGEST_TICK`.
+REPOLL_DOWN_SECONDS = 0.1  # the same, for a rank that is down
+# A rank that pushes its payload is polled only to renew the lease, and for a sign of life. A router with no queue reads
+# its `AwakeClock` no more often, so this must stay below that clock's `LONGEST_TICK`.
 HEARTBEAT_SECONDS = 0.75
 CARD_SECONDS = 5.0  # before a card is asked for again
 
@@ -38,12 +38,12 @@ class RankMonitor:
         self.redial: list[str] = []
         self.room_grew = False
         self.wants_lead = self.wants_room = False
-        self.calm = False  # nothing is due before the next heartbeat
+        self.calm = False  # every rank is healthy and pushes its payload, so ticks can wait for the next heartbeat
         self.heartbeat = min(HEARTBEAT_SECONDS, settings.rank_timeout / 4)
         self._settings, self._on_events, self._on_loss = settings, on_events, on_loss
         self._by_rank: dict[str, RankState] = {}
         self._ticked = 0.0
-        self._cards_asked: dict[str, float] = {}
+        self._cards_asked: dict[str, float] = {}  # when to ask for each again
 
     def add(self, address: str, now: float) -> None:
         self.registry.ranks.setdefault(address, RankState(address, now))
@@ -59,23 +59,23 @@ class RankMonitor:
 
     def tick(self, now: float) -> None:
         interval = self._interval
-        patience = self._settings.rank_timeout + interval
+        timeout = self._settings.rank_timeout + interval
         # Ranks that joined together would otherwise be polled together, and hold up every stream while they answer.
-        allowance = BURST + 2 * POLLS_PER_SECOND * (now - self._ticked)
+        polls_left = BURST + 2 * POLLS_PER_SECOND * (now - self._ticked)
         self._ticked = now
         self.calm = not self.wants_room and len(self.registry.ranks) <= BURST
         for rank in self.registry.ranks.values():
             self.calm &= rank.pushes and now - rank.heard < 2 * self.heartbeat
             if self.wants_room and not rank.told_of_queue:
                 rank.next_poll = min(rank.next_poll, rank.polled + interval)
-            if now - rank.heard > patience:
+            if now - rank.heard > timeout:
                 rank.heard = now
                 self._lose(rank, Loss.SILENCE)
                 self.redial.append(rank.address)  # TCP may take minutes to notice that a partition has healed
-            elif now >= rank.next_poll and allowance > 0:
-                allowance -= 1
+            elif now >= rank.next_poll and polls_left > 0:
+                polls_left -= 1
                 self.outbox.append((rank.address, rank.poll(now, self.wants_lead, self.wants_room, interval)))
-                rank.next_poll = now + max(interval, REPOLL_SECONDS if rank.lease else KNOCK_SECONDS)
+                rank.next_poll = now + max(interval, REPOLL_SECONDS if rank.lease else REPOLL_DOWN_SECONDS)
 
     @property
     def _interval(self) -> float:
@@ -96,13 +96,14 @@ class RankMonitor:
             log.warning("%s did not understand this router: %r", address, reply.error[:200])
 
     def _under_lease(self, rank: RankState, task_id: object, report: Report) -> bool:
+        """Whether the report is the next one under the rank's lease. It takes up a new lease, or ends a broken one."""
         poll = int(task_id) if isinstance(task_id, str) and task_id.isdecimal() else 0
         if poll == rank.polls:
             # A little early, or the tick that is due would just miss it.
             rank.next_poll = rank.polled + 0.9 * max(self._interval, self.heartbeat * report.pushes)
         if report.lease != rank.lease:
             if poll < rank.first_poll or report.payload is None:
-                return False  # late
+                return False  # it belongs to an earlier lease
             restarted = rank.known and report.payload.boot_id != rank.payload.boot_id
             self._lose(rank, Loss.CRASH if restarted else Loss.GAP)
             if report.payload.state is State.STUCK:
@@ -129,7 +130,7 @@ class RankMonitor:
         elif (payload.state, payload.splitwise_role) != (before.state, before.splitwise_role):
             self.registry.changed()
         if rank.problem and self._by_rank.setdefault(payload.rank_id, rank) is rank and payload.protocol == PROTOCOL:
-            rank.problem = None  # its other address has gone
+            rank.problem = None  # it was known under two addresses, and the other has gone
             self.registry.changed()
         if payload.card_id not in self.registry.cards and now >= self._cards_asked.get(payload.card_id, now):
             self._ask_for_card(rank, now)

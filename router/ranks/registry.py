@@ -25,7 +25,9 @@ class Pool:
     key: PoolKey
     card: Card
     by_role: dict[Role, list[RankState]] = field(default_factory=lambda: {role: [] for role in Role})
-    by_stage: dict[Stage, list[RankState]] = field(default_factory=dict)  # those that take it when roles are kept to
+    by_stage: dict[Stage, list[RankState]] = field(
+        default_factory=dict
+    )  # the ranks whose role runs it, or their stand-ins
     max_tokens: int = 0  # the longest text that some route through it can hold
 
     def __len__(self) -> int:
@@ -40,6 +42,7 @@ class Pool:
 
     @property
     def whole(self) -> bool:
+        """Whether every stage of the model has a rank."""
         if not isinstance(self.card, TextCard):
             return self.serves(IMAGE_STAGES)
         return self.serves(TEXT_STAGES if self.card.generates else TEXT_STAGES[:1])
@@ -51,11 +54,11 @@ class RankRegistry:
         self.cards: dict[str, Card] = {}
         self.models: dict[str, Model] = {}
         self.pools: dict[str, list[Pool]] = {}  # by model
-        self.route_lost: dict[str, float] = {}  # for a model with no whole route, when it last had one
+        self.route_lost_at: dict[str, float] = {}  # for a model with no whole route, when it last had one
         self.notes: dict[RankState, str] = {}  # why a rank pairs with none of another pool
         self._stand_in = stand_in  # a text rank may take the stage of a role that has no rank left
-        # A role that was never seen is normally not waited for. But an orchestrator may start a router at any moment,
-        # also while a role's only node is being replaced.
+        # Requests normally wait only for a role that this router has seen. Under an orchestrator they wait for any,
+        # since a router may start while a role's only node is being replaced.
         self.orchestrated = False
         self._roles_seen: dict[str, set[Role]] = {}
         self.stale = False
@@ -68,7 +71,7 @@ class RankRegistry:
         if not self.stale:
             return False
         self.stale = False
-        self.route_lost |= {name: now for name in self.models if self.routable(name)}
+        self.route_lost_at |= {name: now for name in self.models if self.routable(name)}
         pools: dict[str, dict[PoolKey, Pool]] = {name: {} for name in self.models}
         for rank in self.ranks.values():
             if rank.ready and (card := self.cards.get(rank.payload.card_id)):
@@ -77,7 +80,7 @@ class RankRegistry:
                 pool = by_key[key] = by_key.get(key) or Pool(key, card)
                 pool.by_role[payload.splitwise_role].append(rank)
                 if self.orchestrated and payload.model not in self._roles_seen:
-                    self._roles_seen[payload.model], self.route_lost[payload.model] = set(Role), now
+                    self._roles_seen[payload.model], self.route_lost_at[payload.model] = set(Role), now
                 self._roles_seen.setdefault(payload.model, set()).add(payload.splitwise_role)
         self.pools = {name: list(by_key.values()) for name, by_key in pools.items()}
         for name, of_model in self.pools.items():
@@ -130,16 +133,16 @@ class RankRegistry:
         """Forgets and returns each model that has had no route since then, and whose ranks have all been removed."""
         gone = []
         for name, pools in list(self.pools.items()):
-            if pools or self.route_lost.get(name, since) > since:
+            if pools or self.route_lost_at.get(name, since) > since:
                 continue
             if not any(rank.known and rank.payload.model == name for rank in self.ranks.values()):
                 del self.pools[name], self.models[name], self._roles_seen[name]
-                self.route_lost.pop(name, None)
+                self.route_lost_at.pop(name, None)
                 gone.append(name)
         return gone
 
     def card_ids(self) -> set[str]:
-        """Those of the ranks, including the ranks that are down."""
+        """The cards that ranks have named, including ranks that are down."""
         return {rank.payload.card_id for rank in self.ranks.values() if rank.known}
 
     def routable(self, model: str) -> bool:

@@ -9,7 +9,7 @@ from adapter.handoff import Chunk
 from adapter.messages import SetRole
 from adapter.results import Preview
 from adapter.roles import Role
-from router.dispatch.request_state import LAST_STRIKE
+from router.dispatch.request_state import MAX_STRIKES
 from router.request import Outcome, Refusal
 from tests.scripted.runtime import Cluster, parts
 
@@ -70,7 +70,7 @@ class Schedule:
         previews = [result.index for result in client.results if isinstance(result, Preview)]
         assert previews == sorted(set(previews))
         if client.end and client.end.outcome is not Outcome.CANCELLED:
-            unlucky = client.end.outcome is Outcome.FAILED and self.faults >= LAST_STRIKE
+            unlucky = client.end.outcome is Outcome.FAILED and self.faults >= MAX_STRIKES
             assert client.right or unlucky, f"{client.request.id} ended with {client.end}"
 
     def _rank(self):

@@ -57,11 +57,11 @@ def test_a_busy_ranks_long_prefix_is_pulled_and_not_computed_again(cluster):
     yield cluster.done(first := cluster.submit(HEAD, 1))
     holder = cluster.ranks[route(first)[0]]
     busy = [cluster.submit(HEAD[:300] + [turn] * 600, 1) for turn in range(1)]
-    borrower = cluster.submit([*HEAD, 1, 2, 3])
+    puller = cluster.submit([*HEAD, 1, 2, 3])
     yield cluster.done()
-    assert route(busy[0])[0] == holder.id != route(borrower)[0]
-    assert borrower.request.cached_tokens == 700
-    assert borrower.right
+    assert route(busy[0])[0] == holder.id != route(puller)[0]
+    assert puller.request.cached_tokens == 700
+    assert puller.right
 
 
 @pytest.mark.parametrize(("policy", "ranks"), [("round-robin", [0, 1, 0, 1]), ("least-loaded", [0, 1, 1, 1])])

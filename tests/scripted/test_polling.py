@@ -14,7 +14,7 @@ def polls_in(cluster, rank, seconds):
 
 
 @scripted
-def test_a_rank_that_volunteers_its_changes_is_polled_only_for_a_heartbeat(cluster):
+def test_a_rank_that_pushes_its_changes_is_polled_only_for_a_heartbeat(cluster):
     (rank,) = yield from cluster.start("mixed")
     cluster.submit([1], 400)
     assert (yield from polls_in(cluster, cluster.rank_state(rank), 2)) == pytest.approx(2 / HEARTBEAT_SECONDS, abs=1)
@@ -23,7 +23,7 @@ def test_a_rank_that_volunteers_its_changes_is_polled_only_for_a_heartbeat(clust
 
 
 @scripted
-def test_a_rank_that_volunteers_nothing_is_polled_at_every_interval(cluster):
+def test_a_rank_that_pushes_nothing_is_polled_at_every_interval(cluster):
     cluster.add_router()
     rank = cluster.add_rank("mixed")
     answer = rank.core.on_claim

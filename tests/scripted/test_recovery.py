@@ -6,7 +6,7 @@ from adapter.messages import GetPayload, Output
 from adapter.results import Preview
 from adapter.roles import Stage
 from node.scheduling.task import Phase
-from router.dispatch.request_state import LAST_STRIKE
+from router.dispatch.request_state import MAX_STRIKES
 from router.ranks.monitor import HEARTBEAT_SECONDS
 from router.request import Outcome, Refusal
 from tests.scripted.runtime import scripted
@@ -186,9 +186,9 @@ def test_a_request_waits_for_a_restart_up_to_the_limit(cluster):
     yield cluster.done()
     assert patient.right
     decode.kill()
-    hopeless = cluster.submit(LONG)
+    is_hopeless = cluster.submit(LONG)
     yield cluster.done()
-    assert hopeless.end.outcome is Outcome.NO_ROUTE
+    assert is_hopeless.end.outcome is Outcome.NO_ROUTE
     with pytest.raises(Refusal, match="no decode rank is ready"):
         cluster.submit(LONG)
 
@@ -228,7 +228,7 @@ def test_a_request_that_breaks_every_rank_fails_alone(cluster, harm):
     poison = cluster.submit([13])
     yield cluster.done()
     assert poison.end.outcome is Outcome.FAILED
-    assert len(breaks) == LAST_STRIKE
+    assert len(breaks) == MAX_STRIKES
     assert all(client.right for client in bystanders)
 
 

@@ -1,4 +1,4 @@
-"""Models that are cheap, but whose output goes wrong if any block, parcel or checkpoint is the wrong one."""
+"""Models that are cheap, but whose output goes wrong if any block, stage output or checkpoint is the wrong one."""
 
 from adapter.card import ImageCard, TextCard
 from adapter.results import Picture, Preview, Score, Token
