@@ -29,7 +29,7 @@ class LogSettings(Struct, frozen=True):
 
 
 def printable(text: str) -> str:
-    """With its control characters spelled out, so that it can neither start a line nor steer a terminal."""
+    """Escapes control characters, so that the text can neither start a line nor steer a terminal."""
     return text if text.isprintable() else text.translate(_CONTROLS)
 
 
@@ -97,7 +97,7 @@ def _without_bad_http(record: logging.LogRecord) -> bool:
 
 
 def start_logging(settings: LogSettings, process: str) -> None:
-    """Only Baton's own loggers follow the level: libraries print prompts and headers when theirs is low."""
+    """Only Baton's own loggers follow the level: libraries print prompts and headers at debug level."""
     logging._srcfile, logging.logThreads, logging.logMultiprocessing = None, False, False  # no line shows these
     handler = logging.StreamHandler()
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
@@ -109,4 +109,4 @@ def start_logging(settings: LogSettings, process: str) -> None:
         sys.excepthook = lambda *error: logging.error("the process can't go on", exc_info=error)
     else:
         handler.setFormatter(_Line(process))
-        tasks.disabled = settings.level != "debug"  # a person reads the router's one line
+        tasks.disabled = settings.level != "debug"  # in text logs, the router's one line per request is enough

@@ -35,11 +35,11 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
 class Sharding(Struct, frozen=True, kw_only=True):
     """How a rank's model is split among its workers. Fields have their flags' names."""
 
-    tp: int = 1  # workers that share each layer
-    pp: int = 1  # groups of those, each with a run of layers
-    ep: int = 1  # how many ways a group deals out the experts; it divides `tp`
-    cfg_parallel: int = 1  # groups that share the rows of a denoiser's call
-    cp: int = 1  # workers of such a group, which share each row's tokens
+    tp: int = 1  # tensor parallelism: workers that share each layer
+    pp: int = 1  # pipeline parallelism: groups of `tp` workers, each with consecutive layers
+    ep: int = 1  # expert parallelism: how many ways a group splits the experts; it divides `tp`
+    cfg_parallel: int = 1  # groups that split the rows of a denoiser call, such as the two passes of CFG
+    cp: int = 1  # context parallelism: workers in such a group, which split each row's tokens
 
     @property
     def workers(self) -> int:
@@ -58,7 +58,7 @@ class WorkerSpec(Struct, frozen=True, kw_only=True):
     cores: tuple[int, ...] = ()
     threads: int = 1
     memory: int = 2**31  # bytes of its device that the rank may fill: weights, cache and activations
-    followers: tuple["WorkerSpec", ...] = ()  # those of a sharded rank's other workers
+    followers: tuple["WorkerSpec", ...] = ()  # on a lead: the specs of the rank's other workers
 
 
 class RankSettings(Struct, frozen=True, kw_only=True):

@@ -1,4 +1,4 @@
-"""The memory of the paged KV cache. Which blocks are free, and whose they are, is the scheduler's business."""
+"""The memory of the paged KV cache. The scheduler's block pool tracks who owns each block."""
 
 from collections.abc import Callable
 

@@ -25,7 +25,7 @@ def create(size: int, boot_id: str) -> tuple[mmap.mmap, Segment | None]:
 
 
 def open_peer(segment: Segment, boot_id: str) -> int | None:
-    """A descriptor, if the peer is on this host. On another host the same numbers name nothing, or something else."""
+    """Opens the peer's cache if it is on this host. Elsewhere its pid and fd name nothing, or another file."""
     path = Path(f"/proc/{segment.pid}/fd/{segment.fd}")
     expected = f"/memfd:{_name(boot_id)} (deleted)"
     try:

@@ -1,4 +1,4 @@
-"""Checks a work against what the model can do."""
+"""Checks an image request's arguments against what the model can do."""
 
 import math
 
@@ -8,7 +8,7 @@ from adapter.work import ImageWork
 _OPTIONS = ("negative_prompt", "guidance_scale", "true_cfg_scale", "image", "mask", "strength")
 
 
-def objection(work: ImageWork, card: ImageCard) -> str | None:
+def find_error(work: ImageWork, card: ImageCard) -> str | None:
     if work.width % card.size_multiple or work.height % card.size_multiple:
         return f"size is {work.width}x{work.height}; each side must be a multiple of {card.size_multiple}"
     if work.steps > card.max_steps:

@@ -1,7 +1,7 @@
-"""Where a trajectory stands, as bytes from which another rank goes on.
+"""Saves an image's denoising state as bytes, so that another rank can resume it.
 
 diffusers' samplers have no way to save themselves, so a checkpoint holds each attribute that stepping has changed.
-The rest follows from the work. The bytes pass through a router: they hold only numbers, lists and tensors.
+The rest is rebuilt from the request. The bytes pass through a router, so they hold only numbers, lists and tensors.
 """
 
 from hashlib import sha256
@@ -16,11 +16,11 @@ from torch import Tensor
 from node.diffusion.stage_output import Tensors, pack, take, unpack
 from node.diffusion.trajectory import Trajectory
 
-_Item = bool | int | float | str | None  # a string names a tensor
+_Item = bool | int | float | str | None  # a string is a key into the checkpoint's tensors
 
 
 class _Checkpoint(Struct):
-    owner: bytes
+    owner: bytes  # a digest of the request and the sampler's class
     done: int
     sampler: dict[str, _Item | list[_Item]]
     tensors: bytes
@@ -37,13 +37,14 @@ def save(trajectory: Trajectory) -> bytes | None:
     sampler: dict[str, _Item | list[_Item]] = {}
     try:
         for name, value in vars(trajectory.sampler).items():
-            if isinstance(value, list):  # history changes in place
+            if isinstance(value, list):  # samplers change their history in place, so always save it
                 sampler[name] = [_write(item, tensors) for item in value]
             elif name not in fresh or value is not fresh[name]:
                 sampler[name] = _write(value, tensors)
     except _OpaqueState:
         return None
-    return msgspec.msgpack.encode(_Checkpoint(_owner(trajectory), trajectory.done, sampler, pack(tensors)))
+    owner = _request_digest(trajectory)
+    return msgspec.msgpack.encode(_Checkpoint(owner, trajectory.done, sampler, pack(tensors)))
 
 
 def restore(trajectory: Trajectory, data: bytes) -> None:
@@ -52,7 +53,7 @@ def restore(trajectory: Trajectory, data: bytes) -> None:
         checkpoint = msgspec.msgpack.decode(data, type=_Checkpoint)
     except (msgspec.DecodeError, RecursionError) as error:
         raise ValueError(f"it is damaged: {error}") from error
-    if checkpoint.owner != _owner(trajectory):
+    if checkpoint.owner != _request_digest(trajectory):
         raise ValueError("it belongs to another request or sampler")
     if not 0 <= checkpoint.done < trajectory.calls:
         raise ValueError(f"it stands at call {checkpoint.done} of {trajectory.calls}")
@@ -76,7 +77,7 @@ def restore(trajectory: Trajectory, data: bytes) -> None:
     trajectory.latents, trajectory.generator, trajectory.done = latents, generator, checkpoint.done
 
 
-def _owner(trajectory: Trajectory) -> bytes:
+def _request_digest(trajectory: Trajectory) -> bytes:
     work = trajectory.work
     texts = (type(trajectory.sampler).__name__, work.prompt, work.negative_prompt)
     numbers = (work.seed, work.steps, trajectory.calls, work.guidance_scale, work.true_cfg_scale, work.strength)

@@ -1,15 +1,15 @@
 """Runs a UNet's large convolutions as matrix products when their input is small, on a CPU.
 
 torch's convolution rearranges its weight on every call. Deep in a UNet, where a weight is tens of megabytes and the
-picture is a few pixels, that takes longer than the arithmetic. A matrix product reads the weight where it lies.
-Packing the weight once is no way out: oneDNN picks the layout by the input's size, and converts between them slowly.
+picture is a few pixels, that takes longer than the arithmetic. A matrix product reads the weight in place.
+Prepacking the weight does not help: oneDNN picks the layout by the input's size, and converts between them slowly.
 """
 
 from torch import Tensor, nn
 from torch.nn import functional
 
-_LARGE = 2**21  # weights
-_FEW = 256  # output pixels, over all rows
+_LARGE = 2**21  # the fewest elements in a weight for which the matrix product is used
+_MAX_PIXELS = 256  # output pixels, over all rows
 
 
 class DeepConv(nn.Module):
@@ -21,7 +21,7 @@ class DeepConv(nn.Module):
         conv = self.conv
         rows, _, height, width = inputs.shape
         height, width = -(-height // conv.stride[0]), -(-width // conv.stride[1])
-        if rows * height * width > _FEW:
+        if rows * height * width > _MAX_PIXELS:
             outputs: Tensor = conv(inputs)
             return outputs
         windows = functional.unfold(inputs, 3, padding=1, stride=conv.stride)  # [rows, channels * 9, pixels]

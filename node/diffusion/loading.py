@@ -32,7 +32,7 @@ def load_stages(
         dtypes["vae"] = torch.float32
     with _loading(folder):
         others: dict[str, Any] = dict.fromkeys(folder.components.keys() - own)
-        # The pipeline reads these two's configs on every role: for the VAE's scale, default sizes and more.
+        # Every role's pipeline reads the VAE's and the denoiser's configs, for the VAE's scale, default sizes and more.
         for name in others.keys() & {"vae", family.denoiser_name}:
             with torch.device("meta"):
                 others[name] = getattr(diffusers, folder.components[name][1]).from_config(folder.config(name))
@@ -99,7 +99,7 @@ def _place(pipeline: Any, components: Iterable[str], device: torch.device) -> No
 
 @contextmanager
 def _loading(folder: PipelineFolder) -> Iterator[None]:
-    # diffusers' warnings quote the end of a prompt that is too long. transformers' name missing weights, so they stay.
+    # diffusers' warnings quote overlong prompts, so silence them. Keep transformers', which name missing weights.
     diffusers.utils.logging.set_verbosity_error()
     diffusers.utils.logging.disable_progress_bar()
     transformers.utils.logging.disable_progress_bar()

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from adapter.roles import Role
-from node.diffusion.arguments import objection
+from node.diffusion.arguments import find_error
 from node.diffusion.families import family_of, is_staged
 from node.diffusion.loading import load_stages, load_whole
 from node.diffusion.precision import choose_dtype
@@ -60,7 +60,7 @@ class ImageRunner:
     def run(self, step: ImageStep) -> list[ImageResult]:
         if not self._role.runs(step.stage):
             raise ValueError(f"a rank with the role {self._role} has no weights for the {step.stage} stage")
-        errors = [objection(row.work, self.card) for row in step.rows]
+        errors = [find_error(row.work, self.card) for row in step.rows]
         rows = [row for row, error in zip(step.rows, errors, strict=True) if error is None]
         results = iter(self.pipeline.run(step.stage, rows))
         return [next(results) if error is None else ImageResult(error=error) for error in errors]

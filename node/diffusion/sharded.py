@@ -1,7 +1,7 @@
-"""Shares each call of a denoiser among workers. Samplers, generators and checkpoints stay with the lead.
+"""Splits each denoiser call among workers. Samplers, generators and checkpoints stay on the lead worker.
 
-The rows of a call are dealt to `cfg_parallel` groups, so one guided image's two rows run at once. The `cp` workers of
-a group each take some of a row's tokens, through diffusers' context parallelism.
+The rows of a call are divided among `cfg_parallel` groups, so a guided image's two rows run at once. The `cp` workers
+of a group each take some of a row's tokens, through diffusers' context parallelism.
 """
 
 import copy
@@ -32,49 +32,49 @@ from node.settings import Sharding, StartupError, WorkerSpec
 from node.weights.pipeline_folder import PipelineFolder
 
 
-class _Share:
+class _DenoiserShard:
     """One worker's part in a call."""
 
     def __init__(self, family: Family, sharding: Sharding) -> None:
         self.family, self._sharding = family, sharding
-        self._whole = family  # for rows whose tokens the group can't share
+        self._unsplit = family  # without context parallelism, for rows whose tokens can't be split
         if sharding.cp > 1:
-            self._whole = copy.copy(family)
+            self._unsplit = copy.copy(family)
             weights = {id(each): each for each in (*family.denoiser.parameters(), *family.denoiser.buffers())}
-            self._whole.denoiser = copy.deepcopy(family.denoiser, weights)
+            self._unsplit.denoiser = copy.deepcopy(family.denoiser, weights)
             _split_tokens(family, sharding)
 
     def predict(self, latents: Tensor, timesteps: Tensor, conditions: list[Tensors]) -> tuple[Tensor, str | None]:
-        """All rows' predictions on the lead, and the model's refusal, if any."""
+        """The predictions, which are complete only on the lead, and the model's error if it refused the input."""
         family, groups, cp = self.family, self._sharding.cfg_parallel, self._sharding.cp
-        group, place = divmod(dist.get_rank(), cp)
+        group, cp_rank = divmod(dist.get_rank(), cp)
         predictions = latents.new_zeros(len(latents), family.channels, *latents.shape[2:])
         shares, refusal = torch.arange(len(latents)).tensor_split(groups), None
         try:
-            # Only texts of one length go together, since diffusers misplaces a mask that its workers hold unevenly.
+            # Batch only prompts of one length: diffusers misplaces an attention mask that is split unevenly.
             for _, alike in groupby(shares[group].tolist(), lambda row: cp > 1 and _text_tokens(conditions[row])):
                 rows = list(alike)
-                model = family if self._splits(latents, conditions[rows[0]]) else self._whole
+                model = family if self._splits(latents, conditions[rows[0]]) else self._unsplit
                 predictions[rows] = model.predict(latents[rows], timesteps[rows], [conditions[row] for row in rows])
-        except ValueError as error:  # a check of the shapes, which the whole group fails at the same point
+        except ValueError as error:  # a shape check, which every worker of the group fails at the same point
             refusal = str(error)
-        for other, rows_of in enumerate(predictions.tensor_split(groups)):
-            if other and len(rows_of) and not place:
+        for other, group_rows in enumerate(predictions.tensor_split(groups)):
+            if other and len(group_rows) and not cp_rank:
                 if group == 0:
-                    dist.recv(rows_of, other * cp)
+                    dist.recv(group_rows, other * cp)
                 elif group == other:
-                    dist.send(rows_of, 0)
+                    dist.send(group_rows, 0)
         return predictions, refusal
 
     def _splits(self, latents: Tensor, condition: Tensors) -> bool:
         cp, family = self._sharding.cp, self.family
         tokens = math.prod(side * family.vae_scale // family.token_side for side in latents.shape[2:])
-        # NCCL gathers shares of different sizes, and gloo doesn't.
+        # NCCL can gather shards of different sizes, but gloo can't.
         return min(tokens, _text_tokens(condition)) >= cp and (latents.is_cuda or tokens % cp == 0)
 
 
 def lead_image(boot: Boot) -> tuple[ImageRunner, Lead]:
-    runner, share = _load(boot, boot.spec)
+    runner, shard = _load(boot, boot.spec)
     lead = Lead(boot)
 
     def predict(latents: Tensor, timesteps: Tensor, conditions: list[Tensors]) -> Tensor:
@@ -82,17 +82,17 @@ def lead_image(boot: Boot) -> tuple[ImageRunner, Lead]:
         tensors = [latents, timesteps, *(tensor for condition in conditions for tensor in condition.values())]
         with lead.calling(Predict(_spec(latents), _spec(timesteps), specs)):
             dist.broadcast(torch.cat([tensor.contiguous().view(-1).view(torch.uint8) for tensor in tensors]), 0)
-            predictions, refusal = share.predict(latents, timesteps, conditions)
+            predictions, refusal = shard.predict(latents, timesteps, conditions)
         if refusal:
             raise ValueError(f"worker 0: {refusal}")
         return predictions
 
-    share.family.shared_predict = predict
+    shard.family.shared_predict = predict
     return runner, lead
 
 
 def follow_image(boot: Boot) -> Callable[[Call], Done]:
-    _, share = _load(boot, structs.replace(boot.spec, role=Role.DENOISE))
+    _, shard = _load(boot, structs.replace(boot.spec, role=Role.DENOISE))
 
     @torch.inference_mode()
     def handle(call: Call) -> Done:
@@ -105,7 +105,7 @@ def follow_image(boot: Boot) -> Callable[[Call], Done]:
             for piece, spec in zip(data.split(sizes), specs, strict=True)
         )
         latents, timesteps = next(tensors), next(tensors)
-        _, refusal = share.predict(
+        _, refusal = shard.predict(
             latents, timesteps, [{name: next(tensors) for name in row} for row in call.conditions]
         )
         return Done(refusal)
@@ -113,7 +113,7 @@ def follow_image(boot: Boot) -> Callable[[Call], Done]:
     return handle
 
 
-def _load(boot: Boot, spec: WorkerSpec) -> tuple[ImageRunner, _Share]:
+def _load(boot: Boot, spec: WorkerSpec) -> tuple[ImageRunner, _DenoiserShard]:
     folder, sharding = PipelineFolder(Path(boot.folder)), boot.settings.sharding
     folder.check(boot.settings.model.trust_remote_code)
     if folder.own_code():
@@ -130,7 +130,7 @@ def _load(boot: Boot, spec: WorkerSpec) -> tuple[ImageRunner, _Share]:
     join_group(boot)
     runner = ImageRunner(folder.path, boot.settings.model, spec)
     assert isinstance(runner.pipeline, StagedPipeline)
-    return runner, _Share(runner.pipeline.family, sharding)
+    return runner, _DenoiserShard(runner.pipeline.family, sharding)
 
 
 def _split_tokens(family: Family, sharding: Sharding) -> None:

@@ -10,8 +10,8 @@ from adapter.work import ImageWork
 class ImageRow(Struct):
     task: str
     work: ImageWork
-    stage_output: bytes | None = None  # what the stage before gave; None if there is none
-    save: bool = False  # give a checkpoint of where this denoising step leaves the image
+    stage_output: bytes | None = None  # from the previous stage; None for the first stage
+    save: bool = False  # return a checkpoint of the image after this denoising step
 
 
 class ImageStep(Struct):
@@ -22,10 +22,10 @@ class ImageStep(Struct):
 
 
 class ImageResult(Struct):
-    stage_output: bytes | None = None  # the stage is over, and this goes to the next
-    picture: Picture | None = None  # the last stage is over
+    stage_output: bytes | None = None  # set when the stage ends: the next stage's input
+    picture: Picture | None = None  # set when the last stage ends
     done: int = 0  # denoising calls made so far, by earlier attempts too
-    left: int = 0  # and those still to make
+    left: int = 0  # denoising calls still to make
     checkpoint: bytes | None = None
     preview: Preview | None = None
     error: str | None = None  # the pipeline refuses this row's arguments; the other rows go on

@@ -1,4 +1,4 @@
-"""One image on its way from noise to latents."""
+"""The denoising state of one image: its latents, sampler and generator."""
 
 import copy
 import inspect
@@ -14,8 +14,8 @@ from node.diffusion.pixels import read_mask
 from node.diffusion.stage_output import Tensors, pack, select, take
 
 
-class _Kept(NamedTuple):
-    """What is pasted back after each step, when a denoiser that cannot read masks inpaints."""
+class _Unmasked(NamedTuple):
+    """For inpainting with a denoiser that has no mask input: the original, pasted outside the mask after each step."""
 
     repaint: Tensor
     image: Tensor
@@ -23,24 +23,22 @@ class _Kept(NamedTuple):
 
 
 class Trajectory:
-    """Draws from its generator in the order of diffusers' pipelines: picture, noise, masked picture, then steps."""
+    """Draws random numbers in the order of diffusers' pipelines: image, noise, masked image, then each step's."""
 
     def __init__(self, family: Family, work: ImageWork, stage_output: Tensors) -> None:
         self.work = work
         self.generator = torch.Generator("cpu").manual_seed(work.seed)
-        # Its timesteps stay on the CPU, so that a step never waits for the device to read one.
+        # The sampler's timesteps stay on the CPU, so that a step never waits for the device to read one.
         self.sampler = copy.deepcopy(family.pipeline.scheduler)
         self.done = 0  # model calls; a second-order sampler makes two per step
         self._family = family
-        self._sampler_draws = "generator" in inspect.signature(self.sampler.step).parameters
+        self._takes_generator = "generator" in inspect.signature(self.sampler.step).parameters
         self._shape = family.latent_shape(work)
         self._scale = family.cfg_scale(work)
         sides = ["prompt"] if self._scale is None else ["negative", "prompt"]
-        self.conditions = [
-            self._condition(select(side, stage_output)) for side in sides
-        ]  # one per row of the model call
+        self.conditions = [self._condition(select(side, stage_output)) for side in sides]  # one for each batch row
         self._timesteps = self._schedule()
-        self._kept: _Kept | None = None
+        self._unmasked: _Unmasked | None = None
         self._mask_channels: Tensor | None = None
         self.latents = self._start(stage_output)
         self._scaled = self.latents
@@ -64,22 +62,22 @@ class Trajectory:
             prediction = predictions.clone()  # a sampler's history must not keep the whole batch alive
         else:
             prediction = family.guide(predictions[:1], predictions[1:], self._scale)
-        noise = {"generator": self.generator} if self._sampler_draws else {}
+        noise = {"generator": self.generator} if self._takes_generator else {}
         output = self.sampler.step(prediction, timestep, self.latents, **noise)
         self.latents = output.prev_sample.to(family.dtype)
         self.done += 1
-        if kept := self._kept:
-            image = kept.image
+        if unmasked := self._unmasked:
+            image = unmasked.image
             if self.done < self.calls:
-                image = family.add_noise(self.sampler, image, kept.noise, self._timesteps[self.done].view(1))
-            self.latents = torch.where(kept.repaint, self.latents, image)
+                image = family.add_noise(self.sampler, image, unmasked.noise, self._timesteps[self.done].view(1))
+            self.latents = torch.where(unmasked.repaint, self.latents, image)
         if self.done not in self._previews:
             return None
         clean = getattr(output, "pred_original_sample", getattr(output, "denoised", None))
         if clean is None:
             clean = family.estimate_clean(self.sampler, self._scaled, prediction, float(timestep))
-        if kept:
-            clean = torch.where(kept.repaint, clean, kept.image)
+        if unmasked:
+            clean = torch.where(unmasked.repaint, clean, unmasked.image)
         return Preview(self._previews[self.done], self.for_vae(clean))
 
     def for_vae(self, latents: Tensor) -> bytes:
@@ -112,16 +110,15 @@ class Trajectory:
         from_noise = work.image is None or (work.mask is not None and family.argument(work, "strength") == 1)
         pastes = work.mask is not None and not family.reads_mask
         image = self._sample(select("image", stage_output)) if pastes or not from_noise else None
-        noise = self._draw(family.dtype).to(family.device)
+        noise = self._randn(family.dtype).to(family.device)
         if work.mask is not None:
             mask = read_mask(work.mask, work.width, work.height)
             repaint = mask[..., :: family.vae_scale, :: family.vae_scale].to(family.device)
             if image is not None and pastes:
-                self._kept = _Kept(repaint, image, noise)
+                self._unmasked = _Unmasked(repaint, image, noise)
                 if "image.deviation" in stage_output:
-                    self._draw(
-                        stage_output["image.mean"].dtype
-                    )  # diffusers samples the masked picture, and never uses it
+                    # diffusers samples the masked image and discards it. Keep the generator in step.
+                    self._randn(stage_output["image.mean"].dtype)
             else:
                 masked = self._sample(select("masked", stage_output))
                 self._mask_channels = torch.cat([repaint.to(family.dtype), masked], dim=1)
@@ -133,8 +130,8 @@ class Trajectory:
     def _sample(self, distribution: Tensors) -> Tensor:
         latents = take(distribution, "mean", self._shape)
         if "deviation" in distribution:
-            latents = latents + take(distribution, "deviation", self._shape) * self._draw(latents.dtype)
+            latents = latents + take(distribution, "deviation", self._shape) * self._randn(latents.dtype)
         return self._family.from_vae(latents.to(self._family.device, self._family.dtype), self.work)
 
-    def _draw(self, dtype: torch.dtype) -> Tensor:
+    def _randn(self, dtype: torch.dtype) -> Tensor:
         return torch.randn(self._shape, generator=self.generator, dtype=dtype)

@@ -1,4 +1,4 @@
-"""Any other text-to-image pipeline. Its own call is the one denoising step, and the other stages pass things on."""
+"""Runs a pipeline that has no family: its whole call is one denoising step, and the other stages only pass data on."""
 
 import logging
 import re
@@ -23,10 +23,10 @@ log = logging.getLogger(__name__)
 
 _OPTIONS = ("negative_prompt", "guidance_scale", "true_cfg_scale")
 _NEEDED = {"prompt", "width", "height", "num_inference_steps", "generator"}
-# Arguments and class names that show a call to make something else, or to need more than text
-_FOREIGN = {"num_frames", "video", "video_length", "control_image", "mask_image", "strength"}
-_FOREIGN_NAMES = re.compile("Control|Edit|Prior|Video")
-_FLAGS = ("nsfw_content_detected", "nsfw_detected")
+# Arguments and class names of pipelines that make something other than an image, or need more than a prompt
+_UNSUPPORTED_ARGUMENTS = {"num_frames", "video", "video_length", "control_image", "mask_image", "strength"}
+_UNSUPPORTED_NAMES = re.compile("Control|Edit|Prior|Video")
+_NSFW_FIELDS = ("nsfw_content_detected", "nsfw_detected")
 
 
 def check_class(folder: PipelineFolder) -> None:
@@ -45,8 +45,8 @@ def _check_call(pipeline_class: Any) -> None:
     # Some text-to-image calls take an optional picture; diffusers' list tells them from editors.
     edits = "image" in defaults and pipeline_class not in AUTO_TEXT2IMAGE_PIPELINES_MAPPING.values()
     required = {name for name, default in defaults.items() if default is Parameter.empty} - {"self", "args", "kwargs"}
-    foreign = _FOREIGN & defaults.keys() or _FOREIGN_NAMES.search(pipeline_class.__name__)
-    if edits or foreign or not required <= _NEEDED <= defaults.keys():
+    unsupported = _UNSUPPORTED_ARGUMENTS & defaults.keys() or _UNSUPPORTED_NAMES.search(pipeline_class.__name__)
+    if edits or unsupported or not required <= _NEEDED <= defaults.keys():
         raise StartupError(
             f"{pipeline_class.__name__} is not a text-to-image pipeline. "
             "Serve one whose call makes a picture from a prompt, a size and a number of steps."
@@ -65,13 +65,13 @@ class WholePipeline:
         # Some pipelines round any size up to a trained one, which is too much to ask of a CPU at start-up.
         rounds = "use_resolution_binning" in call_defaults(self._pipeline.__class__)
         extra = {"use_resolution_binning": False} if rounds else {}
-        if error := self._draw(ImageWork("warm-up", side, side, steps=2, seed=0), **extra).error:
+        if error := self._generate(ImageWork("warm-up", side, side, steps=2, seed=0), **extra).error:
             log.warning("The warm-up at %dx%d failed, which may be only for its size: %s", side, side, error)
         return 0  # nothing is batched
 
     def run(self, stage: Stage, rows: list[ImageRow]) -> list[ImageResult]:
         if stage is Stage.DENOISE:
-            return [self._draw(row.work) for row in rows]
+            return [self._generate(row.work) for row in rows]
         if stage is Stage.VAE:
             return [_unwrap(row.stage_output) for row in rows]
         return [ImageResult(stage_output=pack({})) for _ in rows]
@@ -79,7 +79,7 @@ class WholePipeline:
     def release(self, task: str) -> None:
         """No task has state between steps."""
 
-    def _draw(self, work: ImageWork, **extra: Any) -> ImageResult:
+    def _generate(self, work: ImageWork, **extra: Any) -> ImageResult:
         options = {name: value for name in _OPTIONS if (value := getattr(work, name)) is not None}
         try:
             output = self._pipeline(
@@ -92,11 +92,11 @@ class WholePipeline:
                 **extra,
             )
         except (torch.OutOfMemoryError, torch.AcceleratorError):
-            raise  # the rank's trouble, not the request's
-        except (ValueError, IndexError, RuntimeError) as error:  # its own checks, too many steps, an unfit size
+            raise  # the device failed, not the request
+        except (ValueError, IndexError, RuntimeError) as error:  # bad arguments, too many steps, a bad size
             return ImageResult(error=f"{type(self._pipeline).__name__} refuses these arguments: {error}")
         pixels = torch.from_numpy(np.array(output.images[0].convert("RGB")))
-        flagged = any(any(getattr(output, name, None) or ()) for name in _FLAGS)
+        flagged = any(any(getattr(output, name, None) or ()) for name in _NSFW_FIELDS)
         return ImageResult(stage_output=pack({"pixels": pixels, "flagged": torch.tensor(flagged)}), done=1)
 
 
@@ -110,7 +110,7 @@ def _unwrap(stage_output: bytes | None) -> ImageResult:
 
 
 def _describe(pipeline: Any) -> ImageCard:
-    """Pipelines follow conventions for their sizes, and no rule; each guess falls back on the usual value."""
+    """Guesses the card from diffusers' conventions. Where a pipeline doesn't follow one, the usual value is taken."""
     defaults = call_defaults(pipeline.__class__)
     denoiser = getattr(pipeline, "transformer", None) or getattr(pipeline, "unet", None)
     config = getattr(denoiser, "config", {})

@@ -23,7 +23,7 @@ from node.weights.checkpoint import Checkpoint
 
 
 class Engine:
-    """It holds the ranks' listening sockets, so a rank that restarts keeps its addresses. Call `stop` in any case."""
+    """Owns the ranks' listening sockets, so that a restarted rank keeps its addresses. Always call `stop`."""
 
     def __init__(self, settings: NodeSettings, checkpoint: Checkpoint) -> None:
         self.settings = settings
@@ -33,7 +33,7 @@ class Engine:
         self.draining = False
         self.on_change: Callable[[], None] = lambda: None
         self._changed = asyncio.Event()
-        self._keepers: list[asyncio.Task[None]] = []
+        self._supervising: list[asyncio.Task[None]] = []
 
         for flag, extra in (("--launcher", settings.launcher), ("--transport", settings.rank.transport)):
             if extra in ("ray", "nixl") and not find_spec(extra):
@@ -86,11 +86,11 @@ class Engine:
         self.on_change()
 
     async def start(self) -> None:
-        """Returns once every rank is warm. The first that dies instead raises StartupError."""
+        """Returns once every rank is warm. Raises StartupError if a rank dies first."""
 
         async def start(rank: Supervisor) -> None:
             await rank.start()
-            self._keepers.append(asyncio.create_task(rank.keep()))
+            self._supervising.append(asyncio.create_task(rank.supervise()))
 
         try:
             async with asyncio.TaskGroup() as group:
@@ -106,14 +106,14 @@ class Engine:
             rank.drain()
         with suppress(TimeoutError):
             async with asyncio.timeout(self.settings.grace_period):
-                # All at once and twice over, since an idle rank may yet be handed a request by a busy one.
+                # All ranks must be idle for two heartbeats in a row: a busy rank may yet hand off to an idle one.
                 while any(rank.up and rank.drained_heartbeats < 2 for rank in self.ranks):
                     self._changed.clear()
                     await self._changed.wait()
 
     async def stop(self) -> None:
-        for keeper in self._keepers:
-            keeper.cancel()
+        for task in self._supervising:
+            task.cancel()
         await asyncio.gather(*(rank.stop() for rank in self.ranks))
         for listener in self._listeners:
             listener.close()

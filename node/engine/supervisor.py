@@ -13,11 +13,11 @@ from node.settings import StartupError
 log = logging.getLogger("baton.engine")
 
 BACKOFF_SECONDS = (0, 0.5, 1, 2, 4, 8, 15)  # by the number of failures in a row
-STEADY_SECONDS = 10.0  # a rank that has been up for this long has a clean record
+STEADY_SECONDS = 10.0  # a rank that has been up for this long has its count of failures reset
 RESTART_SECONDS = 1800.0  # enough to load any model from a slow disk
-FAILING = 5  # failures in a row, at which the node no longer counts as live
+MAX_FAILURES = 5  # failures in a row, at which the node no longer counts as live
 
-_Inbox = asyncio.Queue[tuple[int, ToEngine | None]]  # with the worker's number; None once it has gone
+_Inbox = asyncio.Queue[tuple[int, ToEngine | None]]  # (worker number, message); None means that the worker exited
 
 
 class Supervisor:
@@ -43,7 +43,7 @@ class Supervisor:
 
     @property
     def failing(self) -> bool:
-        return self._failures >= FAILING
+        return self._failures >= MAX_FAILURES
 
     async def start(self) -> None:
         """Returns once the rank is warm. Raises StartupError if it dies first."""
@@ -61,10 +61,11 @@ class Supervisor:
                     self.up = True
                     return self._set(message.summary)
                 case Failed() | None:
-                    raise StartupError(f"The {self.name} died while starting {await self._fate(number, message)}")
+                    cause = await self._describe_death(number, message)
+                    raise StartupError(f"The {self.name} died while starting {cause}")
 
-    async def keep(self) -> None:
-        """Restarts the rank whenever it dies or sticks, until the node drains."""
+    async def supervise(self) -> None:
+        """Restarts the rank whenever it dies or hangs, until the node drains."""
         while True:
             cause = await self._watch()
             await self._launcher.kill()
@@ -87,8 +88,9 @@ class Supervisor:
                 self.drain()
 
     async def _watch(self) -> str:
-        clock, heard, patience = AwakeClock(), [0.0] * len(self._workers), self.boot.settings.freeze_timeout
-        while (now := clock()) - min(heard) < patience:
+        clock, last_heard = AwakeClock(), [0.0] * len(self._workers)
+        timeout = self.boot.settings.freeze_timeout
+        while (now := clock()) - min(last_heard) < timeout:
             if now > STEADY_SECONDS:
                 self._failures = 0
             try:
@@ -96,21 +98,22 @@ class Supervisor:
                     number, message = await self._inbox.get()
             except TimeoutError:
                 continue
-            heard[number] = clock()
+            last_heard[number] = clock()
             if not isinstance(message, Heartbeat):
-                return f"died {await self._fate(number, message)}"
+                return f"died {await self._describe_death(number, message)}"
             if message.stuck:
                 return "was killed, because its step no longer advanced"
             if number == 0:
                 self.drained_heartbeats = self.drained_heartbeats + 1 if message.drained else 0
                 if self._draining:
                     self._on_change()
-        whose = f" from worker {heard.index(min(heard))}" if len(heard) > 1 else ""
-        return f"was killed, after {patience:g} s of silence{whose}"
+        whose = f" from worker {last_heard.index(min(last_heard))}" if len(last_heard) > 1 else ""
+        return f"was killed, after {timeout:g} s of silence{whose}"
 
-    async def _fate(self, number: int, last: ToEngine | None) -> str:
+    async def _describe_death(self, number: int, last: ToEngine | None) -> str:
         who = f"worker {number}, " if len(self._workers) > 1 else ""
-        return f"({who}{await self._workers[number].fate()})" + (f": {last.cause}" if isinstance(last, Failed) else "")
+        cause = f": {last.cause}" if isinstance(last, Failed) else ""
+        return f"({who}{await self._workers[number].exit_cause()}){cause}"
 
     def drain(self) -> None:
         self._draining = True
@@ -118,7 +121,7 @@ class Supervisor:
             self._workers[0].send(Drain())
 
     async def stop(self) -> None:
-        await self._launcher.stop(Stop() if self.up else None)  # one that is still loading isn't listening
+        await self._launcher.stop(Stop() if self.up else None)  # a rank that is still loading reads no messages
         self.up = False
 
     def _set(self, status: str) -> None:

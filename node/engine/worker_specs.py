@@ -12,17 +12,18 @@ from node.process.machine import Machine
 from node.settings import NodeSettings, StartupError, WorkerSpec
 from node.weights.checkpoint import Checkpoint
 
-_BRIEF = (Role.ENCODE, Role.VAE)  # they work for a moment for each image, so they get no device to themselves
+_LIGHT_ROLES = (Role.ENCODE, Role.VAE)  # these do little work per image, so they get no device of their own
 
 
 def plan_workers(settings: NodeSettings, checkpoint: Checkpoint, machine: Machine) -> list[WorkerSpec]:
-    """Each rank's lead's seat, which holds those of its followers."""
+    """One spec for each rank: its lead worker's, with the other workers' specs in `followers`."""
     devices, workers = _devices(settings.devices, machine), settings.rank.sharding.workers
     memory = machine.memory
     if "cpu" not in devices:
         memory = sum(machine.gpus[int(device.removeprefix("cuda:"))] for device in devices[:workers])
     roles = _roles(settings, checkpoint, max(1, len(devices) // workers), memory)
-    specs = iter(_share_out(settings, [role for role in roles for _ in range(_size(role, workers))], devices, machine))
+    worker_roles = [role for role in roles for _ in range(_size(role, workers))]
+    specs = iter(_assign_devices(settings, worker_roles, devices, machine))
     planned = []
     for role in roles:
         lead, *followers = group = list(islice(specs, _size(role, workers)))
@@ -49,12 +50,12 @@ def plan_ray_workers(settings: NodeSettings, checkpoint: Checkpoint, *, gpus: bo
 
 
 def _size(role: Role, workers: int) -> int:
-    return 1 if role in _BRIEF else workers
+    return 1 if role in _LIGHT_ROLES else workers
 
 
-def _roles(settings: NodeSettings, checkpoint: Checkpoint, places: int, memory: int) -> tuple[Role, ...]:
-    """`places` is how many ranks can have devices to themselves, and `memory` what one of them would have."""
-    roles, sharding = settings.roles or _default_roles(checkpoint, places, memory), settings.rank.sharding
+def _roles(settings: NodeSettings, checkpoint: Checkpoint, max_ranks: int, memory: int) -> tuple[Role, ...]:
+    """`max_ranks` is how many ranks can have devices of their own, and `memory` is what each would have."""
+    roles, sharding = settings.roles or _default_roles(checkpoint, max_ranks, memory), settings.rank.sharding
     allowed = [stage.role for stage in (IMAGE_STAGES if checkpoint.is_diffusion else TEXT_STAGES)] + [Role.MIXED]
     kind = "an image" if checkpoint.is_diffusion else "a text"
     if wrong := [role for role in roles if role not in allowed]:
@@ -67,9 +68,11 @@ def _roles(settings: NodeSettings, checkpoint: Checkpoint, places: int, memory: 
     return roles
 
 
-def _share_out(settings: NodeSettings, roles: list[Role], devices: list[str], machine: Machine) -> list[WorkerSpec]:
-    """Takes each worker's role."""
-    busy = [index for index, role in enumerate(roles) if role not in _BRIEF] or list(range(len(roles)))
+def _assign_devices(
+    settings: NodeSettings, roles: list[Role], devices: list[str], machine: Machine
+) -> list[WorkerSpec]:
+    """Gives each worker, listed by its role, a device, cores and a share of memory."""
+    busy = [index for index, role in enumerate(roles) if role not in _LIGHT_ROLES] or list(range(len(roles)))
     order = range(len(roles)) if len(devices) == len(roles) else busy + [i for i in range(len(roles)) if i not in busy]
     device_of = {index: devices[place % len(devices)] for place, index in enumerate(order)}
     sharing = Counter(device_of.values())
@@ -100,15 +103,15 @@ def _devices(asked: tuple[str, ...], machine: Machine) -> list[str]:
     return devices or gpus or ["cpu"]
 
 
-def _default_roles(checkpoint: Checkpoint, places: int, memory: int) -> tuple[Role, ...]:
+def _default_roles(checkpoint: Checkpoint, max_ranks: int, memory: int) -> tuple[Role, ...]:
     if checkpoint.is_diffusion:
         if not is_staged(checkpoint.pipeline):
-            return (Role.MIXED,) * places
-        return (Role.ENCODE, *(Role.DENOISE,) * places, Role.VAE)
-    if places > 1:
-        prefills = max(1, places // 3)
-        return (Role.PREFILL,) * prefills + (Role.DECODE,) * (places - prefills)
-    # Two ranks in one place hold the weights twice, which must leave most of its memory to the caches.
+            return (Role.MIXED,) * max_ranks
+        return (Role.ENCODE, *(Role.DENOISE,) * max_ranks, Role.VAE)
+    if max_ranks > 1:
+        prefills = max(1, max_ranks // 3)
+        return (Role.PREFILL,) * prefills + (Role.DECODE,) * (max_ranks - prefills)
+    # Two ranks on one device hold the weights twice, so split only if most of its memory is left for the KV caches.
     return (Role.PREFILL, Role.DECODE) if 6 * checkpoint.weight_bytes < memory else (Role.MIXED,)
 
 

@@ -1,4 +1,4 @@
-"""The copies that a lead has shared out among its rank's workers. A plain state machine."""
+"""Tracks KV copies in which each of a rank's workers fetches its own shard. A pure state machine."""
 
 from dataclasses import dataclass, field
 
@@ -7,7 +7,7 @@ from node.handoff.state import SILENCE_SECONDS, Copy
 
 
 @dataclass
-class _Open:
+class _PendingCopy:
     copy: Copy
     since: float  # when it began, or when its source last delivered
     transports: list[str | None] = field(default_factory=list)  # of the workers that have finished
@@ -16,7 +16,7 @@ class _Open:
 class Fetches:
     def __init__(self, workers: int) -> None:
         self._workers = workers
-        self._open: dict[int, _Open] = {}
+        self._open: dict[int, _PendingCopy] = {}
         self._count = 0
 
     def __len__(self) -> int:
@@ -24,11 +24,11 @@ class Fetches:
 
     def begin(self, copy: Copy, now: float) -> int:
         self._count += 1
-        self._open[self._count] = _Open(copy, now)
+        self._open[self._count] = _PendingCopy(copy, now)
         return self._count
 
     def on_fetched(self, fetched: Fetched, now: float) -> tuple[Copy, list[str | None]] | None:
-        """Even a copy that has failed ends only with its last worker, since the others still write to its blocks."""
+        """Returns the copy when its last worker reports, even after a failure: others may still write its blocks."""
         entry = self._open[fetched.number]
         entry.transports.append(fetched.transport)
         if len(entry.transports) < self._workers:

@@ -14,7 +14,7 @@ import torch
 from adapter.handoff import Exposed
 from node.process.machine import interface_of
 
-BEACON = b"a baton's beacon"
+BEACON = b"a baton's beacon"  # known bytes that a peer reads to test NIXL
 ERRORS = tuple(kind for name, kind in vars(nixl).items() if name.startswith("nixl") and name.endswith("Error"))
 _IDLE_MICROSECONDS = 100_000  # how long the progress thread may sleep; traffic wakes it
 
@@ -48,7 +48,7 @@ class Agent:
         with as_os_errors():
             self.native = nixl.nixlAgent(secrets.token_hex(8), config)
             self.native.createBackend("UCX", {})
-            self.beacon = self._register(self._beacon)  # first, so that its metadata doesn't open the cache
+            self.beacon = self._register(self._beacon)  # first, so that its metadata omits the cache
             self.exposed = self._register(memory)
 
     def _register(self, memory: torch.Tensor) -> Exposed:

@@ -1,8 +1,8 @@
 """A rank's cache as the transports see it: one row of bytes for each block.
 
 On a GPU, copies go through pinned memory on a stream of their own, so they never queue behind a step. The host keeps
-the two streams in order: the scheduler names a block only when no unfinished step writes it, or, if it is to be
-written here, reads it; and a copy has ended by the time its method returns.
+the two streams in order: the scheduler hands over a block for reading only when no unfinished step writes it, and for
+writing only when no unfinished step uses it; and a copy has ended by the time its method returns.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,17 +18,17 @@ class Pages:
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor = tensor
         self.block_bytes = tensor.shape[1]
-        # numpy copies on the calling thread alone, where torch would wake a second team of threads.
+        # numpy copies on the calling thread alone, where torch would start a second thread pool.
         self.host: Rows | None = tensor.numpy() if tensor.is_cpu else None
         self._stream = torch.cuda.Stream(tensor.device) if tensor.is_cuda else None
         self._committed: set[int] = set()
 
     def fresh(self, blocks: Sequence[int]) -> list[int]:
-        """Those that may have no memory yet, since a cache in main memory gets each page at its first use."""
+        """The blocks that may not be faulted in yet. A cache in main memory gets each page at its first use."""
         return [] if self.host is None else [block for block in blocks if block not in self._committed]
 
     def commit(self, block: int) -> None:
-        """It only reads, so the block may be anyone's. All of it, since numpy releases the GIL only for a long loop."""
+        """Faults the block in by reading it, which is safe for any block. Reads all of it, so numpy drops the GIL."""
         assert self.host is not None
         self.host[block].max()
         self._committed.add(block)
@@ -49,7 +49,7 @@ class Pages:
             self.host[block] = row
 
     def targets(self, blocks: Sequence[int]) -> Iterator[Rows]:
-        """A buffer to fill for each block. What is in them is in the cache once the iterator is exhausted."""
+        """A buffer to fill for each block. The contents are in the cache once the iterator is exhausted."""
         if self.host is not None:
             yield from (self.host[block] for block in blocks)
             return
@@ -62,7 +62,7 @@ class Pages:
         return torch.empty(blocks, self.block_bytes, dtype=torch.uint8, pin_memory=True)
 
     def _copy(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
-        """Block by block, which takes no kernel and no GPU memory."""
+        """Copies block by block, which needs no kernel and no extra GPU memory."""
         assert self._stream is not None
         with torch.cuda.stream(self._stream):
             for target, source in pairs:

@@ -10,7 +10,7 @@ from adapter.handoff import Cells, Shard
 
 
 class Run(NamedTuple):
-    """Bytes that are neighbours on both sides. Offsets are from the start of a block."""
+    """Bytes that are contiguous in both the source and the target. Offsets are from the start of a block."""
 
     source: int
     target: int
@@ -18,7 +18,7 @@ class Run(NamedTuple):
 
 
 def overlap(one: Cells, other: Cells) -> Cells:
-    """It may be empty."""
+    """The cells that both hold, which may be none."""
     layers, heads = (
         (max(a[0], b[0]), min(a[1], b[1])) for a, b in ((one.layers, other.layers), (one.heads, other.heads))
     )
@@ -26,7 +26,7 @@ def overlap(one: Cells, other: Cells) -> Cells:
 
 
 def runs(source: Cells, target: Cells, cell_bytes: int) -> list[Run]:
-    """What a block of `source` has of a block of `target`, in order."""
+    """The byte ranges to copy from a block of `source` into a block of `target`, in order."""
     shared, found = overlap(source, target), list[Run]()
     size = len(range(*shared.heads)) * cell_bytes
     for layer in range(*shared.layers) if size else ():

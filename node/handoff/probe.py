@@ -1,4 +1,4 @@
-"""Tries the link to another rank's handoff socket."""
+"""Checks that another rank's handoff socket can be reached."""
 
 import zmq
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Store:
-    """Any thread may use it."""
+    """Thread-safe."""
 
     def __init__(self, pages: Pages, blocks: int, shard: Shard, agent: "Agent | None" = None) -> None:
         self.shard, self.agent = shard, agent
@@ -24,7 +24,7 @@ class Store:
         self.pages, self._blocks = pages, blocks
 
     def read(self, blocks: Sequence[int], cells: Cells) -> Rows:
-        """Those cells of the blocks, as a worker would hold them that had no others."""
+        """The given cells of the blocks, packed as in the cache of a worker that holds only those cells."""
         if not cells.count or overlap(cells, self.shard.cells) != cells or max(blocks) >= self._blocks:
             raise ValueError(f"this worker lacks {cells} of block {max(blocks)}")
         rows = self.pages.read(blocks)

@@ -1,4 +1,4 @@
-"""What every worker does for the handoff: it lets other ranks' workers read its cells, and fetches its own."""
+"""Each worker's part in a KV handoff: it serves its shard of the cache to other ranks, and fetches its own shard."""
 
 import hashlib
 import hmac
@@ -26,13 +26,13 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("baton.handoff")
 
-IDLE_SECONDS = 30.0  # then a link is closed, since an open one keeps a dead peer's memory alive
+IDLE_SECONDS = 30.0  # an idle transport is then closed, since it would keep a dead peer's memory alive
 
-_Job = tuple[Fetch, Callable[[Fetched], None], float]  # with when it was queued
+_Job = tuple[Fetch, Callable[[Fetched], None], float]  # (fetch, callback, time queued)
 
 
 class TransferWorker:
-    """Each source gets a thread, so that a slow one holds up neither another nor this worker's socket."""
+    """Fetches from each source rank on its own thread, so a slow source blocks neither others nor the socket."""
 
     def __init__(
         self, server: Server[Any], store: "Store | None", key: bytes, keys: Keys | None, choice: Choice
@@ -69,7 +69,7 @@ class TransferWorker:
             self._server.send(peer, fetched)
 
     def fetch(self, fetch: Fetch, done: Callable[[Fetched], None]) -> None:
-        """Calls `done` from another thread, once nothing more can land in the blocks."""
+        """Calls `done` from another thread, once nothing more can be written to the blocks."""
         boot_id = fetch.source.boot_id
         with self._lock:
             if boot_id not in self._queues:
@@ -90,10 +90,10 @@ class TransferWorker:
                         return
                 continue
             used = None
-            if queued_at > failed_at:  # or each chunk behind a failed one would wait out its own silence
+            if queued_at > failed_at:  # chunks queued behind a failure fail at once, instead of each timing out
                 try:
                     used = self._copy(fetch, transports)
-                except Exception as error:  # whatever it is, the blocks must not stay pinned
+                except Exception as error:  # `done` must run after any error, or the blocks stay pinned
                     log.warning("can't copy from rank %s: %s", fetch.source.rank_id, error)
                     failed_at = time.monotonic()
                     _close(transports)
@@ -112,7 +112,7 @@ class TransferWorker:
 
 
 def slowest(transports: list[str]) -> str:
-    """What a copy is said to have used, when its pieces went different ways."""
+    """The transport to report for a copy whose shards came by different transports."""
     return max(transports, key=("nixl", "shm", "tcp").index)
 
 

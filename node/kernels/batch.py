@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 
 class Span(NamedTuple):
-    """A row's place in the batch and in its sequence."""
+    """Where a row's tokens are in the batch and in their sequence."""
 
     first: int  # the index of its first token in the batch
     length: int

@@ -11,21 +11,21 @@ from node.kernels.interface import Kernels
 from node.kernels.reference.backend import ReferenceKernels
 
 
-def choose_kernels(wish: settings.Kernels, device: str | torch.device, dtype: torch.dtype) -> Kernels:
-    """`auto` takes the fastest that works here. Any other wish is met, or refused."""
+def choose_kernels(choice: settings.Kernels, device: str | torch.device, dtype: torch.dtype) -> Kernels:
+    """`auto` takes the fastest that works here. Any other choice is used, or raises StartupError."""
     device = torch.device(device)
-    if wish == "torch":
+    if choice == "torch":
         return ReferenceKernels(device, dtype, "asked for")
     try:
-        if device.type == "cuda" and wish == "auto":
+        if device.type == "cuda" and choice == "auto":
             return _triton(device, dtype)
         if device.type != "cpu":
             raise Unavailable(f"the native kernels are for CPUs, not {device.type}")
         library = Library()
-        return NativeKernels(library, _level(wish, library.level, dtype), dtype)
+        return NativeKernels(library, _level(choice, library.level, dtype), dtype)
     except Unavailable as why:
-        if wish != "auto":
-            raise settings.StartupError(f"Can't use the {wish} kernels: {why}. Set kernels to auto.") from None
+        if choice != "auto":
+            raise settings.StartupError(f"Can't use the {choice} kernels: {why}. Set kernels to auto.") from None
         return ReferenceKernels(device, dtype, str(why))
 
 
@@ -40,11 +40,11 @@ def _triton(device: torch.device, dtype: torch.dtype) -> Kernels:
         raise Unavailable(f"Triton does not work here: {error}"[:300]) from error
 
 
-def _level(wish: settings.Kernels, best: Level, dtype: torch.dtype) -> Level:
-    least = Level.AVX512 if wish == "avx512" else Level.AVX2
+def _level(choice: settings.Kernels, best: Level, dtype: torch.dtype) -> Level:
+    least = Level.AVX512 if choice == "avx512" else Level.AVX2
     if best < least:
         raise Unavailable(f"this CPU lacks {least.name}")
-    if wish == "avx2":
+    if choice == "avx2":
         return Level.AVX2
     # The dot product instruction rounds activations to bfloat16, which only a bfloat16 model allows.
     return best if dtype == torch.bfloat16 else min(best, Level.AVX512)

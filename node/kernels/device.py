@@ -19,7 +19,7 @@ def upload(array: NDArray[Any], device: torch.device) -> Tensor:
 
 
 def download(device: torch.device, *tensors: Tensor) -> Callable[[], list[Any]]:
-    """Queues the copies. What it returns waits for them and all before them, but for nothing later, and gives lists."""
+    """Queues copies to the host. The returned function waits for them, but not for later work, and returns lists."""
     copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
     arrived = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
@@ -34,7 +34,7 @@ def download(device: torch.device, *tensors: Tensor) -> Callable[[], list[Any]]:
 def recover() -> None:
     """After a failed step: waits for what it had queued, since its blocks are about to get new owners.
 
-    It raises if the error was a sticky one, after which every CUDA call of this process fails.
+    Raises if the CUDA error was sticky, after which every CUDA call of this process fails.
     """
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()

@@ -42,7 +42,7 @@ class Norm:
 class Rotary:
     """What happens to each head of queries and keys before attention: a norm, if any, then the rotation."""
 
-    turns: Tensor  # float32 [position, head_dim]: cosines, then sines
+    cos_sin: Tensor  # float32 [position, head_dim]: cosines, then sines
     query_norm: Norm | None = None
     key_norm: Norm | None = None
 
@@ -51,7 +51,7 @@ class Kernels(ABC):
     name: str
     reason: str | None = None  # why this back end runs instead of a faster one
     recordable = False  # a CUDA graph can hold its operations on a `StaticBatch`
-    moves = 0  # how often it has been told to `forget`
+    invalidations = 0  # counts the calls of `invalidate_recordings`, so that CUDA graphs can tell when they are stale
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -115,11 +115,11 @@ class Kernels(ABC):
     def replay(self, key: Hashable, batch: Batch, cache: KvCache, operations: Callable[[], None]) -> None:
         """Have the effect of `operations()`, maybe without calling it.
 
-        For one key it must always make the same calls of `linear`, `normalize` and `attend_into` on the same memory,
-        apart from the batch and the cache, and do nothing else.
+        For one key, `operations` must always make the same calls of `linear`, `normalize` and `attend_into` on the
+        same memory, apart from the batch and the cache, and do nothing else.
         """
         operations()
 
-    def forget(self) -> None:
-        """Drop what `replay` has recorded, because the memory has moved."""
-        self.moves += 1
+    def invalidate_recordings(self) -> None:
+        """Drop what `replay` has recorded, because the model has reallocated a buffer."""
+        self.invalidations += 1

@@ -40,7 +40,7 @@ class Joined(Struct, frozen=True, tag=True):
 class Done(Struct, frozen=True, tag=True):
     """The call has ended, on the device too."""
 
-    refusal: str | None = None  # the model turned the input down, and is none the worse for it
+    refusal: str | None = None  # the model turned the input down, and the worker can go on
 
 
 Call = Forward | Logits | Predict

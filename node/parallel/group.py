@@ -16,7 +16,7 @@ LOADING_SECONDS = 3600
 def join_group(boot: Boot) -> None:
     group, workers = boot.group, boot.settings.sharding.workers
     assert group is not None
-    if interface := interface_of(group.host):  # or both would listen wherever the host's name points
+    if interface := interface_of(group.host):  # or gloo and NCCL would listen on the hostname's address
         os.environ["GLOO_SOCKET_IFNAME"], os.environ["NCCL_SOCKET_IFNAME"] = interface, f"={interface}"
     timeout = timedelta(seconds=max(LOADING_SECONDS, 2 * boot.settings.step_timeout))
     leads = group.worker == 0

@@ -13,7 +13,7 @@ from node.process.messages import Boot, RankFailure
 
 
 class Lead:
-    """One thread at a time may use it."""
+    """Not thread-safe."""
 
     def __init__(self, boot: Boot) -> None:
         assert boot.group is not None
@@ -22,7 +22,7 @@ class Lead:
         self._server = Server[Joined | Done](boot.group.calls_fd, keys, Joined | Done)
         self._timeout = settings.step_timeout
         self._peers: dict[Peer, Joined] = {}
-        # Loading takes as long as it takes. If a follower dies of it, the engine ends this process.
+        # No timeout: loading may be slow, and the engine kills this process if a follower dies.
         while len(self._peers) < settings.sharding.workers - 1:
             self._server.socket.poll()
             for peer, message in self._server.receive():
@@ -32,7 +32,7 @@ class Lead:
 
     @contextmanager
     def calling(self, call: Call) -> Iterator[None]:
-        """The body is the lead's own share. Raises ValueError if a follower refuses the input.
+        """Sends the call to the followers; the `with` body is the lead's part. Raises ValueError if one refuses it.
 
         Any other error leaves the workers at different points of a collective, so it ends the rank.
         """

@@ -17,7 +17,7 @@ from adapter.wire import Decoder, encode
 
 T = TypeVar("T")
 
-JOIN_SECONDS = 3.0  # after asking, and again after SIGTERM
+JOIN_SECONDS = 3.0  # the wait for a child to exit after a stop request, and again after SIGTERM
 _PR_SET_PDEATHSIG = 1
 
 
@@ -71,18 +71,18 @@ class Child(Generic[T]):
             self._gone.set()
 
     async def receive(self) -> T | None:
-        """None once it has gone."""
+        """The child's next message, or None once it has exited."""
         return await self._inbox.get()
 
     async def exit_code(self) -> int:
         await self._gone.wait()
         return await asyncio.to_thread(self._process.wait)
 
-    async def fate(self) -> str:
+    async def exit_cause(self) -> str:
         return describe_exit(await self.exit_code())
 
     async def stop(self, request: object | None) -> None:
-        """Asks if there is a `request` to send, then terminates, then kills."""
+        """Sends the `request`, if any, then SIGTERM, then SIGKILL, until the child exits."""
         steps = [self.terminate] if request is None else [lambda: self.send(request), self.terminate]
         for step in steps:
             step()

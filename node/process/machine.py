@@ -17,9 +17,9 @@ _ASK_GPUS = "import torch; print([torch.cuda.mem_get_info(i)[0] for i in range(t
 @dataclass(frozen=True)
 class Machine:
     cores: list[tuple[int, ...]]  # each with its hardware threads
-    quota: int  # how many of them the cgroup lets it keep busy
+    quota: int  # how many cores the cgroup lets this process keep busy
     memory: int  # free bytes
-    gpus: list[int] = field(default_factory=list)  # likewise
+    gpus: list[int] = field(default_factory=list)  # each GPU's free bytes
 
 
 def survey(*, gpus: bool, root: Path = Path("/")) -> Machine:
@@ -44,7 +44,7 @@ def interface_of(host: str) -> str | None:
     for name, held in psutil.net_if_addrs().items():
         if addresses & {each.address for each in held}:
             return name
-    return "lo"  # it was bound, so it is this host's: one of the loopback addresses that go unlisted
+    return "lo"  # the address was bound, so it is local: a loopback address that psutil doesn't list
 
 
 def _gpus() -> list[int]:
@@ -63,7 +63,7 @@ def _words(path: Path) -> list[str]:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's cgroup and those above it, in version 2 or version 1. Each one's limit binds."""
+    """This process's cgroup and those above it, in version 2 or version 1. All their limits apply."""
     for line in _words(root / "proc/self/cgroup"):
         _, controllers, path = [*line.split(":", 2), "", ""][:3]
         if not controllers or controller in controllers.split(","):
@@ -84,6 +84,6 @@ def _memory_limits(root: Path) -> Iterator[int]:
         if limit and limit[0].isdigit():
             words = _words(group / "memory.stat")
             stat = dict(zip(words[::2], map(int, words[1::2]), strict=True))
-            # The page cache counts as used, but gives way.
+            # The cgroup's usage includes the page cache, which can be reclaimed, so count only the rest.
             held = sum(stat.get(name, 0) for name in ("anon", "shmem")) if "anon" in stat else stat.get("total_rss", 0)
             yield int(limit[0]) - held

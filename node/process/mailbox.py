@@ -12,14 +12,14 @@ T = TypeVar("T")
 class Mailbox(Generic[T]):
     def __init__(self) -> None:
         self._items: deque[T] = deque()
-        self.fd, self._bell = os.pipe()
-        for end in (self.fd, self._bell):
+        self.fd, self._wakeup_fd = os.pipe()
+        for end in (self.fd, self._wakeup_fd):
             os.set_blocking(end, False)
 
     def put(self, items: Iterable[T]) -> None:
         self._items.extend(items)
-        with suppress(BlockingIOError):  # it has been rung enough
-            os.write(self._bell, b".")
+        with suppress(BlockingIOError):  # the pipe is full, so the reader will wake anyway
+            os.write(self._wakeup_fd, b".")
 
     def take(self) -> Iterator[T]:
         with suppress(BlockingIOError):

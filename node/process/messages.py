@@ -9,12 +9,12 @@ class WorkerGroup(Struct, frozen=True, kw_only=True):
     """A worker's place in a sharded rank, and how it finds the lead."""
 
     worker: int = 0  # the lead is 0
-    key: bytes  # known to these workers alone
-    host: str = ""  # what its links to the others are bound to
+    key: bytes  # a secret that only this rank's workers know
+    host: str = ""  # the address for this worker's connections to the others
     lead_host: str
     calls_port: int
     rendezvous_port: int  # torch.distributed's
-    calls_fd: int = -1  # on the lead, the sockets that listen on those
+    calls_fd: int = -1  # on the lead, the sockets that listen on those two ports
     rendezvous_fd: int = -1
 
 
@@ -35,7 +35,7 @@ class Boot(Struct, frozen=True, tag=True):
 
 
 class RankFailure(BaseException):
-    """The rank can't go on. It is no `Exception`, since those fail only a step."""
+    """The rank can't go on. Not an `Exception`, since the step loop catches those and fails only the step."""
 
 
 class Drain(Struct, frozen=True, tag=True):
@@ -43,7 +43,7 @@ class Drain(Struct, frozen=True, tag=True):
 
 
 class Stop(Struct, frozen=True, tag=True):
-    """Give back what is left, and exit."""
+    """Return unfinished tasks to their routers, and exit."""
 
 
 class Progress(Struct, frozen=True, tag=True):

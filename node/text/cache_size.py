@@ -14,14 +14,14 @@ from node.text.scheduler import LEAST_PREFILL
 
 # What torch's allocator can't show in a profile: the CUDA context, loaded kernels, NCCL's buffers and the graphs. The
 # driver's own figure is for the whole device, where another rank may be loading at this moment.
-UNSEEN_BYTES = 2**30
+NON_TORCH_BYTES = 2**30
 
 
 def count_blocks(model: Model, context_length: int, settings: ModelSettings, memory: int) -> int:
     """`kv_blocks` if given. Else what fits beside weights and activations, up to a whole context for every slot."""
     shape, tokens, device = model.cache_shape, settings.max_batch_tokens, model.kernels.device
     if device.type == "cuda":
-        activations = _profile(model, context_length, settings) - model.weight_bytes + UNSEEN_BYTES
+        activations = _profile(model, context_length, settings) - model.weight_bytes + NON_TORCH_BYTES
         torch.cuda.empty_cache()
         # Other programs may hold part of the GPU.
         memory = min(memory, torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device))
@@ -30,7 +30,7 @@ def count_blocks(model: Model, context_length: int, settings: ModelSettings, mem
         logits = max(settings.max_batch, SCORED_AT_ONCE) * model.vocab_size
         activations = 4 * (32 * tokens * model.hidden_size + 4 * logits)
     block_bytes = shape.block_bytes
-    if isinstance(model.kernels, ReferenceKernels):  # they build a mask, and copies of one layer's pages
+    if isinstance(model.kernels, ReferenceKernels):  # these build a mask, and copies of one layer's pages
         activations += 16 * tokens * context_length
         block_bytes += 3 * shape.block_bytes // shape.layers
     room = (memory - model.weight_bytes - activations) // block_bytes
@@ -66,13 +66,14 @@ def _profile(model: Model, context_length: int, settings: ModelSettings) -> int:
 
 @torch.inference_mode()
 def run_largest_step(model: Model, context_length: int, settings: ModelSettings) -> None:
-    """Every slot decodes beside a whole budget of prompt, with scores and the dearest sampling. The values are junk."""
+    """A full decode batch beside a full prefill chunk, with logprobs and the costliest sampling, on dummy tokens."""
     cache = KvCache(model.cache_shape, 1, model.kernels.device)
     cache.pages.zero_()
     table = [0] * -(-context_length // cache.shape.block_size)
     prompt = max(settings.max_batch_tokens - settings.max_batch, LEAST_PREFILL)
     lengths = [min(prompt - at, context_length) for at in range(0, prompt, context_length)]
-    # The last position makes a model build all its tables now. What the twins need for it is reckoned, not measured.
+    # A token at the last position makes the model build its whole rotary table now. The reference kernels skip it:
+    # `count_blocks` estimates their memory for a long context instead.
     last = 0 if isinstance(model.kernels, ReferenceKernels) else context_length - 1
     rows = [([0] * length, 0, table) for length in lengths] + [([0], 0, table)] * (settings.max_batch - 1)
     batch = Batch([*rows, ([0], last, table)])

@@ -10,7 +10,7 @@ from torch import Tensor
 from node.cache.kv_cache import KvCache
 from node.kernels.batch import Batch
 from node.kernels.device import pinned
-from node.kernels.gpu.index import NOWHERE, Index, StaticBatch, pack_index
+from node.kernels.gpu.index import PAD_BLOCK, Index, StaticBatch, pack_index
 from node.text.models.model import Model
 
 Replay = Callable[[], Tensor]
@@ -23,7 +23,7 @@ def batch_sizes(largest: int) -> list[int]:
 
 
 class CudaRecorder:
-    """Its graphs share their scratch memory, so the result of one is good only until the next is replayed."""
+    """Captures CUDA graphs in one memory pool, so a graph's result is valid only until the next replay of any."""
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
@@ -34,7 +34,7 @@ class CudaRecorder:
         with torch.cuda.stream(self._stream):
             operations()  # compiles and loads kernels, and gives cuBLAS its workspace for this stream
         graph = torch.cuda.CUDAGraph()
-        # Thread-local, or a KV copy on the handoff's thread would spoil the recording.
+        # Thread-local, or a KV copy on the handoff's thread would invalidate the capture.
         with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             result = operations()
 
@@ -46,7 +46,7 @@ class CudaRecorder:
 
 
 class DecodeGraphs:
-    """The buffer holds: the last step's picks | given tokens | where in those two each row's token is | the index."""
+    """The static buffer holds: last step's sampled tokens | host tokens | each row's offset in those two | `Index`."""
 
     def __init__(
         self, model: Model, cache: KvCache, context_length: int, largest: int, record: Callable[[Replay], Replay]
@@ -60,7 +60,7 @@ class DecodeGraphs:
 
     def forward(self, batch: Batch, picks: Tensor | None) -> Tensor:
         """The final hidden states of rows of one token each. A negative token `~i` stands for `picks[i]`."""
-        if self._moves != self._model.kernels.moves:
+        if self._invalidations != self._model.kernels.invalidations:
             self._record_all()
         rows, largest = len(batch), self.largest
         size = self._sizes[bisect_left(self._sizes, rows)]
@@ -70,23 +70,23 @@ class DecodeGraphs:
         packed = np.concatenate([tokens, sources, pack_index(batch, self._cache, 1, size - rows)[0]])
         if picks is not None:
             self._buffer[: len(picks)].copy_(picks)
-        # The copy waits its turn on the stream, so the step before this one still reads its own inputs.
+        # The copy is ordered on the stream, so the previous step still reads its own inputs.
         self._buffer[largest : largest + len(packed)].copy_(pinned(packed, self._cache.device), non_blocking=True)
         return self._replays[size]()[:rows]
 
     @torch.inference_mode()
     def _record_all(self) -> None:
-        # The largest goes first: it makes the model reserve all that it will, and the others fit in its scratch memory.
+        # Capture the largest first: the model then allocates all its buffers, and smaller graphs reuse the pool.
         self._replays = {size: self._record_one(size) for size in reversed(self._sizes)}
-        self._moves = self._model.kernels.moves
+        self._invalidations = self._model.kernels.invalidations
 
     def _record_one(self, size: int) -> Replay:
         buffer, start = self._buffer, self.largest + size
         sources, index = buffer[start : start + size], Index.over(buffer[start + size :], size, 0, size)
-        # Recording runs the step, so every row is padding.
+        # Recording runs the step, so make every row padding, which writes nothing to the cache.
         buffer.zero_()
         index.singles[:, 0] = torch.arange(size, device=buffer.device)
-        index.blocks.fill_(NOWHERE)
+        index.blocks.fill_(PAD_BLOCK)
 
         def step() -> Tensor:
             batch = StaticBatch(buffer.index_select(0, sources), index, self._context_length)

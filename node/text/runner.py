@@ -34,7 +34,7 @@ _ALL_MASKED = "min_tokens and stop_token_ids leave no token to pick."
 _NO_TOKEN = "No token was sampled for position {}, so the request can't go on here."
 
 
-class _Fed(NamedTuple):
+class _InputRow(NamedTuple):
     """A row that goes to the model."""
 
     row: Row
@@ -43,16 +43,16 @@ class _Fed(NamedTuple):
     result: RowResult
 
     @property
-    def place(self) -> int:
+    def output_index(self) -> int:
         """The index, in the output, of the token that follows the row."""
         return max(self.row.start + len(self.tokens) - len(self.row.work.prompt), 0)
 
 
 class _Picks(NamedTuple):
-    """The tokens of a step that is still on the device."""
+    """The sampled tokens of a step that is still on the device."""
 
     tokens: Tensor
-    rows: dict[str, int]  # by task
+    rows: dict[str, int]  # each task's index in `tokens`
 
 
 class TextRunner:
@@ -97,7 +97,7 @@ class TextRunner:
         return 1 if self._graphs is None else 2
 
     def overlaps(self, step: TextStep) -> bool:
-        """Whether it can be launched before the step ahead is collected: it needs no token on the host, and no wait."""
+        """Whether the step can launch before the previous one is collected, since it needs no token on the host."""
         if self._graphs is None or len(step.rows) > self._graphs.largest:
             return False
         for row in step.rows:
@@ -109,7 +109,7 @@ class TextRunner:
 
     def prepare(self, task: str, work: TextWork) -> None:
         """Does a task's slow set-up before its first row. Raises ValueError, worded for the client, on bad work."""
-        # The task is entered before compiling, so that a `release` in the meantime leaves nothing behind.
+        # The task is registered before compiling, so that a `release` in the meantime leaves nothing behind.
         output = self._outputs[task] = Output(work, self.card.vocab_size)
         try:
             if work.sampling.grammar is not None:
@@ -128,12 +128,12 @@ class TextRunner:
 
     @torch.inference_mode()
     def launch(self, step: TextStep) -> Callable[[], list[RowResult]]:
-        """Queues the step on the device. What it returns waits for the step to end, and collects the results."""
+        """Queues the step on the device. The returned function waits for the step to end, and collects the results."""
         results = [RowResult() for _ in step.rows]
         fed = []
         for row, result in zip(step.rows, results, strict=True):
             try:
-                fed.append(_Fed(row, *self._admit(row), result))
+                fed.append(_InputRow(row, *self._admit(row), result))
             except ValueError as error:
                 result.error = str(error)
         finish = self._feed(fed) if fed else None
@@ -163,17 +163,17 @@ class TextRunner:
         elif row.tokens:
             self.prepare(row.task, work)
             output = self._outputs.get(row.task)
-        # The position says how long the output is. A row planned ahead of one that failed finds it too short.
+        # The row's position implies an output length. The output is shorter if the task's previous row failed.
         length = end - len(work.prompt)
         if self._picks and output and not row.tokens and row.task in self._picks.rows and length > len(output.tokens):
-            return [~self._picks.rows[row.task]], output
+            return [~self._picks.rows[row.task]], output  # a placeholder for a token that is still on the device
         if output is None or length > len(output.tokens) or (length < 1 and not row.tokens):
             raise ValueError(_NO_TOKEN.format(end - 1))
         if row.last and length < len(output.tokens):
             output.rewind(max(length, 0))
         return row.tokens or [output.tokens[length - 1]], output
 
-    def _feed(self, fed: list[_Fed]) -> Callable[[], object] | None:
+    def _feed(self, fed: list[_InputRow]) -> Callable[[], object] | None:
         batch = Batch((item.tokens, item.row.start, item.row.blocks) for item in fed)
         ends = list(zip(fed, batch.last_tokens, strict=True))
         sampled = [(item, index) for item, index in ends if item.row.last and not item.row.work.embed]
@@ -202,7 +202,7 @@ class TextRunner:
                 item.result.error = _NOT_FINITE
         if sampled:
             return self._sample([item for item, _ in sampled], self._model.logits(hidden[: len(sampled)]))
-        return download(self.cache.device) if self._on_device else None  # its blocks will be announced as written
+        return download(self.cache.device) if self._on_device else None  # wait until the KV is written
 
     def _score_prompt(self, result: RowResult, hidden: Tensor, targets: list[int], top: int) -> None:
         scores = []
@@ -215,7 +215,7 @@ class TextRunner:
         else:
             result.prompt_scores = scores
 
-    def _sample(self, fed: list[_Fed], logits: Tensor) -> Callable[[], None]:
+    def _sample(self, fed: list[_InputRow], logits: Tensor) -> Callable[[], None]:
         samplings = [item.row.work.sampling for item in fed]
         tops = {i: sampling.logprobs for i, sampling in enumerate(samplings) if sampling.logprobs is not None}
         logprobs = logits[list(tops)].log_softmax(1) if tops else None  # before `adjust` overwrites the logits
@@ -235,7 +235,7 @@ class TextRunner:
             for i, (item, token) in enumerate(zip(fed, tokens, strict=True)):
                 if item.result.error:
                     continue
-                if len(item.output.tokens) != item.place:  # it was launched behind a row that then failed
+                if len(item.output.tokens) != item.output_index:  # the task's previous row failed after this launch
                     item.result.error = _NO_TOKEN.format(item.row.start)
                 elif token is None:
                     item.result.error = _ALL_MASKED if logits[i].isneginf().all() else _NOT_FINITE
@@ -245,11 +245,11 @@ class TextRunner:
 
         return finish
 
-    def _pick(self, fed: list[_Fed], logits: Tensor, samplings: list[Sampling]) -> Callable[[], list[int | None]]:
-        places = [item.place for item in fed]
+    def _pick(self, fed: list[_InputRow], logits: Tensor, samplings: list[Sampling]) -> Callable[[], list[int | None]]:
+        output_indices = [item.output_index for item in fed]
         if not self._on_device:
-            return partial(pick_tokens, logits, samplings, places)
-        tokens, peaks = pick_on_device(logits, samplings, places)
+            return partial(pick_tokens, logits, samplings, output_indices)
+        tokens, peaks = pick_on_device(logits, samplings, output_indices)
         wait = download(logits.device, tokens, peaks)
         self._picks = picks = _Picks(tokens, {item.row.task: i for i, item in enumerate(fed)})
 

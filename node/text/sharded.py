@@ -30,9 +30,9 @@ D = TypeVar("D", bound=ShardedDecoder)
 
 
 class LeadDecoder(ShardedDecoder):
-    """What the runner takes for a whole model."""
+    """The lead's shard. It looks like a whole model to the runner, and repeats each call on the followers."""
 
-    lead: Lead | None = None  # until there is one, each worker makes its own calls
+    lead: Lead | None = None  # None during memory profiling, when each worker makes its own calls
 
     def forward(self, batch: Batch, cache: KvCache, wanted: Sequence[int] | Tensor) -> Tensor:
         rows = [(batch.tokens[first : first + n], start, list(blocks)) for first, n, start, blocks in batch.spans]
@@ -48,7 +48,7 @@ class LeadDecoder(ShardedDecoder):
 
 
 def lead_text(boot: Boot) -> tuple[LeadDecoder, Lead, int]:
-    """Returns once the followers have joined. The number is of the blocks that every worker has room for."""
+    """Returns once the followers have joined. The int is the number of blocks that every worker has room for."""
     model, blocks = _load(boot, LeadDecoder)
     model.lead = Lead(boot)
     return model, model.lead, blocks
@@ -64,7 +64,7 @@ def follow_text(boot: Boot) -> tuple[Callable[[Call], Done], Store]:
             case Forward():
                 model.forward(Batch(call.rows), cache, call.wanted)
                 if cache.device.type != "cpu":
-                    download(cache.device)()  # once it hears of this, the lead may announce the blocks
+                    download(cache.device)()  # wait for the KV: after `Done`, the lead may offer these blocks
             case Logits() if model.has_head:
                 model.logits(torch.empty(call.rows, model.hidden_size, device=model.device))
         return Done()

@@ -105,7 +105,7 @@ def _download(name: str, revision: str | None, with_code: bool) -> Path:
         return Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
     except StartupError:
         raise
-    except Exception as error:  # the cache may now hold a part of the model, so it is no way out
+    except Exception as error:  # the cache may now hold a part of the model, so don't fall back on it
         raise StartupError(
             f"The download of {name} failed: {_cause(error)}\n"
             "Check the network and the free disk space, and start again. A gated model needs HF_TOKEN."

@@ -37,7 +37,7 @@ def read_json(path: Path, *, optional: bool = False) -> Json:
 @contextmanager
 def without_marks(folder: Path) -> Iterator[Path]:
     """The folder as transformers can read it: if a JSON file has a byte order mark, a linked copy that has none."""
-    marked = {path for path in folder.glob("*.json") if _is_marked(path)}
+    marked = {path for path in folder.glob("*.json") if _has_bom(path)}
     if not marked:
         yield folder
         return
@@ -50,7 +50,7 @@ def without_marks(folder: Path) -> Iterator[Path]:
         yield Path(scratch)
 
 
-def _is_marked(path: Path) -> bool:
+def _has_bom(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:

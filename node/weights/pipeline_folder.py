@@ -49,7 +49,7 @@ class PipelineFolder:
         return read_json(path) if path.exists() else {}
 
     def own_code(self) -> list[str]:
-        """The classes that the folder brings itself."""
+        """The classes that the folder's own Python files define."""
         classes = [
             class_name
             for name, (library, class_name) in self.components.items()
@@ -72,7 +72,7 @@ class PipelineFolder:
                 )
 
     def variants(self, component: str) -> set[Any]:
-        """Their names, with None for the plain weights."""
+        """The component's weight variants, such as "fp16", with None for the plain weights."""
         matches = (_WEIGHTS.fullmatch(file.name) for file in (self.path / component).glob("*"))
         return {match["variant"] for match in matches if match}
 

@@ -41,7 +41,7 @@ class TensorFiles:
         return tensor
 
     def skip(self, *prefixes: str) -> None:
-        """For tensors that another worker reads."""
+        """Marks tensors that another worker reads, so that `check_all_taken` ignores them."""
         if prefixes:
             self._unread = {name: where for name, where in self._unread.items() if not name.startswith(prefixes)}
 

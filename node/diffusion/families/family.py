@@ -16,7 +16,7 @@ from adapter.card import ImageCard
 from adapter.work import ImageWork
 from node.diffusion.stage_output import Tensors
 
-BLANK_TOKENS = 77  # the length of the prompt that a warm-up pretends to have
+BLANK_TOKENS = 77  # the length of the dummy prompt that warm-up uses
 
 
 @cache
@@ -42,7 +42,7 @@ class Family(ABC):
     vae_overflows: ClassVar[bool] = False  # in float16, unless its config denies it
     options: ClassVar[tuple[str, ...]] = ("negative_prompt", "guidance_scale", "image", "mask", "strength")
 
-    # diffusers' pipelines for the three kinds of work. Their calls give the defaults.
+    # diffusers' pipelines for text-to-image, img2img and inpainting. Their signatures give the defaults.
     generate: ClassVar[Any]
     edit: ClassVar[Any]
     inpaint: ClassVar[Any]
@@ -54,7 +54,7 @@ class Family(ABC):
         self.device = device
         self.dtype = dtype
         self.vae_scale: int = pipeline.vae_scale_factor
-        self.shared_predict: Callable[[Tensor, Tensor, list[Tensors]], Tensor] | None = None  # set on a lead
+        self.shared_predict: Callable[[Tensor, Tensor, list[Tensors]], Tensor] | None = None  # set if sharded
 
     @property
     def card(self) -> ImageCard:
@@ -76,7 +76,7 @@ class Family(ABC):
 
     @property
     def token_side(self) -> int:
-        """In pixels."""
+        """The side of one latent token, in pixels."""
         return self.vae_scale
 
     @property
@@ -100,7 +100,7 @@ class Family(ABC):
         return 1, self.channels, work.height // self.vae_scale, work.width // self.vae_scale
 
     def argument(self, work: ImageWork, name: str) -> Any:
-        """The work's value, or else the default of the pipeline that diffusers would use for it."""
+        """The request's value, or else the default of the pipeline that diffusers would use for the request."""
         if (value := getattr(work, name)) is not None:
             return value
         pipeline = self.generate if work.image is None else self.edit if work.mask is None else self.inpaint
@@ -110,15 +110,15 @@ class Family(ABC):
 
     @abstractmethod
     def encode(self, texts: list[str]) -> list[Tensors]:
-        """What the denoiser needs of each text, with a batch dimension of 1."""
+        """Each text's embeddings, with a batch dimension of 1."""
 
     def cfg_scale(self, work: ImageWork) -> float | None:
-        """How hard to steer away from the negative prompt; None if the denoiser does not see one."""
+        """The classifier-free guidance scale, or None if the denoiser makes no negative pass."""
         scale: float = self.argument(work, "guidance_scale")
         return scale if scale > 1 else None
 
     def negative_text(self, work: ImageWork) -> str | None:
-        """None stands for embeddings of zeros."""
+        """The negative prompt to encode. None stands for embeddings of zeros."""
         return work.negative_prompt or ""
 
     # The denoise stage
@@ -128,7 +128,7 @@ class Family(ABC):
         """The shapes that `encode` could give, from the denoiser's config alone."""
 
     def condition(self, work: ImageWork) -> Tensors:
-        """What the denoiser needs of a request beside its text."""
+        """The denoiser's inputs other than the text embeddings, such as an embedded guidance scale."""
         return {}
 
     @abstractmethod
@@ -143,7 +143,7 @@ class Family(ABC):
         """One model call. Each row has its own timestep and condition."""
 
     def denoise(self, latents: Tensor, timesteps: Tensor, conditions: list[Tensors]) -> Tensor:
-        """`predict`, by all of the rank's workers."""
+        """Runs `predict`, across all of the rank's workers if it is sharded."""
         return (self.shared_predict or self.predict)(latents, timesteps, conditions)
 
     def guide(self, negative: Tensor, positive: Tensor, scale: float) -> Tensor:
@@ -151,7 +151,7 @@ class Family(ABC):
 
     @abstractmethod
     def estimate_clean(self, sampler: Any, latents: Tensor, prediction: Tensor, timestep: float) -> Tensor:
-        """Where the denoiser thinks that its input is heading."""
+        """The clean latents (x0) that the prediction implies, for previews."""
 
     def from_vae(self, latents: Tensor, work: ImageWork) -> Tensor:
         """Bring the VAE's latents to the denoiser's range."""

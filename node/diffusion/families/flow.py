@@ -24,11 +24,11 @@ class Flow(Family):
     half = torch.bfloat16
 
     def skipped_steps(self, work: ImageWork) -> int:
-        # These pipelines round the steps that are left up, where the UNet pipelines round down.
+        # diffusers' flow pipelines round the remaining steps up, whereas its UNet pipelines round down.
         return 0 if work.image is None else int(work.steps - work.steps * self.argument(work, "strength"))
 
     def shift(self, sampler: Any, work: ImageWork) -> float:
-        """A larger image spends more of its steps at high noise."""
+        """The timestep shift (mu): a larger image spends more of its steps at high noise."""
         config = sampler.config
         tokens = work.width * work.height // self.token_side**2
         few, many = config.get("base_image_seq_len", 256), config.get("max_image_seq_len", 4096)

@@ -60,7 +60,7 @@ class Flux(Flow):
         patches = self.denoiser(
             to_patches(latents),
             timestep=timesteps.to(self.dtype) / 1000,  # rounded first, as the pipeline does
-            # The rows share their positions, (0, y, x) for a patch and zeros for text, so they need one size.
+            # All rows share the position ids, (0, y, x) for a patch and zeros for text, so they must have one size.
             img_ids=torch.cartesian_prod(*(torch.arange(side, device=self.device) for side in sides)).to(self.dtype),
             txt_ids=latents.new_zeros(batch["encoder_hidden_states"].shape[1], 3),
             **batch,

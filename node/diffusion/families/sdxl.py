@@ -37,7 +37,7 @@ class StableDiffusionXL(StableDiffusion):
         return super().condition(work) | {"time_ids": torch.tensor([[*size, 0, 0, *size]], dtype=self.dtype)}
 
     def from_vae(self, latents: Tensor, work: ImageWork) -> Tensor:
-        # diffusers' inpainting pipeline leaves the moments out on the way in.
+        # diffusers' inpainting pipeline does not normalize the encoded image by the VAE's mean and deviation.
         if work.mask is None and (moments := self._moments(latents)):
             latents = (latents - moments[0]) / moments[1]
         return super().from_vae(latents, work)

@@ -1,4 +1,4 @@
-"""The denoise stage: one model call advances every row, wherever each one stands."""
+"""The denoise stage: one model call advances every row, each at its own timestep."""
 
 import logging
 
@@ -13,13 +13,13 @@ from node.diffusion.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
 
-# How a sampler turns down a step count, or trips over a forged history. Any of these concerns one row alone.
+# What a sampler raises for a step count that it can't take, or for a forged history. Each fails only its own row.
 _SAMPLER_ERRORS = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, AssertionError, RuntimeError)
 
 
 def _refusal(error: Exception) -> ImageResult:
     if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError):
-        raise error  # the rank's trouble, not the request's
+        raise error  # the device failed, not the request
     if isinstance(error, ValueError):
         return ImageResult(error=str(error))
     return ImageResult(error=f"the sampler fails with {error!r}; try another num_inference_steps or strength")
@@ -58,8 +58,8 @@ class Denoiser:
             try:
                 checkpoint.restore(trajectory, row.work.checkpoint)
             except ValueError as error:
-                # The seed leads to the same image, only later.
-                log.warning("Leg %s starts again without its checkpoint: %s", row.task, error)
+                # Starting over from the seed gives the same image, and costs only time.
+                log.warning("Task %s starts again without its checkpoint: %s", row.task, error)
         self._trajectories[row.task] = trajectory
         return trajectory
 

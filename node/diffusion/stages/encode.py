@@ -13,7 +13,7 @@ _TEXTS_PER_CALL = 8  # bounds the activations of a large encoder
 class Encoder:
     def __init__(self, family: Family) -> None:
         self._family = family
-        # Only the empty text is kept between steps, so timing tells no client of another's prompt.
+        # Only the empty prompt is cached, so that timing can't reveal one client's prompt to another.
         self._empty: Tensors | None = None
 
     def warm_up(self) -> None:
@@ -40,7 +40,7 @@ class Encoder:
 
     def _result(self, row: ImageRow, texts: dict[str, str | None], encoded: dict[str, Tensors]) -> ImageResult:
         try:
-            tensors = {} if row.work.image is None else unpack(row.stage_output)  # an edit's latents ride along
+            tensors = {} if row.work.image is None else unpack(row.stage_output)  # pass on an edit's latents
         except ValueError as error:
             return ImageResult(error=str(error))
         for side, text in texts.items():

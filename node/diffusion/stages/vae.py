@@ -64,9 +64,9 @@ class Vae:
         pixels, flags = self._family.screen(pixels.nan_to_num())
         return [
             ImageResult(picture=write_picture(each, flagged))
-            if sound
+            if is_finite
             else ImageResult(error="the image overflowed; lower the guidance, or serve the model with --dtype float32")
-            for each, flagged, sound in zip(pixels, flags, finite, strict=True)
+            for each, flagged, is_finite in zip(pixels, flags, finite, strict=True)
         ]
 
     def _for_vae(self, tensor: Tensor) -> Tensor:

@@ -1,1 +1,1 @@
-"""What starts a rank's workers: this machine's kernel, or Ray."""
+"""Starts a rank's workers, as local processes or as Ray actors."""

@@ -19,39 +19,40 @@ from node.rank import worker
 from node.settings import NodeSettings, StartupError, WorkerSpec
 from node.weights.checkpoint import locate
 
-LAST_WORD_SECONDS = 1.0  # for Ray to carry a failure's cause to the engine
+EXIT_DELAY_SECONDS = 1.0  # a failed worker waits this long, so that Ray can carry the cause to the engine
 
 
 class Handshake(Struct, frozen=True):
     settings: NodeSettings
-    spec: WorkerSpec  # but for its memory
+    spec: WorkerSpec  # without `memory`, which the actor measures on its own host
     lead: bool
     handoff_port: int
     engine_ip: str  # as Ray knows it
 
 
 class Actor:
-    """Its calls may overlap, since `receive` waits."""
+    """Ray must run this actor's calls concurrently, since `receive` blocks."""
 
     def __init__(self) -> None:
         ours, theirs = socket.socketpair()
-        self._relay: Connection[Any, Any] = Connection(ours.detach())
+        self._connection: Connection[Any, Any] = Connection(ours.detach())
         self._channel = Channel[ToRank](theirs.detach(), ToRank)
 
     def info(self, handshake: bytes) -> bytes:
-        """Gives a Berth, and then waits for the Boot as a local worker does. Or it gives a Failed."""
+        """Returns (WorkerSite, None) and starts the worker, which waits for its Boot; or returns (None, Failed)."""
         try:
             site = _site(Decoder[Handshake](Handshake)(handshake))
         except StartupError as error:
             return encode((None, Failed(str(error))))
-        threading.Thread(target=worker.run, args=[self._channel, LAST_WORD_SECONDS], name="worker", daemon=True).start()
+        args = self._channel, EXIT_DELAY_SECONDS
+        threading.Thread(target=worker.run, args=args, name="worker", daemon=True).start()
         return encode((site, None))
 
     def send(self, message: bytes) -> None:
-        self._relay.send_bytes(message)
+        self._connection.send_bytes(message)
 
     def receive(self) -> bytes:
-        return self._relay.recv_bytes()
+        return self._connection.recv_bytes()
 
 
 def _site(handshake: Handshake) -> WorkerSite:

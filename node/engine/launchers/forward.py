@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 
 
 async def forward(listener: socket.socket, host: str, port: int) -> None:
-    """Cancelling it breaks the connections, as the death of a local rank would. New ones then wait in the backlog."""
+    """Cancelling breaks open connections, as a local rank's death would. New connections then wait in the backlog."""
     loop, connections = asyncio.get_running_loop(), set[asyncio.Task[None]]()
     try:
         while True:
@@ -14,14 +14,14 @@ async def forward(listener: socket.socket, host: str, port: int) -> None:
                 accepted, _ = await loop.sock_accept(listener)
             except ConnectionError:
                 continue
-            connections.add(task := asyncio.create_task(_splice(accepted, host, port)))
+            connections.add(task := asyncio.create_task(_proxy(accepted, host, port)))
             task.add_done_callback(connections.discard)
     finally:
         for task in connections:
             task.cancel()
 
 
-async def _splice(accepted: socket.socket, host: str, port: int) -> None:
+async def _proxy(accepted: socket.socket, host: str, port: int) -> None:
     accepted.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     near_reader, near_writer = await asyncio.open_connection(sock=accepted)
     with closing(near_writer), suppress(OSError):

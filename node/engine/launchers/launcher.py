@@ -15,20 +15,20 @@ class Worker(Protocol):
     def send(self, message: object, /) -> None: ...
 
     async def receive(self) -> ToEngine | None:
-        """None once it has gone."""
+        """The worker's next message, or None once it has exited."""
 
-    async def fate(self) -> str:
-        """How it ended, once it has failed or gone."""
+    async def exit_cause(self) -> str:
+        """Says how the worker ended. Call it only once the worker has failed or exited."""
 
 
 class Launcher(Protocol):
-    """Each rank has its own. The rank's control address outlives its workers."""
+    """Each rank has its own launcher. The rank's control address outlives its workers."""
 
     async def launch(self, boot: Boot, progress: Callable[[str], None]) -> Sequence[Worker]:
         """Starts the workers, lead first, and sends each its own version of `boot`. Raises StartupError."""
 
     async def stop(self, request: object | None) -> None:
-        """Gives the lead the `request`, if any, and a moment to exit. Then as `kill`."""
+        """Sends the lead the `request`, if any, and gives it a moment to exit. Then calls `kill`."""
 
     async def kill(self) -> None:
         """Ends whatever the last `launch` started."""
@@ -44,15 +44,15 @@ class Listener(Struct, frozen=True):
 
 
 class WorkerSite(Struct, frozen=True, kw_only=True):
-    """What a worker has, on the host where it runs."""
+    """A worker's device, checkpoint folder and listening sockets, on the host where it runs."""
 
     spec: WorkerSpec
     folder: str
-    host: str  # what its handoff socket is bound to
+    host: str  # the address that its handoff socket is bound to
     advertise_host: str | None
-    group_host: str  # and its links to the rank's other workers
+    group_host: str  # the address for its connections to the rank's other workers
     handoff: Listener
-    control: Listener = Listener()  # these three are the lead's alone
+    control: Listener = Listener()  # only the lead has `control`, `calls` and `rendezvous`
     calls: Listener = Listener()
     rendezvous: Listener = Listener()
 

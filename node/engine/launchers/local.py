@@ -1,4 +1,4 @@
-"""Starts a rank's workers as children of the engine, which lends them its listening sockets."""
+"""Starts a rank's workers as children of the engine, whose listening sockets they inherit."""
 
 import asyncio
 import socket
@@ -12,7 +12,7 @@ from node.engine.launchers.launcher import Listener, WorkerSite, assign
 from node.process.child import Child
 from node.process.messages import Boot, ToEngine
 
-_LOOPBACK = "127.0.0.1"  # workers that share a host need nothing wider, whatever --host says
+_LOOPBACK = "127.0.0.1"  # workers that share a host need only loopback, whatever --host says
 
 
 class LocalLauncher:

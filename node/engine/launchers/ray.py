@@ -35,7 +35,7 @@ def connect(address: str) -> bool:
         if address != "auto":
             socket.create_connection(split_address(address), CONNECT_SECONDS).close()  # Ray would retry for minutes
             address = address.removeprefix("tcp://").rstrip("/")
-        with ThreadPoolExecutor(1) as thread:  # on the main one, Ray would take SIGTERM over
+        with ThreadPoolExecutor(1) as thread:  # on the main thread, Ray would replace the SIGTERM handler
             thread.submit(ray.init, address, logging_level=logging.ERROR).result()
     except (OSError, ValueError, RuntimeError) as error:
         raise StartupError(
@@ -60,12 +60,12 @@ class RayWorker:
             self.gone.set()
             return None
 
-    async def fate(self) -> str:
+    async def exit_cause(self) -> str:
         return "its actor or its Ray node has gone" if self.gone.is_set() else "in its Ray actor"
 
 
 class RayLauncher:
-    """A lead may come back on another host. So the engine keeps the rank's control port, and forwards it."""
+    """A lead may restart on another host, so the engine keeps the rank's control port and forwards it to the lead."""
 
     def __init__(self, settings: NodeSettings, control: socket.socket, handoff_ports: Sequence[int]) -> None:
         self._settings, self._control, self._handoff_ports = settings, control, handoff_ports
@@ -111,7 +111,7 @@ class RayLauncher:
         )
 
     async def _shake_hands(self, boot: Boot, worker: int) -> WorkerSite:
-        # Another host takes a folder by its full path, and a hub's model by the commit that this host has.
+        # Pin the checkpoint for other hosts: a folder by its full path, a Hugging Face model by this host's commit.
         if Path(self._settings.source).expanduser().is_dir():
             settings = structs.replace(self._settings, source=boot.folder)
         else:

@@ -17,17 +17,17 @@ _decode = Decoder[object](Hello | Exposed | Served)
 
 
 class Caller:
-    """It raises ValueError or OSError, and must then be closed: a late answer would pass for the next one."""
+    """After `ask` raises ValueError or OSError, close the caller: a late answer would be taken for the next one."""
 
-    def __init__(self, address: str, keys: Keys | None, patience: float = SILENCE_SECONDS) -> None:
-        self._address, self._patience = address_of(*split_address(address)), patience
+    def __init__(self, address: str, keys: Keys | None, timeout: float = SILENCE_SECONDS) -> None:
+        self._address, self._timeout = address_of(*split_address(address)), timeout
         self._dealer = dial(zmq.Context.instance(), self._address, keys)
 
     def ask(self, question: object, kind: type[T]) -> tuple[T, memoryview]:
         """The answer, and the bytes that came with it."""
         self._dealer.send_multipart((b"", encode(question)))
-        if not self._dealer.poll(int(1000 * self._patience)):
-            raise TimeoutError(f"{self._address} has not answered for {self._patience:g} s")
+        if not self._dealer.poll(int(1000 * self._timeout)):
+            raise TimeoutError(f"{self._address} has not answered for {self._timeout:g} s")
         _, body, *data = self._dealer.recv_multipart(copy=False)
         with suppress(BadMessage):
             if isinstance(answer := _decode(body.bytes), kind):

@@ -19,7 +19,7 @@ class Transport(Protocol):
     name: str
 
     def read(self, shard: Shard, blocks: Sequence[int], destination: Destination) -> None:
-        """Copies what the shard has of the landing's cells. Raises ValueError or OSError if it can't.
+        """Copies the cells that the shard and the destination share. Raises ValueError or OSError if it can't.
 
         Either way, nothing more is written once the call has ended.
         """
@@ -28,7 +28,7 @@ class Transport(Protocol):
 
 
 def fastest(source: Source, shard: Shard, ticket: bytes, store: Store, keys: Keys | None, choice: Choice) -> Transport:
-    """Opens the way to one of the source's workers."""
+    """Opens the fastest transport that reaches one of the source's workers."""
     address = address_of(shard.host or split_address(source.address)[0], shard.port)
     keys = keys if source.encrypted else None
     if store.agent and shard.nixl:

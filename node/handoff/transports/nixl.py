@@ -35,8 +35,8 @@ class Nixl:
         sources = np.add.outer(np.array(blocks) * stride, sources)  # [blocks, runs]
         self.move(sources, np.add.outer(np.array(destination.blocks) * store.block_bytes, targets), sizes)
 
-    def move(self, sources: NDArray[Any], targets: NDArray[Any], sizes: NDArray[Any], patience: float = np.inf) -> bool:
-        """Takes offsets into the two memories. A read can't be called back, so after False it may still land."""
+    def move(self, sources: NDArray[Any], targets: NDArray[Any], sizes: NDArray[Any], timeout: float = np.inf) -> bool:
+        """Reads between byte offsets. A read can't be cancelled, so it may still write after this returns False."""
         native = self._agent.native
         if (gpu := self._agent.exposed.gpu) is not None:
             torch.cuda.set_device(gpu)  # UCX uses the calling thread's context
@@ -47,12 +47,12 @@ class Nixl:
             try:
                 status = native.postXferReq(request, b"")
                 while status == nixl.NIXL_IN_PROG:  # NIXL has nothing to block on
-                    if (waited := time.monotonic() - began) > patience:
+                    if (waited := time.monotonic() - began) > timeout:
                         return False
                     time.sleep(min(waited / 4, 0.01))
                     status = native.getXferStatus(request)
             except ERRORS:
-                # One failure ends the wait, while other parts may be under way. They end with the connection.
+                # Other parts of the read may still be in flight after one fails. Closing the connection ends them.
                 with suppress(*ERRORS):
                     native.releaseXferReq(request)
                 self.close()
@@ -61,7 +61,7 @@ class Nixl:
         return True
 
     def close(self) -> None:
-        with suppress(*ERRORS):  # NIXL forgets a peer that has gone by itself
+        with suppress(*ERRORS):  # NIXL may already have dropped a dead peer
             self._agent.native.invalidateRemoteMD(self._peer_name)
 
 
@@ -70,12 +70,12 @@ def _describe(memory: Exposed, offsets: NDArray[Any], sizes: NDArray[Any]) -> An
     return nixl.nixlXferDList(segment_kind(memory.gpu), table.reshape(-1, 3).astype(np.uint64))
 
 
-def reads_beacon(beacon: Exposed, patience: float) -> bool:
-    """It takes an agent of its own, whose connection comes and goes without touching a handoff's."""
+def reads_beacon(beacon: Exposed, timeout: float) -> bool:
+    """Tests NIXL with a new agent, so that opening and closing its connection can't disturb a handoff."""
     destination, start = torch.zeros(1, len(BEACON), dtype=torch.uint8), np.zeros(1, np.int64)
-    link = Nixl(Agent(destination), beacon)
-    if not link.move(start, start, np.array([len(BEACON)]), patience):
-        _abandoned.append(link)
+    transport = Nixl(Agent(destination), beacon)
+    if not transport.move(start, start, np.array([len(BEACON)]), timeout):
+        _abandoned.append(transport)
         return False
-    link.close()
+    transport.close()
     return bool(destination.numpy().tobytes() == BEACON)

@@ -22,7 +22,7 @@ class SharedMemory:
         store = destination.store
         found = runs(shard.cells, store.shard.cells, store.cell_bytes)
         first, end = found[0].source, found[-1].source + found[-1].size
-        # One call for a block, since each must win the GIL back. So other workers' heads are read too, and dropped.
+        # One system call per block, since each must retake the GIL. Other workers' heads are read into `dropped`.
         dropped = np.empty(end - first, np.uint8).data
         for row, block in zip(destination.rows(), blocks, strict=True):
             buffers, at = [], first

@@ -98,13 +98,13 @@ class NativeKernels(Kernels):
         op.key, op.value = _rows(key, tokens, kv_width), _rows(value, tokens, kv_width)
         op.layer, op.heads, op.window, op.scale = layer, width // shape.head_dim, window or 0, scale
         if rotary:
-            op.turns = _rows(rotary.turns, rotary.turns.shape[0], shape.head_dim)
-            op.positions = rotary.turns.shape[0]
+            op.cos_sin = _rows(rotary.cos_sin, rotary.cos_sin.shape[0], shape.head_dim)
+            op.positions = rotary.cos_sin.shape[0]
             op.norm, op.key_norm = _norm(rotary.query_norm, shape.head_dim), _norm(rotary.key_norm, shape.head_dim)
         self._submit(op, self._paging(batch, cache))
 
     def replay(self, key: Hashable, batch: Batch, cache: KvCache, operations: Callable[[], None]) -> None:
-        """A whole step becomes one call, so it gives up and takes back the GIL only once."""
+        """Runs a whole step as one C call, which releases and retakes the GIL only once."""
         ops = self._recordings.get((key, len(batch), cache.shape))
         if ops is None:
             recorded: list[Op] = []
@@ -116,8 +116,8 @@ class NativeKernels(Kernels):
             ops = self._recordings[key, len(batch), cache.shape] = (Op * len(recorded))(*recorded)
         self._library.run(self._level, ops, self._paging(batch, cache))
 
-    def forget(self) -> None:
-        super().forget()
+    def invalidate_recordings(self) -> None:
+        super().invalidate_recordings()
         self._recordings.clear()
 
     def _submit(self, op: Op, paging: Paging | None = None) -> None:

@@ -31,7 +31,7 @@ class Kind(IntEnum):
 class Status(IntEnum):
     DONE = 0
     NO_MEMORY = 1
-    BEYOND_TURNS = 2
+    BEYOND_ROPE_TABLE = 2
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -59,7 +59,7 @@ class Op(Structure):
         ("add", c_int64),
         ("ids", c_void_p),
         ("width", c_int64),
-        *_fields(Rows, "key value turns"),
+        *_fields(Rows, "key value cos_sin"),
         ("key_norm", NormView),
         *_fields(c_int64, "layer heads window positions"),
         ("scale", c_double),
@@ -93,7 +93,7 @@ class Library:
     def run(self, level: Level, ops: "Op | ctypes.Array[Op]", paging: Paging | None = None) -> None:
         count = 1 if isinstance(ops, Op) else len(ops)
         status = self._library.baton_run(level, torch.get_num_threads(), ctypes.addressof(ops), count, paging)
-        if status == Status.BEYOND_TURNS:
+        if status == Status.BEYOND_ROPE_TABLE:
             raise IndexError("A token's position lies beyond the rotary table. Extend the table first.")
         if status == Status.NO_MEMORY:
             raise MemoryError("The native kernels ran out of scratch memory. Allow fewer tokens in a step.")

@@ -1,7 +1,7 @@
 """Paged attention, over the layout that `KvCache` describes.
 
 Triton compiles a kernel anew for an integer that is 1 or a multiple of 16, and for a pointer that is aligned. So each
-argument that changes with the step or the layer is exempt from that.
+argument that changes with the step or the layer is marked `do_not_specialize`.
 """
 
 import triton
@@ -10,7 +10,7 @@ import triton.language as tl
 from node.cache import kv_cache
 
 TILE = tl.constexpr(kv_cache.TILE)
-LOWEST = tl.constexpr(-1e30)  # a peak before any score. It is finite, since -inf less -inf is NaN.
+INITIAL_MAX = tl.constexpr(-1e30)  # of the online softmax. It is finite, since -inf minus -inf is NaN.
 
 
 @triton.jit
@@ -21,27 +21,27 @@ def _tile_offset(block, layer, head, position, LAYERS, KV_HEADS, BLOCK_SIZE, PAD
 
 
 @triton.jit
-def _placed(heads, live, turns, position, norm, eps, DIM: tl.constexpr, WIDTH: tl.constexpr):
-    """Loads the heads that these [n, 1] pointers begin, normed and rotated if there is a norm and a table."""
+def _load_heads(heads, live, cos_sin, position, norm, eps, DIM: tl.constexpr, WIDTH: tl.constexpr):
+    """Loads the heads at these [n, 1] pointers, and applies the norm and the rotary embedding if they are given."""
     channel = tl.arange(0, WIDTH)[None, :]
     real = channel < DIM
     x = tl.load(heads + channel, live & real, 0.0)
-    if turns is not None:
+    if cos_sin is not None:
         opposite = (channel + DIM // 2) % DIM
         y = tl.load(heads + opposite, live & real, 0.0)
         if norm is not None:
             scale = tl.rsqrt(tl.sum(x * x, 1) / DIM + eps)[:, None]
             x *= scale * tl.load(norm + channel, real, 0.0)
             y *= scale * tl.load(norm + opposite, real, 0.0)
-        turn = turns + position.to(tl.int64) * DIM + channel % (DIM // 2)
-        x = x * tl.load(turn) + tl.where(channel < DIM // 2, -y, y) * tl.load(turn + DIM // 2)
+        cos_at = cos_sin + position.to(tl.int64) * DIM + channel % (DIM // 2)
+        x = x * tl.load(cos_at) + tl.where(channel < DIM // 2, -y, y) * tl.load(cos_at + DIM // 2)
     return tl.where(real, x, 0.0)
 
 
 @triton.jit(do_not_specialize=["layer"], do_not_specialize_on_alignment=["positions", "blocks"])
 def store(
     query, query_stride, key, key_stride, value, value_stride, queries, pages, positions, blocks, layer,
-    turns, query_norm, query_eps, key_norm, key_eps,
+    cos_sin, query_norm, query_eps, key_norm, key_eps,
     LAYERS: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, PADDED: tl.constexpr, PAIR: tl.constexpr,
     GROUP: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
@@ -51,13 +51,13 @@ def store(
     channel, member = tl.arange(0, WIDTH)[None, :], tl.arange(0, ROWS)[:, None]
 
     heads, live = (head * GROUP + member) * DIM, member < GROUP
-    q = _placed(query + token * query_stride + heads, live, turns, position, query_norm, query_eps, DIM, WIDTH)
+    q = _load_heads(query + token * query_stride + heads, live, cos_sin, position, query_norm, query_eps, DIM, WIDTH)
     tl.store(queries + token * (KV_HEADS * GROUP * DIM) + heads + channel, q, live & (channel < DIM))
 
     if block >= 0:
         one = tl.arange(0, 1)[:, None]
-        k = _placed(
-            key + token * key_stride + head * DIM + one, one == 0, turns, position, key_norm, key_eps, DIM, WIDTH
+        k = _load_heads(
+            key + token * key_stride + head * DIM + one, one == 0, cos_sin, position, key_norm, key_eps, DIM, WIDTH
         )
         v = tl.load(value + token * value_stride + head * DIM + channel, channel < DIM, 0.0)
         tile = pages + _tile_offset(block, layer, head, position, LAYERS, KV_HEADS, BLOCK_SIZE, PADDED)
@@ -70,14 +70,14 @@ def store(
 
 @triton.jit(do_not_specialize=["layer", "window"], do_not_specialize_on_alignment=["pieces", "tables"])
 def attend(
-    queries, pages, pieces, tables, out, out_stride, masses, layer, window, scale,
+    queries, pages, pieces, tables, out, out_stride, lse, layer, window, scale,
     LAYERS: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, PADDED: tl.constexpr, PAIR: tl.constexpr,
     GROUP: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """For one piece and KV head: an online softmax, in base 2. Each (token, head of the group) is a row of a product.
 
     Decode has too few pieces to fill a GPU, so it splits each context along the grid's third axis. Then `out` is
-    [piece, head, split, DIM], `masses` gets the log of each split's total weight, and `merge` does the rest.
+    [piece, head, split, DIM], `lse` gets each split's log-sum-exp, and `merge` combines the splits.
     """
     piece, head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     first, count = tl.load(pieces + 4 * piece), tl.load(pieces + 4 * piece + 1)
@@ -94,18 +94,18 @@ def attend(
     low += split * share
     high = tl.minimum(low + share, start + count)
 
-    peak = tl.full([ROWS], LOWEST, tl.float32)
+    peak = tl.full([ROWS], INITIAL_MAX, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     mixed = tl.zeros([ROWS, WIDTH], tl.float32)
     element = tl.arange(0, WIDTH * TILE)[None, :]
     for at in range(low, high, KEYS):
-        # Tiles are read as they lie, which takes the widest loads, and are put in order afterwards.
+        # Tiles are read in memory order, which allows the widest loads, and are permuted afterwards.
         firsts = at + tl.arange(0, KEYS // TILE) * TILE
         block = tl.load(table + firsts // BLOCK_SIZE, firsts < high, 0)
         tiles = pages + _tile_offset(block, layer, head, firsts, LAYERS, KV_HEADS, BLOCK_SIZE, PADDED)[:, None]
-        there = (firsts < high)[:, None] & (element < PADDED * TILE)
-        k = tl.load(tiles + element, there, 0.0).to(q.dtype)
-        v = tl.load(tiles + PADDED * TILE + element, there, 0.0).to(q.dtype)
+        valid = (firsts < high)[:, None] & (element < PADDED * TILE)
+        k = tl.load(tiles + element, valid, 0.0).to(q.dtype)
+        v = tl.load(tiles + PADDED * TILE + element, valid, 0.0).to(q.dtype)
         k = k.reshape(KEYS // TILE, WIDTH // PAIR, TILE, PAIR).permute(1, 3, 0, 2).reshape(WIDTH, KEYS)
         v = v.reshape(KEYS // TILE, WIDTH // TILE, TILE // PAIR, TILE, PAIR).permute(0, 2, 4, 1, 3).reshape(KEYS, WIDTH)
 
@@ -114,30 +114,30 @@ def attend(
         scores = tl.dot(q, k, input_precision="ieee") * scale
         scores = tl.where((behind >= 0) & (behind < window) & (seen < high)[None, :], scores, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+        weights, rescale = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
         v = tl.where((seen < high)[:, None], v, tl.zeros_like(v))  # a stale NaN times a weight of zero is still NaN
-        mixed = tl.dot(weights.to(q.dtype), v, mixed * fade[:, None], input_precision="ieee")
-        total, peak = total * fade + tl.sum(weights, 1), higher
+        mixed = tl.dot(weights.to(q.dtype), v, mixed * rescale[:, None], input_precision="ieee")
+        total, peak = total * rescale + tl.sum(weights, 1), higher
 
     total = tl.where(total == 0, 1.0, total)  # padding, or a split with nothing in it
     mixed /= total[:, None]
-    if masses is None:
+    if lse is None:
         tl.store(out + (token * out_stride + query_head * DIM)[:, None] + channel, mixed, live)
     else:
         part = (piece.to(tl.int64) * (KV_HEADS * GROUP) + query_head) * splits + split
         tl.store(out + part[:, None] * DIM + channel, mixed, (row < GROUP)[:, None] & (channel < DIM))
-        tl.store(masses + part, peak + tl.log2(total), row < GROUP)
+        tl.store(lse + part, peak + tl.log2(total), row < GROUP)
 
 
 @triton.jit(do_not_specialize=["splits"], do_not_specialize_on_alignment=["pieces"])
-def merge(parts, masses, pieces, out, out_stride, splits, DIM: tl.constexpr, WIDTH: tl.constexpr, MOST: tl.constexpr):
+def merge(parts, lse, pieces, out, out_stride, splits, DIM: tl.constexpr, WIDTH: tl.constexpr, MOST: tl.constexpr):
     """For one piece and query head: the weighted mean of its splits."""
     piece, head = tl.program_id(0), tl.program_id(1)
     split, channel = tl.arange(0, MOST), tl.arange(0, WIDTH)
     part = (piece.to(tl.int64) * tl.num_programs(1) + head) * splits + split
-    mass = tl.load(masses + part, split < splits, -float("inf"))
-    weights = tl.exp2(mass - tl.max(mass, 0))
-    there = (split < splits)[:, None] & (channel < DIM)[None, :]
-    mixed = tl.sum(tl.load(parts + part[:, None] * DIM + channel[None, :], there, 0.0) * weights[:, None], 0)
+    split_lse = tl.load(lse + part, split < splits, -float("inf"))
+    weights = tl.exp2(split_lse - tl.max(split_lse, 0))
+    valid = (split < splits)[:, None] & (channel < DIM)[None, :]
+    mixed = tl.sum(tl.load(parts + part[:, None] * DIM + channel[None, :], valid, 0.0) * weights[:, None], 0)
     token = tl.load(pieces + 4 * piece).to(tl.int64)
     tl.store(out + token * out_stride + head * DIM + channel, mixed / tl.sum(weights, 0), channel < DIM)

@@ -16,9 +16,9 @@ from node.kernels.gpu import attention, linear
 from node.kernels.gpu.index import DeviceTokens, Index, StaticBatch
 from node.kernels.interface import Kernels, Matrix, Norm, Rotary
 
-MOST_SPLITS = 32
-ENDLESS = 2**30  # a window that hides nothing
-KEY_BYTES = 16 * 2**10  # of keys in one round of attention, so that it fits the 99 KiB of the smallest shared memory
+MAX_SPLITS = 32
+NO_WINDOW = 2**30  # a sliding window longer than any context
+KEY_BYTES = 16 * 2**10  # keys per iteration of attention; fits the smallest GPU's 99 KiB of shared memory
 
 
 class TritonKernels(Kernels):
@@ -52,7 +52,7 @@ class TritonKernels(Kernels):
     def embed(self, matrix: Matrix, tokens: Sequence[int], out: Tensor) -> None:
         if isinstance(tokens, DeviceTokens):
             ids = tokens.ids
-        elif 0 <= min(tokens) <= max(tokens) < matrix.outputs:  # on the device, a stray one would be a sticky error
+        elif 0 <= min(tokens) <= max(tokens) < matrix.outputs:  # a bad id would be a sticky CUDA error
             ids = upload(np.array(tokens, np.int32), self.device)
         else:
             raise IndexError(f"Tokens run from {min(tokens)} to {max(tokens)}, but there are {matrix.outputs}.")
@@ -112,35 +112,26 @@ class TritonKernels(Kernels):
         index = self._index(batch, cache, run_rows // group)
 
         pages, queries = cache.pages.view(shape.dtype), query.new_empty(query.shape, dtype=self.dtype)
-        turns, norms = (rotary.turns, (rotary.query_norm, rotary.key_norm)) if rotary else (None, (None, None))
+        cos_sin, norms = (rotary.cos_sin, (rotary.query_norm, rotary.key_norm)) if rotary else (None, (None, None))
         attention.store[len(batch), shape.kv_heads](
             *_rows(query), *_rows(key), *_rows(value), queries, pages, index.positions, index.blocks, layer,
-            turns, *_norm(norms[0]), *_norm(norms[1]), *sizes, members, num_warps=2,
+            cos_sin, *_norm(norms[0]), *_norm(norms[1]), *sizes, members, num_warps=2,
         )  # fmt: skip
 
-        how = layer, min(window or ENDLESS, ENDLESS), scale * math.log2(math.e), *sizes
+        arguments = layer, min(window or NO_WINDOW, NO_WINDOW), scale * math.log2(math.e), *sizes
         if runs := len(index.runs):
             attention.attend[runs, shape.kv_heads, 1](
-                queries, pages, index.runs, index.tables, *_rows(out), None, *how, run_rows, keys, num_stages=2
+                queries, pages, index.runs, index.tables, *_rows(out), None, *arguments, run_rows, keys, num_stages=2
             )
         if singles := len(index.singles):
-            # A graph fixes the grid, so it can't depend on how long the contexts are.
-            splits = min(-(-4 * self._processors // (singles * shape.kv_heads)), MOST_SPLITS)
-            parts, masses = out.new_empty(singles, heads, splits, dim), out.new_empty(singles, heads, splits)
+            # A CUDA graph fixes the grid, so the number of splits can't depend on the contexts' lengths.
+            splits = min(-(-4 * self._processors // (singles * shape.kv_heads)), MAX_SPLITS)
+            parts, lse = out.new_empty(singles, heads, splits, dim), out.new_empty(singles, heads, splits)
+            rows = max(members, 16)
             attention.attend[singles, shape.kv_heads, splits](
-                queries,
-                pages,
-                index.singles,
-                index.tables,
-                parts,
-                0,
-                masses,
-                *how,
-                max(members, 16),
-                keys,
-                num_stages=2,
+                queries, pages, index.singles, index.tables, parts, 0, lse, *arguments, rows, keys, num_stages=2
             )
-            attention.merge[singles, heads](parts, masses, index.singles, *_rows(out), splits, dim, width, MOST_SPLITS)
+            attention.merge[singles, heads](parts, lse, index.singles, *_rows(out), splits, dim, width, MAX_SPLITS)
 
     def _index(self, batch: Batch, cache: KvCache, run_length: int) -> Index:
         if isinstance(batch, StaticBatch):

@@ -1,4 +1,4 @@
-"""A batch as a GPU kernel reads it: one int32 array, so that it takes one copy to get there."""
+"""A batch as a GPU kernel reads it: one int32 array, which takes a single copy to the device."""
 
 from typing import NamedTuple
 
@@ -10,17 +10,17 @@ from node.cache.kv_cache import KvCache
 from node.kernels.batch import Batch
 from node.kernels.device import upload
 
-NOWHERE = -1  # the block of a padding token, whose key and value are not stored
+PAD_BLOCK = -1  # the block of a padding token, whose key and value are not stored
 
 
 class Index(NamedTuple):
     """A piece is some tokens of one row: (index of the first, count, position of the first, offset in `tables`)."""
 
-    singles: Tensor  # [pieces, 4]: the rows of one token. Padding has a count of 0, and so reads no page.
-    runs: Tensor  # [pieces, 4]: the longer rows, cut up
+    singles: Tensor  # [pieces, 4]: the one-token rows. Padding has a count of 0, and so reads no page.
+    runs: Tensor  # [pieces, 4]: the longer rows, cut into pieces of at most `run_length` tokens
     positions: Tensor  # [tokens]
     blocks: Tensor  # [tokens]: where each token's key and value go
-    tables: Tensor  # the rows' block tables, end to end. They come last, so the rest lies still as they grow.
+    tables: Tensor  # the rows' block tables, end to end. Last, so that their growth moves no other field.
 
     @classmethod
     def over(cls, packed: Tensor, singles: int, runs: int, tokens: int) -> "Index":
@@ -51,12 +51,12 @@ def pack_index(batch: Batch, cache: KvCache, run_length: int, padding: int = 0) 
         tables += table
     for token in range(len(batch), len(batch) + padding):
         singles += token, 0, 0, 0
-    packed = [*singles, *runs, *batch.positions, *[0] * padding, *blocks, *[NOWHERE] * padding, *tables]
+    packed = [*singles, *runs, *batch.positions, *[0] * padding, *blocks, *[PAD_BLOCK] * padding, *tables]
     return np.array(packed, np.int32), len(singles) // 4, len(runs) // 4
 
 
 class DeviceTokens(list[int]):
-    """Tokens that only the device knows. The list is there for its length."""
+    """Token ids that exist only on the device. The list holds zeros, and gives only the length."""
 
     def __init__(self, ids: Tensor) -> None:
         super().__init__([0] * len(ids))
@@ -64,10 +64,10 @@ class DeviceTokens(list[int]):
 
 
 class StaticBatch(Batch):
-    """Rows of one token, whose contents a kernel must read from the device when it runs, and not when it is queued."""
+    """A decode batch for a CUDA graph: kernels read its contents from device buffers at each replay."""
 
     def __init__(self, ids: Tensor, index: Index, context_length: int) -> None:
-        # Any position may turn up, so the model must make ready for the last.
+        # A replay may have any position, so the model must size its rotary table for the last one.
         super().__init__([([0], context_length - 1, ())] * len(ids))
         self.tokens = DeviceTokens(ids)
         self.index = index

@@ -1,4 +1,4 @@
-"""What surrounds a matrix product, and the whole of it for one token."""
+"""Triton kernels for linear layers: the norm before a matmul, the gate after it, and a fused one-token layer."""
 
 import triton
 import triton.language as tl
@@ -39,14 +39,14 @@ def matvec(
     up_sums = tl.zeros([ROWS, BLOCK], tl.float32)
     for at in range(0, INPUTS, BLOCK):
         column = at + tl.arange(0, BLOCK)[None, :]
-        there = real[:, None] & (column < INPUTS)
+        valid = real[:, None] & (column < INPUTS)
         inputs = tl.load(x + column, column < INPUTS, 0.0)
         if norm is not None:
             squares += inputs * inputs
             inputs *= tl.load(norm + column, column < INPUTS, 0.0)
-        sums += inputs * tl.load(matrix + row[:, None] * INPUTS + column, there, 0.0).to(tl.float32)
+        sums += inputs * tl.load(matrix + row[:, None] * INPUTS + column, valid, 0.0).to(tl.float32)
         if GATED:
-            up_sums += inputs * tl.load(matrix + (OUTPUTS + row[:, None]) * INPUTS + column, there, 0.0).to(tl.float32)
+            up_sums += inputs * tl.load(matrix + (OUTPUTS + row[:, None]) * INPUTS + column, valid, 0.0).to(tl.float32)
 
     y, up = tl.sum(sums, 1), tl.sum(up_sums, 1)
     if norm is not None:  # its scale is one number, so it can come after the product

@@ -12,7 +12,7 @@ from node.kernels.batch import Batch
 
 
 class Group(NamedTuple):
-    """Rows that share a call."""
+    """Rows that share one call of torch's attention."""
 
     tokens: Tensor  # [rows, length]: indices into the batch
     positions: Tensor  # [rows, length]

@@ -58,9 +58,9 @@ class ReferenceKernels(Kernels):
             self._attention = PagedAttention(batch, cache)
         query, key, value, out = (x.unflatten(1, (-1, cache.shape.head_dim)) for x in (query, key, value, out))
         if rotary:
-            turns = rotary.turns[self._attention.positions]
-            query = _rotated(_normed(query, rotary.query_norm), turns)
-            key = _rotated(_normed(key, rotary.key_norm), turns)
+            cos_sin = rotary.cos_sin[self._attention.positions]
+            query = _rotated(_normed(query, rotary.query_norm), cos_sin)
+            key = _rotated(_normed(key, rotary.key_norm), cos_sin)
         self._attention.write(layer, key, value)
         self._attention.attend(layer, query, out, scale, window)
 
@@ -69,7 +69,7 @@ def _normed(x: Tensor, norm: Norm | None) -> Tensor:
     return functional.rms_norm(x, norm.weight.shape, norm.weight, norm.eps) if norm else x
 
 
-def _rotated(x: Tensor, turns: Tensor) -> Tensor:
-    cos, sin = turns[:, None].chunk(2, dim=-1)
+def _rotated(x: Tensor, cos_sin: Tensor) -> Tensor:
+    cos, sin = cos_sin[:, None].chunk(2, dim=-1)
     low, high = x.chunk(2, dim=-1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)

@@ -19,7 +19,7 @@ class Experts:
     router: Matrix
     experts: dict[int, Mlp]  # those that this worker holds, by number
     per_token: int
-    renormalize: bool  # the chosen experts' shares sum to one
+    renormalize: bool  # the chosen experts' routing weights sum to one
 
     def outputs(self, hidden: Tensor, norm: Norm, kernels: Kernels) -> Tensor:
         """[tokens, per_token, width], which sum to mixture(norm(hidden)). Another worker's expert gives zeros.
@@ -30,9 +30,9 @@ class Experts:
         normed, scores = torch.empty_like(hidden), hidden.new_empty(tokens, self.router.outputs)
         kernels.normalize(hidden, norm, normed)
         kernels.linear(normed, self.router, scores)
-        shares, chosen = scores.softmax(dim=-1).topk(self.per_token)
+        weights, chosen = scores.softmax(dim=-1).topk(self.per_token)
         if self.renormalize:
-            shares /= shares.sum(dim=-1, keepdim=True)
+            weights /= weights.sum(dim=-1, keepdim=True)
 
         by_expert, order = chosen.flatten().sort(stable=True)
         used, counts = (x.tolist() for x in by_expert.unique_consecutive(return_counts=True))
@@ -44,5 +44,5 @@ class Experts:
                 kernels.linear(inner[: len(rows)], expert.down, rows)
             else:
                 rows.zero_()
-        outputs: Tensor = routed[order.argsort()].view(tokens, self.per_token, width) * shares[..., None]
+        outputs: Tensor = routed[order.argsort()].view(tokens, self.per_token, width) * weights[..., None]
         return outputs

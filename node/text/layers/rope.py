@@ -1,4 +1,4 @@
-"""Rotary position embeddings: their frequencies under each kind of scaling, and a table of turns by position."""
+"""Rotary position embeddings: their frequencies under each kind of scaling, and a table of cosines and sines."""
 
 import math
 from typing import Literal
@@ -40,7 +40,7 @@ class RopeConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     def _kept(self, plain: Tensor) -> Tensor:
         """For each frequency, 1 if scaling leaves it alone, 0 if it is divided by the factor, or a blend."""
-        circles = self.original_max_position_embeddings / (2 * math.pi)  # over the trained context, at frequency 1
+        rotations = self.original_max_position_embeddings / (2 * math.pi)  # over the trained context, at frequency 1
         match self.rope_type:
             case "default":
                 return torch.ones_like(plain)
@@ -48,10 +48,10 @@ class RopeConfig(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
                 return torch.zeros_like(plain)
             case "llama3":
                 band = self.high_freq_factor - self.low_freq_factor
-                return ((circles * plain - self.low_freq_factor) / band).clamp(0, 1)
+                return ((rotations * plain - self.low_freq_factor) / band).clamp(0, 1)
             case "yarn":
                 fast, slow = (
-                    len(plain) * math.log(circles / beta, self.rope_theta)
+                    len(plain) * math.log(rotations / beta, self.rope_theta)
                     for beta in (self.beta_fast or 32, self.beta_slow or 1)
                 )
                 if self.truncate:
@@ -66,15 +66,15 @@ class Rope:
     def __init__(self, config: RopeConfig, head_dim: int, device: torch.device) -> None:
         self._frequencies = config.frequencies(head_dim)
         self._amplitude = config.amplitude
-        self.turns = torch.empty(0, head_dim, dtype=torch.float32, device=device)  # by position: cosines, then sines
+        self.cos_sin = torch.empty(0, head_dim, dtype=torch.float32, device=device)  # [position, cosines | sines]
 
     def extend(self, position: int) -> bool:
-        """Make the table reach this position, and say whether it had to move."""
-        missing = range(self.turns.shape[0], position + 1, _PAGE)
+        """Make the table reach this position, and say whether it was reallocated."""
+        missing = range(self.cos_sin.shape[0], position + 1, _PAGE)
         if missing:
-            self.turns = torch.cat([self.turns, *map(self._page, missing)])
+            self.cos_sin = torch.cat([self.cos_sin, *map(self._page, missing)])
         return bool(missing)
 
     def _page(self, start: int) -> Tensor:
         angles = torch.arange(start, start + _PAGE, dtype=torch.float32)[:, None] * self._frequencies
-        return (torch.cat([angles.cos(), angles.sin()], dim=1) * self._amplitude).to(self.turns.device)
+        return (torch.cat([angles.cos(), angles.sin()], dim=1) * self._amplitude).to(self.cos_sin.device)

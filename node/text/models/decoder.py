@@ -46,7 +46,7 @@ class Activations(NamedTuple):
 
 
 class Decoder:
-    """One thread at a time may use it. With a `part`, it needs a subclass that joins the workers' results."""
+    """Not thread-safe. With a `part`, it needs a subclass that joins the workers' results."""
 
     def __init__(
         self, folder: str | Path, settings: ModelSettings, device: str | torch.device = "cpu", part: Part = WHOLE
@@ -82,12 +82,12 @@ class Decoder:
         ]
         self._inner_width = len(part.share(config.intermediate_size))
         self._reserved = self._activations(settings.max_batch_tokens)
-        self._current = self._reserved  # the part of it that the last step used
+        self._current = self._reserved  # the slice of `_reserved` that the last step used
         self._logits = torch.empty(0)
 
     @torch.inference_mode()
     def forward(self, batch: Batch, cache: KvCache, wanted: Sequence[int] | Tensor) -> Tensor:
-        """Put the batch into the cache, and give the final float32 [wanted, hidden_size] of those of its tokens."""
+        """Write the batch's KV, and give the `wanted` tokens' final hidden states, float32 [wanted, hidden_size]."""
         tokens = len(batch)
         wanted = wanted.tolist() if isinstance(wanted, Tensor) else list(wanted)
         state, weights = self._begin(batch), self._weights
@@ -98,7 +98,7 @@ class Decoder:
             for layer in weights.layers:
                 self._attend(layer, state, batch, cache)
                 if all_wanted or layer is not last:
-                    self._mix(layer, state)
+                    self._finish_layer(layer, state)
 
         if self._replayable and tokens <= _REPLAYED_TOKENS:
             self.kernels.replay((tokens, all_wanted), batch, cache, run_layers)
@@ -109,10 +109,10 @@ class Decoder:
 
         final = state.hidden.new_empty(len(wanted), self.hidden_size)
         if wanted:
-            if not all_wanted:  # the other tokens have left their keys and values, which is all that they are for
+            if not all_wanted:  # the other tokens were needed only for their KV, so they skip the last MLP
                 state = state.first(len(wanted)) if len(wanted) <= tokens else self._activations(len(wanted))
                 state = state._replace(hidden=self._current.hidden[wanted], attended=self._current.attended[wanted])
-                self._mix(last, state)
+                self._finish_layer(last, state)
             self.kernels.normalize(state.hidden, weights.norm, final)
         return final
 
@@ -125,20 +125,20 @@ class Decoder:
         return logits
 
     def decode(self, batch: Batch, cache: KvCache) -> Tensor:
-        """`logits` of `forward` for every token, with less Python. Needs inference mode. Each call reuses memory."""
+        """`logits(forward(...))` for every token, with less Python. Needs inference mode. Reuses its output buffer."""
         tokens, weights = len(batch), self._weights
         if not self._replayable or tokens > _REPLAYED_TOKENS or weights.head is None:
             return self.logits(self.forward(batch, cache, range(tokens)))
         if tokens > self._logits.shape[0]:
-            rows = 1 << (tokens - 1).bit_length()  # so that recordings are seldom lost
+            rows = 1 << (tokens - 1).bit_length()  # a power of two, since growing invalidates the recordings
             self._logits = torch.empty(rows, weights.head.outputs, dtype=torch.float32, device=self.device)
-            self.kernels.forget()
+            self.kernels.invalidate_recordings()
         state, head, logits = self._begin(batch), weights.head, self._logits[:tokens]
 
         def run_all() -> None:
             for layer in weights.layers:
                 self._attend(layer, state, batch, cache)
-                self._mix(layer, state)
+                self._finish_layer(layer, state)
             self.kernels.linear(state.hidden, head, logits, norm=weights.norm)
 
         self.kernels.replay("decode", batch, cache, run_all)
@@ -148,29 +148,30 @@ class Decoder:
         tokens = len(batch)
         if tokens > self._reserved.hidden.shape[0]:
             self._reserved = self._activations(tokens)
-            self.kernels.forget()
+            self.kernels.invalidate_recordings()
         if self._rope.extend(max(batch.positions)):
-            self.kernels.forget()
+            self.kernels.invalidate_recordings()
         if self._current.hidden.shape[0] != tokens:
             self._current = self._reserved.first(tokens)
         self._enter(batch.tokens, self._current.hidden)
         return self._current
 
     def _enter(self, tokens: Sequence[int], hidden: Tensor) -> None:
+        """Fill `hidden` with the input of this worker's first layer."""
         assert self._weights.embedding is not None
         self.kernels.embed(self._weights.embedding, tokens, hidden)
 
     def _attend(self, layer: Layer, state: Activations, batch: Batch, cache: KvCache) -> None:
         self.kernels.linear(state.hidden, layer.qkv, state.qkv, norm=layer.attention_norm)
         query, key, value = state.qkv.split_with_sizes(self._widths, dim=1)
-        rotary = Rotary(self._rope.turns, layer.query_norm, layer.key_norm)
+        rotary = Rotary(self._rope.cos_sin, layer.query_norm, layer.key_norm)
         scale = self._config.head_size**-0.5
         self.kernels.attend_into(
             query, key, value, state.attended, batch, cache, layer.index, scale, layer.window, rotary
         )
 
-    def _mix(self, layer: Layer, state: Activations) -> None:
-        """The rest of a layer, in which no token looks at another."""
+    def _finish_layer(self, layer: Layer, state: Activations) -> None:
+        """The output projection and the MLP, in which tokens are independent."""
         self._add_product(state.attended, layer.output, state.hidden)
         if isinstance(layer.mlp, Experts):
             self._add_mixture(layer.mlp.outputs(state.hidden, layer.mlp_norm, self.kernels), state.hidden)
@@ -182,7 +183,7 @@ class Decoder:
         self.kernels.linear(x, matrix, hidden, add=True)
 
     def _add_mixture(self, outputs: Tensor, hidden: Tensor) -> None:
-        # In each token's own order of choice, so that the result does not depend on the rest of the batch.
+        # Sum in each token's own top-k order, so that the result does not depend on the rest of the batch.
         for output in outputs.unbind(1):
             hidden += output
 

@@ -20,8 +20,8 @@ _FAMILIES: dict[str, tuple[str, dict[str, int]]] = {
     "qwen3": ("Qwen3", _QWEN | {"head_dim": 128}),
     "qwen3_moe": ("Qwen3Moe", _QWEN | {"num_key_value_heads": 4, "num_experts": 128}),
 }
-# Each of these makes another model out of the same model type.
-_FOREIGN = ("quantization_config", "auto_map", "per_layer_config", "rope_interleaved", "use_bidirectional_attention")
+# Each of these fields changes what a model type computes.
+_REFUSED = ("quantization_config", "auto_map", "per_layer_config", "rope_interleaved", "use_bidirectional_attention")
 
 
 class UnsupportedConfig(StartupError):
@@ -115,7 +115,7 @@ def parse_config(raw: Mapping[str, Any]) -> DecoderConfig:
     for architecture in raw.get("architectures") or ():
         if architecture not in (f"{stem}ForCausalLM", f"{stem}Model"):
             raise UnsupportedConfig(f"the architecture is {architecture}, not {stem}ForCausalLM")
-    for field in _FOREIGN:
+    for field in _REFUSED:
         if raw.get(field):
             raise UnsupportedConfig(f"it sets {field}")
 

@@ -33,7 +33,7 @@ class _Channels(NamedTuple):
     own: range
 
     def cut(self, tensor: Tensor) -> Tensor:
-        """Along the second axis."""
+        """This worker's channels, along the second axis."""
         return tensor[:, self.own.start : self.own.stop].contiguous()
 
 
@@ -115,7 +115,7 @@ class DecoderWeights:
         return Experts(router, dict(zip(held, experts, strict=True)), config.num_experts_per_tok, config.norm_topk_prob)
 
     def _from_hidden(self, path: str, outputs: dict[str, _Channels], *, gated: bool = False) -> Matrix:
-        """Stack the projections that read the hidden state."""
+        """Stack the column-parallel projections that read the hidden state."""
         files, hidden = self._files, self._config.hidden_size
         weights = [
             files.take(f"{path}.{name}.weight", count, hidden, rows=own) for name, (count, own) in outputs.items()
@@ -128,7 +128,7 @@ class DecoderWeights:
         return self._pack(torch.cat(weights), torch.cat(biases) if biases else None, gated=gated)
 
     def _to_hidden(self, path: str, name: str, inputs: _Channels) -> Matrix:
-        """The workers' products are summed, so one of them has the bias."""
+        """A row-parallel projection. The workers' products are summed, so only the first adds the bias."""
         hidden = self._config.hidden_size
         weight = inputs.cut(self._files.take(f"{path}.{name}.weight", hidden, inputs.total))
         bias = self._files.take(f"{path}.{name}.bias", hidden) if self._config.has_bias(name) else None

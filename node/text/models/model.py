@@ -26,7 +26,7 @@ class Model(Protocol):
     has_head: bool
 
     def forward(self, batch: Batch, cache: KvCache, wanted: Sequence[int]) -> Tensor:
-        """Puts the batch into the cache, and gives the final float32 [wanted, hidden_size] of those of its tokens."""
+        """Writes the batch's KV, and gives the `wanted` tokens' final hidden states, float32 [wanted, hidden_size]."""
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Float32 [rows, vocab_size], which the caller may overwrite."""

@@ -13,14 +13,13 @@ def _share(total: int, ways: int, index: int) -> range:
 
 @dataclass(frozen=True)
 class Part:
-    """Workers are numbered tier by tier. A tier is the `tp` workers that share a run of layers."""
+    """Workers are numbered by pipeline stage. A stage is the `tp` workers that share consecutive layers."""
 
     sharding: Sharding
     worker: int
 
     @property
-    def place(self) -> int:
-        """Within its tier."""
+    def tp_rank(self) -> int:
         return self.worker % self.sharding.tp
 
     @property
@@ -35,19 +34,19 @@ class Part:
         return _share(count, self.sharding.pp, self.worker // self.sharding.tp)
 
     def share(self, count: int) -> range:
-        """Of the query heads, an MLP's channels or the vocabulary."""
-        return _share(count, self.sharding.tp, self.place)
+        """This worker's tensor-parallel slice of the query heads, an MLP's channels or the vocabulary."""
+        return _share(count, self.sharding.tp, self.tp_rank)
 
     def kv_heads(self, count: int) -> range:
-        """With fewer heads than workers, neighbours each hold a copy of the one that their queries read."""
+        """With fewer KV heads than workers, each worker holds a replica of the head that its queries read."""
         share = self.share(count)
         return range(share.start, max(share.stop, share.start + 1))
 
     def experts(self, count: int) -> range:
-        return _share(count, self.sharding.ep, self.place % self.sharding.ep)
+        return _share(count, self.sharding.ep, self.tp_rank % self.sharding.ep)
 
     def expert_channels(self, count: int) -> range:
-        return _share(count, self.sharding.tp // self.sharding.ep, self.place // self.sharding.ep)
+        return _share(count, self.sharding.tp // self.sharding.ep, self.tp_rank // self.sharding.ep)
 
 
 WHOLE = Part(Sharding(), 0)

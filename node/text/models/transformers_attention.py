@@ -22,12 +22,12 @@ class UnusualAttention(Exception):
 
 
 class Pass:
-    """One forward pass. Not every model hands extra arguments down to its layers, so they find it in a variable."""
+    """One forward pass. Not every model passes extra arguments to its layers, so attention reads `_current`."""
 
     def __init__(self, attend: Attend) -> None:
         self.attend = attend
         self.layers = 0
-        self.windows: list[tuple[Tensor, int | None]] = []  # what each of the masks given out stands for
+        self.windows: list[tuple[Tensor, int | None]] = []  # each placeholder mask, and its sliding window
 
     def run(self, trunk: Any, tokens: list[int], positions: list[int], device: torch.device) -> Any:
         """The rows lie end to end as one sequence. Only attention needs to tell them apart."""
@@ -43,10 +43,10 @@ _current: ContextVar[Pass] = ContextVar("pass")
 
 
 def _mask(*, local_size: int | None = None, **_: Any) -> Tensor:
-    """A token in place of a mask. Which mask a layer gets is the only account of its window that all models give."""
-    token = torch.zeros(1, 1, 1, 1)
-    _current.get().windows.append((token, local_size))
-    return token
+    """Returns a placeholder. The mask that a layer gets is the only sign of its window that every model gives."""
+    placeholder = torch.zeros(1, 1, 1, 1)
+    _current.get().windows.append((placeholder, local_size))
+    return placeholder
 
 
 def _attention(
@@ -59,7 +59,7 @@ def _attention(
             raise UnusualAttention(f"its attention uses {_EXTRAS.get(name, name)}")
     if options.get("is_causal") is False or not getattr(module, "is_causal", True):
         raise UnusualAttention("its attention is bidirectional")
-    windows = [window for token, window in current.windows if token is attention_mask]
+    windows = [window for placeholder, window in current.windows if placeholder is attention_mask]
     if not windows:
         raise UnusualAttention("it builds its own attention mask")
     scale = options.get("scaling")

@@ -17,8 +17,8 @@ from node.text.models.transformers_loading import load_pretrained, refusal
 _CHECKED_TOKENS = 24
 
 
-class _Echo(torch.nn.Module):
-    """Takes the trunk's place, so that the model's own `forward` is left with its head, scaling and capping."""
+class _IdentityTrunk(torch.nn.Module):
+    """Replaces the trunk, so that the model's own `forward` runs only its head, logit scaling and soft-capping."""
 
     def __init__(self, output_type: type) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ class TransformersModel:
         self.vocab_size: int = model.config.vocab_size
         self.weight_bytes: int = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
         try:
-            self._plug_in(settings.block_size)
+            self._use_paged_attention(settings.block_size)
         except UnusualAttention as why:
             raise refusal(folder, model.config.model_type, str(why)) from None
         except (TypeError, ValueError, LookupError, AttributeError, RuntimeError) as error:
@@ -59,7 +59,7 @@ class TransformersModel:
         return logits[0].float()
 
     @torch.inference_mode()
-    def _plug_in(self, block_size: int) -> None:
+    def _use_paged_attention(self, block_size: int) -> None:
         """Switches the model to paged attention, and checks that it still computes what it did."""
         model, count = self._model, min(_CHECKED_TOKENS, self.context_length)
         if not model._can_set_attn_implementation():
@@ -73,10 +73,10 @@ class TransformersModel:
 
         model.set_attn_implementation(NAME)
         self.cache_shape = self._find_shape(block_size)
-        self._compare(self._run_in_pieces(tokens), own_hidden)
+        self._compare(self._run_in_chunks(tokens), own_hidden)
         if own_logits is not None:
             path = next(name for name, module in model.named_modules() if module is self._trunk)
-            model.set_submodule(path, _Echo(type(own)))
+            model.set_submodule(path, _IdentityTrunk(type(own)))
             self._compare(self.logits(own_hidden), own_logits.float())
             self.vocab_size = own_logits.shape[1]
 
@@ -96,8 +96,8 @@ class TransformersModel:
         kv_heads, head_dim = shapes.pop()
         return CacheShape(probe.layers, kv_heads, head_dim, block_size, self.dtype)
 
-    def _run_in_pieces(self, tokens: list[int]) -> Tensor:
-        """Short chunks, each behind a stranger's row: any state or position kept outside the cache shows up."""
+    def _run_in_chunks(self, tokens: list[int]) -> Tensor:
+        """Runs short chunks, each behind an unrelated row, to expose any state or position kept outside the cache."""
         blocks = -(-len(tokens) // self.cache_shape.block_size)
         cache = KvCache(self.cache_shape, blocks + 1, self.device)
         pieces = []
@@ -108,7 +108,7 @@ class TransformersModel:
         return torch.cat(pieces)
 
     def _compare(self, ours: Tensor, own: Tensor) -> None:
-        # The median passes over the odd token for which rounding picks another expert.
+        # The median ignores the odd token for which rounding picks another expert.
         error = ((ours - own).norm(dim=1) / own.norm(dim=1).clamp_min(1e-12)).median().item()
         if not error <= (1e-3 if self.dtype == torch.float32 else 0.1):
             hint = "" if self.dtype == torch.float32 else "; if rounding is the cause, --dtype float32 will pass"

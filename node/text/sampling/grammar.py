@@ -12,7 +12,7 @@ from adapter.card import TextCard
 
 
 class Grammar:
-    """One output's place in its grammar. Where the output can't go on, a method raises ValueError."""
+    """One output's state in its grammar. A method raises ValueError if the output can't go on."""
 
     def __init__(self, tokenizer: LLTokenizer, source: str, vocab_size: int, stop_tokens: Sequence[int]) -> None:
         # A verbose error quotes the output and the whole grammar, and errors may be logged.
@@ -31,7 +31,7 @@ class Grammar:
         self._matcher.reset()
 
     def forbidden(self, may_stop: bool) -> Tensor:
-        """A mask over the vocabulary. Without `may_stop` it holds the stop tokens, unless nothing else is left."""
+        """True for each forbidden token. Without `may_stop`, stop tokens are forbidden unless nothing else is left."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check("The grammar can't go on")
         allowed = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)

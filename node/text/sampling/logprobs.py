@@ -1,4 +1,4 @@
-"""Log-probabilities under the model itself."""
+"""Log-probabilities from the raw logits, before any penalty, bias or temperature."""
 
 from collections.abc import Sequence
 

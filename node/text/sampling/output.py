@@ -13,7 +13,7 @@ HUGE = 1e30  # adjusted logits stay within this, so that no bias or penalty over
 
 
 class Output:
-    """All of it is a function of the work and the tokens, so any rank can take a task over."""
+    """The state depends only on the request and its tokens so far, so any rank can take a task over."""
 
     def __init__(self, work: TextWork, vocab_size: int) -> None:
         _check(work, vocab_size)
@@ -33,7 +33,7 @@ class Output:
             self._seen = torch.cat([self._seen, self._seen.new_tensor([token])])
 
     def catch_up(self, work: TextWork) -> None:
-        """Takes on a later copy of the work. A decode task may be prepared before prefill has sent its first token."""
+        """Adopts a newer copy of the work. A decode task may be prepared before prefill has sent its first token."""
         if work is not self.work:
             _check(work, self._vocab_size)
             self.work = work
@@ -112,7 +112,7 @@ def _check(work: TextWork, vocab_size: int) -> None:
     for field, count in (("logprobs", sampling.logprobs), ("prompt_logprobs", work.prompt_logprobs)):
         if count is not None and not 0 <= count <= vocab_size:
             raise ValueError(f"{field} asks for {count} tokens, but this model has only {vocab_size}.")
-    knobs = "temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"
-    for field in knobs:
+    fields = "temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"
+    for field in fields:
         if math.isnan(getattr(sampling, field)):
             raise ValueError(f"{field} is NaN. Give a number.")

@@ -1,8 +1,8 @@
 """Picks one token from each row of logits, on a CPU: temperature, then min-p, top-k and top-p.
 
-The vocabulary is cut into groups. A draw is two races, one between the groups and one within the winner, so it takes
-hundreds of random numbers, not one per token. In a race the highest `weight / exponential noise` wins. Rounding changes
-the winner only if the two best are all but level, whereas it moves every later boundary of a cumulative sum.
+A draw takes the argmax of `weight / exponential noise` (the Gumbel-max trick) twice: over groups of the vocabulary,
+then within the chosen group. So it needs hundreds of random numbers, not one per token. Rounding changes an argmax only
+if the two best nearly tie, whereas it moves every later boundary of a cumulative sum.
 """
 
 import hashlib
@@ -18,15 +18,15 @@ from torch import Tensor
 from adapter.work import Sampling
 
 GROUP = 256
-COLDEST = 1e-5  # a lower temperature is greedy
-COLD = 0.5  # at a lower one many weights would be subnormal, which makes exp2 slow, so they are dropped first
-NEGLIGIBLE = -80.0  # log2 of a weight too small to win any race
+GREEDY_BELOW = 1e-5  # a lower temperature is greedy
+LOW_TEMPERATURE = 0.5  # below this, tiny weights are dropped first, since subnormals make exp2 slow
+NEGLIGIBLE = -80.0  # log2 of a weight too small ever to be drawn
 
 
-def pick_tokens(logits: Tensor, samplings: Sequence[Sampling], places: Sequence[int]) -> list[int | None]:
+def pick_tokens(logits: Tensor, samplings: Sequence[Sampling], indices: Sequence[int]) -> list[int | None]:
     """A token for each row of float32 `logits`, or None where the row's greatest logit is not finite.
 
-    `places` holds each token's index in its output. With the seed, it alone decides the noise.
+    `indices` holds each token's index in its output. The noise depends only on that index and the seed.
     """
     tokens, peaks = _best(logits)
     picked = [token if math.isfinite(peak) else None for token, peak in zip(tokens, peaks, strict=True)]
@@ -34,13 +34,13 @@ def pick_tokens(logits: Tensor, samplings: Sequence[Sampling], places: Sequence[
     if rows:
         chosen = [samplings[i] for i in rows]
         weights = _weigh(logits if len(rows) == len(logits) else logits[rows], [peaks[i] for i in rows], chosen)
-        for i, token in zip(rows, _draw(weights, chosen, [places[i] for i in rows]), strict=True):
+        for i, token in zip(rows, _draw(weights, chosen, [indices[i] for i in rows]), strict=True):
             picked[i] = token
     return picked
 
 
 def is_greedy(sampling: Sampling) -> bool:
-    return sampling.temperature < COLDEST or sampling.top_k == 1
+    return sampling.temperature < GREEDY_BELOW or sampling.top_k == 1
 
 
 def _best(logits: Tensor) -> tuple[list[int], list[float]]:
@@ -68,7 +68,7 @@ def _weigh(logits: Tensor, peaks: list[float], samplings: Sequence[Sampling]) ->
     # `threshold_` drops what is at or below its limit, and what equals the floor must stay.
     limits = (np.nextafter(np.array(floors, np.float32), np.float32(-np.inf)) - np.float32(1e-30)).tolist()
     for row, sampling in enumerate(samplings):
-        if ranks[row] or sampling.min_p > 0 or sampling.temperature < COLD:
+        if ranks[row] or sampling.min_p > 0 or sampling.temperature < LOW_TEMPERATURE:
             torch.threshold_(weights[row], limits[row], -math.inf)
     return weights.exp2_().view(rows, -1, GROUP)
 
@@ -82,27 +82,27 @@ def _greatest(values: Tensor, count: int) -> Tensor:
     return values.topk(count).values
 
 
-def _draw(weights: Tensor, samplings: Sequence[Sampling], places: Sequence[int]) -> list[int]:
+def _draw(weights: Tensor, samplings: Sequence[Sampling], indices: Sequence[int]) -> list[int]:
     """Draws from each row's top-p nucleus by rejection, which needs no sort. Overwrites `weights`.
 
     A token is in the nucleus if the heavier tokens together fall short of top-p. If it is not, then only heavier ones
     can be, so the next round draws from those. That halves the excess on average, and the heaviest token always passes.
     """
-    sums = weights.sum(2).numpy()  # the races are small, and numpy's calls cost less than torch's
-    shares = np.array([s.top_p if s.top_p < 1 else np.inf for s in samplings])
-    limits = np.maximum(shares * sums.sum(1), 0.5)  # the heaviest weighs 1, so 0.5 admits it alone
+    sums = weights.sum(2).numpy()  # these arrays are small, and numpy's calls cost less than torch's
+    top_ps = np.array([s.top_p if s.top_p < 1 else np.inf for s in samplings])
+    limits = np.maximum(top_ps * sums.sum(1), 0.5)  # the heaviest weighs 1, so 0.5 admits it alone
     tokens = np.zeros(len(samplings), np.int64)
     rows = np.arange(len(samplings))
     round_ = 0
     while len(rows):
-        noise = noise_for([(samplings[i].seed, places[i], round_) for i in rows.tolist()], GROUP + sums.shape[1])
+        noise = noise_for([(samplings[i].seed, indices[i], round_) for i in rows.tolist()], GROUP + sums.shape[1])
         left = sums[rows]
         groups = (left / noise[:, GROUP:]).argmax(1)
         index = torch.from_numpy(rows * sums.shape[1] + groups)
-        runners = weights.view(-1, GROUP).index_select(0, index).numpy()
-        members = (runners / noise[:, :GROUP]).argmax(1)
+        candidates = weights.view(-1, GROUP).index_select(0, index).numpy()
+        members = (candidates / noise[:, :GROUP]).argmax(1)
         tokens[rows] = groups * GROUP + members
-        drawn = runners[np.arange(len(rows)), members]
+        drawn = candidates[np.arange(len(rows)), members]
         # Heavier tokens lie only in groups that outweigh the drawn one. That bound settles most rows without a pass.
         doubtful = (left * (left >= drawn[:, None])).sum(1) - drawn >= limits[rows]
         rows = rows[doubtful]

@@ -25,7 +25,7 @@ def test_only_large_ordinary_convolutions_are_replaced():
     assert [type(layer) for layer in model] == [nn.Conv2d, DeepConv, nn.Conv2d]
 
 
-def test_a_unet_with_them_draws_the_same_image(checkpoint, monkeypatch):
+def test_a_unet_with_deep_convs_gives_the_same_image(checkpoint, monkeypatch):
     monkeypatch.setattr(deep_conv, "_LARGE", 0)
     rank = runner(checkpoint("sd1"))
     assert isinstance(rank.pipeline.family.denoiser.conv_in, DeepConv)

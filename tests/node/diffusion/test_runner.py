@@ -11,7 +11,7 @@ from tests.node.diffusion.pipelines import difference, reference
 from tests.node.diffusion.ranks import MASK, PHOTO, mixed, staged, work
 
 
-def test_a_mixed_rank_runs_each_stage_under_one_leg(checkpoint):
+def test_a_mixed_rank_gives_the_images_that_three_ranks_give(checkpoint):
     works = [work(), work(image=PHOTO)]
     assert mixed(checkpoint("sd1")).draw(works) == staged(checkpoint("sd1")).draw(works)
 
@@ -27,7 +27,7 @@ def test_unlike_rows_share_one_model_call(checkpoint):
     assert batches == [2 + 1 + 2]
 
 
-def test_a_released_leg_starts_again(checkpoint):
+def test_a_released_task_starts_again(checkpoint):
     ranks = staged(checkpoint("sd2"))
     [row] = ranks.encode([work()])
     assert [ranks.run(Stage.DENOISE, [row])[0].done for _ in range(2)] == [1, 2]
@@ -150,7 +150,7 @@ def test_bfloat16_draws_the_noise_that_diffusers_draws(checkpoint, name):
     assert rounding < difference(picture, reference(folder, replace(request, seed=2), torch.bfloat16)) / 4
 
 
-def test_a_guided_row_alone_carries_a_negative_prompt(checkpoint):
+def test_only_a_guided_row_carries_a_negative_prompt(checkpoint):
     rows = staged(checkpoint("sd1")).encode([work(), work(guidance_scale=1.0)])
     assert [sorted(unpack(row.stage_output)) for row in rows] == [
         ["negative.embeds", "prompt.embeds"],

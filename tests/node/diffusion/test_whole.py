@@ -14,7 +14,7 @@ def test_a_pipeline_without_a_family_runs_whole_on_a_mixed_rank(checkpoint):
         assert difference(picture, reference(folder, each)) <= 2
 
 
-def test_its_card_comes_from_its_call_and_configs(checkpoint):
+def test_a_whole_pipelines_card_comes_from_its_call_and_configs(checkpoint):
     card = mixed(checkpoint("pixart")).runners[Role.DENOISE].card
     assert (card.width, card.height, card.steps, card.size_multiple) == (256, 256, 20, 16)
     assert card.options == ["negative_prompt", "guidance_scale"]

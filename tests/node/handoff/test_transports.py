@@ -1,4 +1,4 @@
-"""One suite for shared memory, TCP and NIXL: workers' caches, their porters and real sockets."""
+"""One suite for shared memory, TCP and NIXL: workers' caches, their transfer workers and real sockets."""
 
 import os
 import queue
@@ -83,20 +83,13 @@ class Rank:
         self.address = f"tcp://127.0.0.1:{self.workers[0].shard.port}"
 
     def chunk(self, blocks):
-        return Chunk(
-            "leg",
-            0,
-            blocks,
-            shards=[each.shard for each in self.workers],
-            ticket=self.workers[0].transfer_worker.ticket,
-        )
+        shards, ticket = [each.shard for each in self.workers], self.workers[0].transfer_worker.ticket
+        return Chunk("task", 0, blocks, shards=shards, ticket=ticket)
 
     def fetch(self, sender, chunk, into):
         """The transports that the workers used."""
-        fetch, done = (
-            Fetch(self.key, 1, Source("leg", "0", sender.boot_id, sender.address, True), chunk, into),
-            queue.Queue(),
-        )
+        source = Source("task", "0", sender.boot_id, sender.address, True)
+        fetch, done = Fetch(self.key, 1, source, chunk, into), queue.Queue()
         for worker in self.workers:
             worker.transfer_worker.fetch(fetch, done.put)
         return {done.get(timeout=PATIENCE).transport for _ in self.workers}
@@ -161,14 +154,14 @@ def test_a_sender_without_nixl_is_read_the_usual_way(ranks, transport):
 
 def test_a_worker_serves_only_a_ticket_holder_and_fetches_only_for_its_lead(ranks):
     rank = ranks()
-    chunk, source = rank.chunk([0]), Source("leg", "0", rank.boot_id, rank.address)
-    errands = {
+    chunk, source = rank.chunk([0]), Source("task", "0", rank.boot_id, rank.address)
+    requests = {
         Served: Read(b"a guess", [0], rank.workers[0].shard.cells),
         Exposed: Expose(b"a guess"),
         Fetched: Fetch(chunk.ticket, 1, source, chunk, [1]),
     }
     with Caller(rank.address, KEYS) as caller:
-        for kind, request in errands.items():
+        for kind, request in requests.items():
             with pytest.raises(ValueError, match="turned"):
                 caller.ask(request, kind)
     assert rank.holds(rank.before)
@@ -196,7 +189,7 @@ def test_nothing_lands_after_a_copy_from_a_frozen_or_dead_sender_has_ended(ranks
             threads = psutil.Process(process.pid).threads()
             until(lambda: all(psutil.Process(each.id).status() == "stopped" for each in threads), "it is frozen")
             ended = later(puller.fetch, sender, chunk, [1])
-            if transport == "nixl":  # its read can't be called back, so the copy lasts until the read lands
+            if transport == "nixl":  # a NIXL read can't be cancelled, so the copy lasts until the read lands
                 over = threading.Event()
                 later(lambda: (ended(), over.set()))
                 assert not over.wait(1)

@@ -18,7 +18,7 @@ def pretend(monkeypatch, level):
 
 
 @pytest.mark.parametrize(
-    ("cpu", "wish", "dtype", "chosen"),
+    ("cpu", "asked", "dtype", "chosen"),
     [
         (Level.AVX512_BF16, "auto", torch.bfloat16, "avx512_bf16"),
         (Level.AVX512_BF16, "avx512", torch.float32, "avx512"),
@@ -29,30 +29,30 @@ def pretend(monkeypatch, level):
         (Level.NONE, "auto", torch.float32, "torch (this CPU lacks AVX2)"),
     ],
 )
-def test_the_best_kernels_that_the_cpu_and_the_wish_allow_are_chosen(monkeypatch, cpu, wish, dtype, chosen):
+def test_the_best_kernels_that_the_cpu_and_the_flag_allow_are_chosen(monkeypatch, cpu, asked, dtype, chosen):
     pretend(monkeypatch, cpu)
-    assert str(choose_kernels(wish, "cpu", dtype)) == chosen
+    assert str(choose_kernels(asked, "cpu", dtype)) == chosen
 
 
-def test_a_wish_that_the_cpu_cannot_meet_is_refused(monkeypatch):
+def test_kernels_that_the_cpu_cannot_run_are_refused(monkeypatch):
     pretend(monkeypatch, Level.AVX2)
     with pytest.raises(StartupError, match="lacks AVX512"):
         choose_kernels("avx512", "cpu", torch.float32)
 
 
-def test_without_the_library_the_twins_run_and_say_why(monkeypatch):
+def test_without_the_library_the_reference_kernels_run_and_say_why(monkeypatch):
     installed_library()
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     assert "install a C compiler" in choose_kernels("auto", "cpu", torch.float32).reason
 
 
-def test_a_gpu_without_triton_gets_the_twins_and_says_why(monkeypatch):
+def test_a_gpu_without_triton_gets_the_reference_kernels_and_says_why(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     assert str(choose_kernels("auto", "cuda:0", torch.bfloat16)).startswith("torch (Triton is not installed")
 
 
 @pytest.mark.interpreted
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
-def test_a_gpu_on_which_triton_fails_gets_the_twins_and_says_why():
+def test_a_gpu_on_which_triton_fails_gets_the_reference_kernels_and_says_why():
     kernels = choose_kernels("auto", "cuda:0", torch.bfloat16)
     assert str(kernels) == "torch (Triton does not work here: TRITON_INTERPRET is set)"

@@ -14,6 +14,6 @@ def test_after_the_profiled_step_no_step_makes_the_model_reserve_more(tmp_path, 
     settings = ModelSettings(max_batch=slots, max_batch_tokens=tokens)
     model = Decoder(make_checkpoint(tmp_path), settings)
     run_largest_step(model, 512, settings)
-    moves, largest = model.kernels.moves, max(tokens, slots + LEAST_PREFILL)
+    invalidations, largest = model.kernels.invalidations, max(tokens, slots + LEAST_PREFILL)
     model.forward(Batch([([0], 511, [0] * 32)] * largest), KvCache(model.cache_shape, 1), [])
-    assert model.kernels.moves == moves
+    assert model.kernels.invalidations == invalidations

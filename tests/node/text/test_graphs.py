@@ -1,4 +1,4 @@
-"""Graphs and look-ahead. On the CPU, Triton's interpreter and a tape stand in for the GPU and its graphs."""
+"""CUDA graphs and overlap scheduling. On a CPU, Triton's interpreter and a tape stand in for a GPU and its graphs."""
 
 import math
 
@@ -51,7 +51,7 @@ def gpu_runner(folder, memory=2**32, **settings):
 
 def graphed(folder, device, largest=1):
     if device != "cpu":
-        runner = gpu_runner(folder, kv_blocks=8, max_batch=largest)
+        runner = gpu_runner(folder, kv_blocks=8, max_batch=largest, max_batch_tokens=24)
     else:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(decoder, "choose_kernels", lambda _, device, dtype: triton_kernels(device, dtype, 1))
@@ -114,17 +114,19 @@ def test_neither_recording_nor_padding_writes_to_the_cache(folder, device):
     feed([7], 0, 0, 1, 2, 3)
     runner.cache.pages.fill_(255)
     feed([8], 0, 4, 5, 6)  # on the same graph, whose last row held block 3
-    runner._model.kernels.forget()
+    runner._model.kernels.invalidate_recordings()
     feed([9], 0, 4)
     assert (runner.cache.pages != 255).any(1).tolist() == [block in (4, 5, 6) for block in range(8)]
 
 
 @everywhere
-def test_graphs_are_recorded_again_when_the_models_memory_moves(folder, plain, device):
+def test_graphs_stop_writing_to_buffers_that_the_model_has_replaced(folder, plain, device):
     runner, work = graphed(folder, device), TextWork(list(range(3, 40)), 3)
-    moves = runner._model.kernels.moves
-    assert ids(serve(runner, work)) == ids(serve(plain, work))  # the prompt outgrows what was reserved
-    assert runner._model.kernels.moves > moves or device != "cpu"
+    with torch.inference_mode():
+        replaced = runner._model._reserved.hidden.fill_(7)
+    assert len(work.prompt) > len(replaced)
+    assert ids(serve(runner, work)) == ids(serve(plain, work))
+    assert (replaced == 7).all()  # a stale graph would write here, into memory that the model has given up
 
 
 @everywhere

@@ -128,7 +128,7 @@ def test_a_headless_checkpoint_embeds_and_does_not_generate(tmp_path):
 
 
 @pytest.mark.parametrize("done", [1, 9, 20])
-def test_a_handed_off_leg_goes_on_as_it_would_have(folder, runner, done):
+def test_a_handed_off_task_goes_on_as_it_would_have(folder, runner, done):
     work = TextWork(PROMPT, 60, stop_tokens=[END], sampling=BUSY)
     [whole] = generate(runner, work)
     assert json.loads(text(runner, whole)).keys() == {"ok", "word"}
@@ -140,7 +140,7 @@ def test_a_handed_off_leg_goes_on_as_it_would_have(folder, runner, done):
     assert generate(other, resumed, start=start) == [whole[done:]]
 
 
-def test_a_leg_that_starts_again_forgets_the_tokens_sampled_ahead(runner):
+def test_a_task_that_starts_again_forgets_the_tokens_sampled_ahead(runner):
     work = TextWork(PROMPT, 60, stop_tokens=[END], sampling=BUSY)
     [whole] = generate(runner, work)
     for at in [0, *range(len(PROMPT), len(PROMPT) + 22)]:
@@ -188,7 +188,7 @@ def test_a_bad_row_fails_alone(runner, work, message):
     assert [result.value.id for result in spared] == generate(runner, good)[0]
 
 
-def test_a_row_planned_ahead_of_a_released_leg_fails(runner):
+def test_a_row_planned_ahead_of_a_released_task_fails(runner):
     work = TextWork(PROMPT, 5)
     runner.run(TextStep([Row("gone", work, PROMPT, 0, [0, 1, 2], True)]))
     runner.release("gone")

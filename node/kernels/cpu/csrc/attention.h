@@ -1,7 +1,7 @@
 /* Causal attention over the cache's pages, in place.
  *
- * The query heads that share a KV head are laid out as lines, token after token. A task takes a band of lines through
- * two products, with the keys and then the values, so prefill and decode are the same code. */
+ * The query heads that share a KV head are laid out as lines, one for each (token, head). A task multiplies a band of
+ * lines by the keys and then by the values, so prefill and decode are the same code. */
 #pragma once
 #include "pages.h"
 #include "pool.h"
@@ -10,10 +10,10 @@ typedef struct {
     const Op *op;
     const Paging *paging;
     int sharing;     /* query heads for each KV head */
-    int *first_task; /* of each row, and then the count of all */
+    int *first_task; /* [rows + 1]: each row's first task, then the total */
 } Attention;
 
-/* Which row a task belongs to. Makes `task` relative to that row, and gives its tasks for each KV head. */
+/* Finds a task's row. Makes `task` relative to that row, and sets `per_head` to the row's tasks per KV head. */
 INLINE const Span *find_span(const Attention *job, int *task, int *per_head) {
     int low = 0, high = job->paging->rows;
     while (high - low > 1) {
@@ -26,7 +26,7 @@ INLINE const Span *find_span(const Attention *job, int *task, int *per_head) {
     return &job->paging->spans[low];
 }
 
-/* One task for each tile, because neighbouring tokens share words. */
+/* One task for each tile, because neighbouring tokens share 32-bit words in bfloat16. */
 FUNCTION static void write_tile(const void *context, int task, char *scratch) {
     const Attention *job = context;
     const Op *op = job->op;
@@ -38,7 +38,7 @@ FUNCTION static void write_tile(const void *context, int task, char *scratch) {
     float *head = (float *)scratch;
     for (int at = MAX(tile * TILE, span->start); at < MIN((tile + 1) * TILE, span->start + span->length); at++) {
         int token = span->first + at - span->start;
-        read_head(row_of(op->key, token) + kv_head * dim, op->key_norm, turns_at(op, at), dim, head);
+        read_head(row_of(op->key, token) + kv_head * dim, op->key_norm, cos_sin_at(op, at), dim, head);
         write_key(paging->format, keys, at % TILE, head, width);
         read_head(row_of(op->value, token) + kv_head * dim, (Norm){0}, NULL, dim, head);
         write_value(paging->format, keys + tile_bytes(paging), at % TILE, head, width);
@@ -82,7 +82,7 @@ INLINE Workspace lay_out(char *scratch, const Paging *paging, int lines, int til
     space.queries = carve(&next, lines * head);
     space.last_values = carve(&next, tile_bytes(paging));
     space.scores = carve(&next, scores);
-    /* Float32 weights replace their scores. Narrower ones would land on another line's. */
+    /* Float32 weights replace their scores. Bfloat16 weights would overwrite another line's scores. */
     space.weights = left_bytes(paging->format) == 4 ? (char *)space.scores : carve(&next, scores / 2);
     space.tiles = carve(&next, (tiles + TABLE_LEAD) * sizeof(char *));
     space.bytes = next - (uintptr_t)scratch;
@@ -106,9 +106,9 @@ INLINE void score(const Paging *paging, const Workspace *space, int lines, int t
     }
 }
 
-/* outs = weights x values x shares, 32 channels at a time. The last tile has `used` slots that are not stale. */
-INLINE void mix(const Paging *paging, const Workspace *space, int lines, int tiles, int used, const float *shares,
-                float *const *outs) {
+/* outs = weights x values x inverse_sums, 32 channels at a time. Only `used` slots of the last tile are valid. */
+INLINE void mix(const Paging *paging, const Workspace *space, int lines, int tiles, int used,
+                const float *inverse_sums, float *const *outs) {
     int format = paging->format, chunks = head_chunks(paging);
     for (int i = 0; i < tiles + TABLE_LEAD; i++) space->tiles[i] += tile_bytes(paging);
     if (used < TILE) {
@@ -126,7 +126,7 @@ INLINE void mix(const Paging *paging, const Workspace *space, int lines, int til
         int width = MIN(2 * TILE, paging->head_dim - panel * TILE);
         for (int line = 0; line < lines; line++)
             for (int i = 0; i < width; i += LANES) {
-                vec y = load(sums + (i / TILE * lines + line) * TILE + i % TILE) * shares[line];
+                vec y = load(sums + (i / TILE * lines + line) * TILE + i % TILE) * inverse_sums[line];
                 float *out = outs[line] + panel * TILE + i;
                 if (width - i >= LANES) store(out, y);
                 else for (int lane = 0; lane < width - i; lane++) out[lane] = y[lane];
@@ -146,29 +146,29 @@ FUNCTION static void attend_band(const void *context, int task, char *scratch) {
     int tiles = (span->start + (first + lines - 1) / sharing) / TILE + 1 - first_tile;
     Workspace space = lay_out(scratch, paging, lines, tiles);
 
-    /* The last tile is repeated, so that tiles can be taken two at a time, and looked ahead to. */
+    /* The last tile is repeated, so that tiles can be taken two at a time, and prefetched past the end. */
     for (int i = 0; i < tiles + TABLE_LEAD; i++)
         space.tiles[i] = i < tiles ? find_tile(paging, span, op->layer, kv_head, first_tile + i) : space.tiles[i - 1];
-    float *outs[MAX_ROWS], shares[MAX_ROWS];
+    float *outs[MAX_ROWS], inverse_sums[MAX_ROWS];
     int positions[MAX_ROWS];
     for (int line = 0; line < lines; line++) {
         int token = span->first + (first + line) / sharing, head = kv_head * sharing + (first + line) % sharing;
         positions[line] = span->start + token - span->first;
         outs[line] = row_of(op->out, token) + head * dim;
-        read_head(row_of(op->x, token) + head * dim, op->norm, turns_at(op, positions[line]), dim, space.head);
+        read_head(row_of(op->x, token) + head * dim, op->norm, cos_sin_at(op, positions[line]), dim, space.head);
         pack_left(paging->format, space.queries, line, lines, space.head, head_chunks(paging));
     }
 
     score(paging, &space, lines, tiles);
     for (int line = 0; line < lines; line++) {
         int from = first_visible(op, positions[line]) - origin, to = positions[line] + 1 - origin;
-        /* With the format a constant, the loops inside don't ask for it. */
+        /* A constant format lets the compiler drop the branches from the inner loops. */
         float sum = left_bytes(paging->format) == 2
                         ? weigh(BFLOAT16, space.scores, space.weights, line, lines, tiles, from, to, op->scale)
                         : weigh(FLOAT32, space.scores, space.weights, line, lines, tiles, from, to, op->scale);
-        shares[line] = 1 / sum;
+        inverse_sums[line] = 1 / sum;
     }
-    mix(paging, &space, lines, tiles, span->start + span->length - origin - (tiles - 1) * TILE, shares, outs);
+    mix(paging, &space, lines, tiles, span->start + span->length - origin - (tiles - 1) * TILE, inverse_sums, outs);
 }
 
 FUNCTION static int attend(const Op *op, const Paging *paging) {
@@ -180,7 +180,7 @@ FUNCTION static int attend(const Op *op, const Paging *paging) {
         const Span *span = &paging->spans[row];
         int tiles = CEIL_DIV(span->start + span->length, TILE);
         job.first_task[row + 1] = job.first_task[row] + paging->kv_heads * (tiles - span->start / TILE);
-        if (op->turns.data && span->start + span->length > op->positions) return BEYOND_TURNS;
+        if (op->cos_sin.data && span->start + span->length > op->positions) return BEYOND_ROPE_TABLE;
         longest = MAX(longest, tiles);
     }
     if (pool_reserve(lay_out(NULL, paging, MAX_ROWS, longest).bytes)) return NO_MEMORY;

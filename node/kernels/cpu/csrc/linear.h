@@ -4,11 +4,11 @@
 #include "product.h"
 
 enum {
-    SLAB_BYTES = 256 << 10,   /* of packed tokens: they stay in L2 while all the weights stream past */
+    SLAB_BYTES = 256 << 10,   /* a slab of packed tokens stays in L2 while all the weights stream past */
     MIN_SLAB_TOKENS = 96,     /* with fewer, reading the weights once per slab would be the limit */
     ONE_STREAM = LANES == 16, /* see `Matrix` */
-    STREAM_TOKENS = ONE_STREAM ? MAX_ROWS : 2, /* so few only wait for memory, */
-    STREAM_LEAD = ONE_STREAM ? 6144 : 512,     /* and do best with prefetches just this many bytes ahead */
+    STREAM_TOKENS = ONE_STREAM ? MAX_ROWS : 2, /* up to this many tokens, a product is memory-bound, */
+    STREAM_LEAD = ONE_STREAM ? 6144 : 512,     /* and is fastest when it prefetches this many bytes ahead */
 };
 
 typedef struct {
@@ -21,7 +21,7 @@ INLINE int group_count(const Matrix *matrix) { return CEIL_DIV(matrix->outputs, 
 
 INLINE size_t step_bytes(const Matrix *matrix) { return (ONE_STREAM ? 4 : 1) * pair_bytes(matrix->format); }
 
-/* From one plane to the next. */
+/* The stride between a matrix's planes; see `Matrix`. */
 INLINE size_t plane_bytes(const Matrix *matrix) {
     if (ONE_STREAM) return pair_bytes(matrix->format);
     return (size_t)group_count(matrix) * CEIL_DIV(matrix->inputs, TILE) * chunk_bytes(matrix->format) / 2 + PLANE_GAP;
@@ -92,7 +92,7 @@ FUNCTION static void multiply_group(const void *context, int task, char *scratch
         product.ahead[0] = product.right + STREAM_LEAD;
         product.pace = step;
     } else {
-        /* The next group arrives at an even pace while the bands take turns at this one. */
+        /* Prefetch the next group's weights evenly while each band is multiplied by this group. */
         product.ahead[0] = product.right + steps * step;
         product.pace = CEIL_DIV(step, to - from);
     }

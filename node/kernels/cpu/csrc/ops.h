@@ -3,11 +3,11 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { REVISION = 1 }; /* goes up with a change that no struct's size shows, such as a layout's */
+enum { REVISION = 1 }; /* raise it for a change that leaves the structs' sizes alone, such as a new layout */
 enum { TILE = 16 }; /* columns of a panel, values in a chunk, and tokens in a tile of the cache */
 enum { PLANE_GAP = 1088 }; /* bytes after each plane of a matrix, so that the planes fall on different cache sets */
 enum format { FLOAT32, FLOAT16, BFLOAT16 };
-enum status { DONE, NO_MEMORY, BEYOND_TURNS };
+enum status { DONE, NO_MEMORY, BEYOND_ROPE_TABLE };
 enum kind { EMBED, NORMALIZE, LINEAR, ATTEND };
 
 /* Float32 rows, `stride` floats apart. */
@@ -23,8 +23,8 @@ typedef struct {
 
 /* A group of 32 outputs is two panels, padded with zeros. A step along the inputs is an even and an odd pair of them,
  * so it reads four pieces, one from each plane: [panel][even or odd pair]. For AVX2, the data is
- * [plane][group][step][pair x 16 outputs], since Zen 3 draws more from memory through four streams than through one.
- * For AVX-512, it is [group][step][plane][pair x 16 outputs], since for Zen 5 it is the other way round.
+ * [plane][group][step][pair x 16 outputs], since Zen 3 reads memory faster in four streams than in one.
+ * For AVX-512, it is [group][step][plane][pair x 16 outputs], since Zen 5 reads faster in one stream.
  * A gated matrix has gates in a group's first panel, and their up projections in the second. */
 typedef struct {
     const char *data;
@@ -43,9 +43,9 @@ typedef struct {
     /* NORMALIZE */
     int64_t width;
     /* ATTEND */
-    Rows key, value, turns;
+    Rows key, value, cos_sin;
     Norm key_norm;
-    int64_t layer, heads, window, positions; /* `turns` has a row for each of `positions` */
+    int64_t layer, heads, window, positions; /* `cos_sin` has a row for each of `positions` */
     double scale;
 } Op;
 
@@ -61,7 +61,7 @@ typedef struct {
     int64_t rows, format, kv_heads, head_dim, block_size, block_bytes;
 } Paging;
 
-/* One for each instruction set. They return a status. */
+/* One entry point for each instruction set. Each returns a status. */
 int run_avx2(const Op *op, const Paging *paging);
 int run_avx512(const Op *op, const Paging *paging);
 int run_avx512_bf16(const Op *op, const Paging *paging);

@@ -1,10 +1,10 @@
-/* Finding and writing the cache's tiles. `cache.py` describes their layout. */
+/* Finding and writing the cache's tiles. `kv_cache.py` describes their layout. */
 #pragma once
 #include "product.h"
 
 INLINE int head_chunks(const Paging *paging) { return CEIL_DIV(paging->head_dim, TILE); }
 
-/* Of a tile's keys, and also of its values, which follow them. */
+/* The size of a tile's keys. Its values follow them, and have the same size. */
 INLINE size_t tile_bytes(const Paging *paging) { return head_chunks(paging) * chunk_bytes(paging->format); }
 
 INLINE char *find_tile(const Paging *paging, const Span *span, int layer, int kv_head, int tile) {
@@ -14,25 +14,28 @@ INLINE char *find_tile(const Paging *paging, const Span *span, int layer, int kv
     return paging->pages + block * paging->block_bytes + within * 2 * tile_bytes(paging);
 }
 
-/* A head of queries or keys, normed, rotated and padded to whole chunks. `turns` may be NULL. */
-INLINE void read_head(const float *x, Norm norm, const float *turns, int head_dim, float *out) {
+/* A head of queries or keys, normed, rotated and padded to whole chunks. `cos_sin` may be NULL. */
+INLINE void read_head(const float *x, Norm norm, const float *cos_sin, int head_dim, float *out) {
     normalize(x, norm, head_dim, out);
     for (int i = head_dim; i % TILE; i++) out[i] = 0;
-    if (!turns) return;
+    if (!cos_sin) return;
     int half = head_dim / 2, i = 0;
     for (; i + LANES <= half; i += LANES) {
-        vec low = load(out + i), high = load(out + half + i), cos = load(turns + i), sin = load(turns + half + i);
+        vec low = load(out + i), high = load(out + half + i);
+        vec cos = load(cos_sin + i), sin = load(cos_sin + half + i);
         store(out + i, low * cos - high * sin);
         store(out + half + i, high * cos + low * sin);
     }
     for (; i < half; i++) {
         float low = out[i], high = out[half + i];
-        out[i] = low * turns[i] - high * turns[half + i];
-        out[half + i] = high * turns[i] + low * turns[half + i];
+        out[i] = low * cos_sin[i] - high * cos_sin[half + i];
+        out[half + i] = high * cos_sin[i] + low * cos_sin[half + i];
     }
 }
 
-INLINE const float *turns_at(const Op *op, int position) { return op->turns.data ? row_of(op->turns, position) : NULL; }
+INLINE const float *cos_sin_at(const Op *op, int position) {
+    return op->cos_sin.data ? row_of(op->cos_sin, position) : NULL;
+}
 
 /* A token is one column of its tile's keys. */
 INLINE void write_key(int format, char *tile, int slot, const float *key, int width) {
@@ -49,7 +52,7 @@ INLINE void write_key(int format, char *tile, int slot, const float *key, int wi
     }
 }
 
-/* And it is one step along the summed axis of its tile's values, which have a panel for every 16 channels. */
+/* A token is one step along the summed axis of its tile's values, which have a panel for every 16 channels. */
 INLINE void write_value(int format, char *tile, int slot, const float *value, int width) {
     for (int i = 0; i < width; i += LANES) {
         int at = i / TILE * TILE * TILE;

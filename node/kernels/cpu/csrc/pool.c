@@ -14,7 +14,7 @@
 enum {
     MAX_THREADS = 256,
     SPIN_NS = 3000000, /* spans the pause between two steps, since a virtual core that halts is slow to wake */
-    SPINS = 256,       /* between looks at the clock */
+    SPINS = 256,       /* between reads of the clock */
 };
 
 typedef struct {
@@ -26,11 +26,11 @@ typedef struct {
     _Alignas(64) _Atomic uint64_t run; /* the unclaimed tasks: next in the low half, end in the high half */
     _Alignas(64) atomic_bool asleep;
     pthread_mutex_t mutex;
-    pthread_cond_t bell;
+    pthread_cond_t wakeup;
     Buffer scratch;
-} Lane;
+} Worker;
 
-static Lane lanes[MAX_THREADS]; /* lane 0 is the caller's */
+static Worker workers[MAX_THREADS]; /* worker 0 is the calling thread */
 static int started;
 static Buffer shared;
 static _Alignas(64) atomic_int active;
@@ -47,15 +47,15 @@ static int64_t now_ns(void) {
     return time.tv_sec * 1000000000LL + time.tv_nsec;
 }
 
-static void wake(Lane *lane) {
-    if (!lane->asleep) return;
-    pthread_mutex_lock(&lane->mutex);
-    lane->asleep = 0;
-    pthread_mutex_unlock(&lane->mutex);
-    pthread_cond_signal(&lane->bell);
+static void wake(Worker *worker) {
+    if (!worker->asleep) return;
+    pthread_mutex_lock(&worker->mutex);
+    worker->asleep = 0;
+    pthread_mutex_unlock(&worker->mutex);
+    pthread_cond_signal(&worker->wakeup);
 }
 
-static int has_news(int self, unsigned seen) {
+static int wait_is_over(int self, unsigned seen) {
     return self ? current.serial != seen && self < active : unfinished == 0;
 }
 
@@ -64,26 +64,27 @@ static void await(int self, unsigned seen) {
     int64_t deadline = 0;
     for (;;) {
         for (int spin = 0; spin < SPINS; spin++) {
-            if (has_news(self, seen)) return;
+            if (wait_is_over(self, seen)) return;
             __builtin_ia32_pause();
         }
         if (!deadline) deadline = now_ns() + SPIN_NS;
         else if (now_ns() > deadline) break;
-        sched_yield(); /* it holds no task, so this is the harmless moment to lend out the core */
+        sched_yield(); /* this thread holds no task, so yielding delays no job */
     }
-    Lane *lane = &lanes[self];
-    pthread_mutex_lock(&lane->mutex);
-    for (lane->asleep = 1; !has_news(self, seen); lane->asleep = 1) pthread_cond_wait(&lane->bell, &lane->mutex);
-    lane->asleep = 0;
-    pthread_mutex_unlock(&lane->mutex);
+    Worker *worker = &workers[self];
+    pthread_mutex_lock(&worker->mutex);
+    for (worker->asleep = 1; !wait_is_over(self, seen); worker->asleep = 1)
+        pthread_cond_wait(&worker->wakeup, &worker->mutex);
+    worker->asleep = 0;
+    pthread_mutex_unlock(&worker->mutex);
 }
 
-static int claim(Lane *lane, int own) {
-    uint64_t run = lane->run;
+static int claim(Worker *worker, int own) {
+    uint64_t run = worker->run;
     for (;;) {
         uint32_t next = (uint32_t)run, end = run >> 32;
         if (next >= end) return -1;
-        if (atomic_compare_exchange_weak(&lane->run, &run, own ? run + 1 : run - (1ULL << 32)))
+        if (atomic_compare_exchange_weak(&worker->run, &run, own ? run + 1 : run - (1ULL << 32)))
             return own ? next : end - 1;
     }
 }
@@ -91,13 +92,13 @@ static int claim(Lane *lane, int own) {
 static void work(int self) {
     int done = 0, threads = active;
     for (int turn = 0; turn < threads; turn++)
-        for (int index; (index = claim(&lanes[(self + turn) % threads], turn == 0)) >= 0; done++)
-            current.task(current.job, index, lanes[self].scratch.data);
-    if (done && atomic_fetch_sub(&unfinished, done) == done && self) wake(&lanes[0]);
+        for (int index; (index = claim(&workers[(self + turn) % threads], turn == 0)) >= 0; done++)
+            current.task(current.job, index, workers[self].scratch.data);
+    if (done && atomic_fetch_sub(&unfinished, done) == done && self) wake(&workers[0]);
 }
 
-static void *serve(void *lane) {
-    int self = (Lane *)lane - lanes;
+static void *serve(void *worker) {
+    int self = (Worker *)worker - workers;
     for (unsigned seen = 0;;) {
         await(self, seen);
         seen = current.serial;
@@ -106,22 +107,22 @@ static void *serve(void *lane) {
     return NULL;
 }
 
-static int start(Lane *lane) {
-    pthread_mutex_init(&lane->mutex, NULL);
-    pthread_cond_init(&lane->bell, NULL);
-    if (lane == lanes) return 0;
+static int start(Worker *worker) {
+    pthread_mutex_init(&worker->mutex, NULL);
+    pthread_cond_init(&worker->wakeup, NULL);
+    if (worker == workers) return 0;
     sigset_t all, before; /* signals are for Python's threads */
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     pthread_t thread;
-    int failed = pthread_create(&thread, NULL, serve, lane);
+    int failed = pthread_create(&thread, NULL, serve, worker);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (!failed) pthread_detach(thread);
     return failed;
 }
 
 void pool_resize(int threads) {
-    while (started < threads && started < MAX_THREADS && !start(&lanes[started])) started++;
+    while (started < threads && started < MAX_THREADS && !start(&workers[started])) started++;
     active = threads < started ? threads : started;
 }
 
@@ -138,25 +139,25 @@ static char *grow(Buffer *buffer, size_t bytes) {
 char *pool_shared(size_t bytes) { return grow(&shared, bytes); }
 
 int pool_reserve(size_t bytes) {
-    /* All that were ever started: a worker that is late for a resize may still take a task. */
-    for (int lane = 0; lane < started; lane++)
-        if (!grow(&lanes[lane].scratch, bytes)) return -1;
+    /* Every started thread needs scratch: a worker that has not yet seen a resize may still take a task. */
+    for (int worker = 0; worker < started; worker++)
+        if (!grow(&workers[worker].scratch, bytes)) return -1;
     return 0;
 }
 
 void pool_run(Task *task, const void *job, int count) {
     uint64_t threads = active < count ? active : count;
     if (threads <= 1) {
-        for (int index = 0; index < count; index++) task(job, index, lanes[0].scratch.data);
+        for (int index = 0; index < count; index++) task(job, index, workers[0].scratch.data);
         return;
     }
     current.task = task;
     current.job = job;
     unfinished = count;
-    for (uint64_t lane = 0; lane < threads; lane++)
-        lanes[lane].run = lane * count / threads | (lane + 1) * count / threads << 32;
+    for (uint64_t worker = 0; worker < threads; worker++)
+        workers[worker].run = worker * count / threads | (worker + 1) * count / threads << 32;
     current.serial++;
-    for (uint64_t lane = 1; lane < threads; lane++) wake(&lanes[lane]);
+    for (uint64_t worker = 1; worker < threads; worker++) wake(&workers[worker]);
     work(0);
     await(0, 0);
 }

@@ -14,12 +14,12 @@ enum {
 typedef struct {
     const char *left;
     int chunks;
-    const char *right;        /* the first chunk, which the others follow, */
-    const char *const *table; /* or else, where each chunk is */
-    ptrdiff_t offset[2];      /* of each panel from there */
-    ptrdiff_t odd, step;      /* from an even pair to the odd one after it, and to the next even one */
-    const char *ahead[2];     /* without a table: two panels to fetch meanwhile, whose odd pairs are as far away */
-    ptrdiff_t pace;           /* how far that moves with each step */
+    const char *right;        /* the first chunk, if the chunks are contiguous */
+    const char *const *table; /* or else each chunk's address */
+    ptrdiff_t offset[2];      /* of each panel from its chunk's address */
+    ptrdiff_t odd, step;      /* bytes from an even pair to the next odd pair, and to the next even pair */
+    const char *ahead[2];     /* without a table: two panels to prefetch, with the same `odd` stride */
+    ptrdiff_t pace;           /* bytes that `ahead` advances with each step */
     float *out;               /* [panel][row][16] */
 } Product;
 
@@ -50,7 +50,7 @@ INLINE vec load_right(int format, const char *pair, int second, int vector) {
     return second ? second_of_pair(both) : first_of_pair(both);
 }
 
-/* Add one pair's terms. `apart` leads from the first panel to the second. */
+/* Add one pair's terms. `apart` is the byte offset from the first panel to the second. */
 INLINE void add_pair(vec sums[][2 * VECTORS], int format, int rows, int width, const char *left, const char *right,
                      ptrdiff_t apart) {
 #if DOT
@@ -81,7 +81,7 @@ INLINE void add_pair(vec sums[][2 * VECTORS], int format, int rows, int width, c
 INLINE void multiply_panels(const Product *p, int format, int rows, int first, int panels) {
     const int width = panels * VECTORS;
     const ptrdiff_t step = p->step, pace = p->pace;
-    ptrdiff_t hop = p->odd, ahead_hop = p->odd; /* to the next pair: to an odd one and to an even one by turns */
+    ptrdiff_t hop = p->odd, ahead_hop = p->odd; /* to the next pair, alternately odd and even */
     const ptrdiff_t apart = p->offset[1] - p->offset[0], ahead_apart = p->table ? apart : p->ahead[1] - p->ahead[0];
     const char *left = p->left, *right = p->table ? NULL : p->right + p->offset[first], *ahead = p->ahead[first];
     vec sums[MAX_ROWS][2 * VECTORS];
@@ -96,7 +96,7 @@ INLINE void multiply_panels(const Product *p, int format, int rows, int first, i
         _Pragma("GCC unroll 1") for (int pair = 0; pair < TILE / 2; pair++) {
             UNROLL for (int panel = 0; panel < panels; panel++)
                 UNROLL for (int line = 0; line < pair_bytes(format); line += 64)
-                    __builtin_prefetch(ahead + panel * ahead_apart + line); /* into L1: only to L2 is far slower on Zen 5 */
+                    __builtin_prefetch(ahead + panel * ahead_apart + line); /* to L1: L2 is far slower on Zen 5 */
             add_pair(sums, format, rows, width, left, right, apart);
             left += 2 * left_bytes(format);
             right += hop, hop = step - hop;

@@ -73,27 +73,23 @@ def test_chunking_does_not_change_a_bit(level, dtype, window):
 
 
 @pytest.mark.parametrize(("level", "dtype"), VARIANTS)
-def test_twins_and_native_kernels_write_the_same_bytes(level, dtype):
-    native, twins, inputs = (
-        native_kernels(level, dtype),
-        ReferenceKernels(CPU, dtype),
-        sequences(4, 2, 24, torch.float32),
-    )
+def test_reference_and_native_kernels_write_the_same_bytes(level, dtype):
+    native, reference = native_kernels(level, dtype), ReferenceKernels(CPU, dtype)
+    inputs = sequences(4, 2, 24, torch.float32)
     mixed, pure = stale_cache(2, 24, dtype, 32), stale_cache(2, 24, dtype, 32)
-    in_steps([native, twins], mixed, inputs, [21, 34])
-    in_steps([twins], pure, inputs, [])
+    in_steps([native, reference], mixed, inputs, [21, 34])
+    in_steps([reference], pure, inputs, [])
     assert torch.equal(mixed.pages, pure.pages)
 
 
 @pytest.mark.parametrize("level", [Level.AVX2, Level.AVX512])
 @pytest.mark.parametrize("head_dim", [12, 44])
-def test_head_norms_and_rotation_equal_their_twins(level, head_dim):
+def test_head_norms_and_rotation_equal_the_reference(level, head_dim):
     rotary = Rotary(torch.randn(20, head_dim), Norm(torch.rand(head_dim), 0.1), Norm(torch.rand(head_dim), 0.2))
     qkv = torch.randn(20, 8 * head_dim).split([4 * head_dim, 2 * head_dim, 2 * head_dim], dim=1)
     batch, outs = Batch([([0] * 20, 0, [3, 1])]), torch.empty(2, 20, 4 * head_dim)
-    for kernels, out in zip(
-        (native_kernels(level, torch.float32), ReferenceKernels(CPU, torch.float32)), outs, strict=True
-    ):
+    backends = native_kernels(level, torch.float32), ReferenceKernels(CPU, torch.float32)
+    for kernels, out in zip(backends, outs, strict=True):
         kernels.attend_into(*qkv, out, batch, stale_cache(2, head_dim, torch.float32), 0, SCALE, rotary=rotary)
     torch.testing.assert_close(outs[0], outs[1])
 

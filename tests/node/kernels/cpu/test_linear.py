@@ -20,7 +20,7 @@ def run(kernels, x, weight, bias=None, *, gated=False, norm=None, add=False):
 @pytest.mark.parametrize(("level", "dtype"), VARIANTS)
 @pytest.mark.parametrize(("outputs", "inputs"), [(2, 1), (64, 32), (74, 45)])
 @pytest.mark.parametrize("fused", [False, True])
-def test_linear_equals_its_twin_for_every_height_of_band(level, dtype, outputs, inputs, fused):
+def test_linear_equals_the_reference_for_every_row_count(level, dtype, outputs, inputs, fused):
     kernels = native_kernels(level, dtype)
     weight = (torch.randn(outputs, inputs) * inputs**-0.5).to(dtype)
     bias = torch.randn(outputs).to(dtype) if fused else None
@@ -59,7 +59,7 @@ def test_embeddings_come_back_from_a_packed_matrix(level, dtype):
 
 
 @pytest.mark.parametrize("level", [Level.AVX2, Level.AVX512])
-def test_normalize_equals_its_twin(level):
+def test_normalize_equals_the_reference(level):
     x, norm, got, expected = torch.randn(5, 43), Norm(torch.rand(43), 0.1), torch.empty(5, 43), torch.empty(5, 43)
     native_kernels(level, torch.float32).normalize(x, norm, got)
     EXACT.normalize(x, norm, expected)

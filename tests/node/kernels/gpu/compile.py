@@ -1,7 +1,7 @@
 """Compiles what the back end would launch, for a GPU that is not there, and prints each binary as a line of JSON.
 
 Launches go through Triton's own binding of arguments, so they are specialised just as they would be on the GPU.
-Usage: python -m tests.node.kernels.triton.compile CAPABILITY DTYPE HEAD_DIM GROUP
+Usage: python -m tests.node.kernels.gpu.compile CAPABILITY DTYPE HEAD_DIM GROUP
 """
 
 import json
@@ -40,7 +40,7 @@ def main(capability: int, dtype: torch.dtype, head_dim: int, group: int) -> None
     norm, head_norm = Norm(torch.ones(hidden), 1e-6), Norm(torch.ones(head_dim), 1e-6)
     gate_up = kernels.pack(torch.zeros(64, hidden), torch.zeros(64), gated=True)
     down = kernels.pack(torch.zeros(hidden, 32))
-    turns = torch.zeros(128, head_dim)
+    cos_sin = torch.zeros(128, head_dim)
     # The first two steps are like a rank's warm-up. The rest differ in all that can differ from step to step.
     steps = [
         ([5, 1], 0, None),
@@ -54,7 +54,7 @@ def main(capability: int, dtype: torch.dtype, head_dim: int, group: int) -> None
         batch = Batch(([0] * length, step, range(8)) for length in lengths)
         x, inner, qkv = (torch.zeros(len(batch), width) for width in (hidden, 32, hidden + 4 * head_dim))
         parts = qkv.split([hidden, 2 * head_dim, 2 * head_dim], dim=1)
-        for rotary in (None, Rotary(turns), Rotary(turns, head_norm, head_norm)):
+        for rotary in (None, Rotary(cos_sin), Rotary(cos_sin, head_norm, head_norm)):
             kernels.attend_into(*parts, x, batch, cache, layer, 0.1, window, rotary)
         kernels.linear(x, gate_up, inner, norm=norm)
         kernels.linear(inner, down, x, add=True)

@@ -27,14 +27,14 @@ def attend(kernels, cache, inputs, rows, window=None, rotary=None):
 def compare(device, dtype, shape, heads, window=None, rotary=None):
     """Runs the steps on both back ends, from caches that are NaN wherever nothing was written."""
     inputs = torch.randn(3, 141, (heads + 2 * shape.kv_heads) * shape.head_dim).to(device, shape.dtype).float()
-    ours, twins = triton_kernels(device, dtype), ReferenceKernels(device, shape.dtype)
+    ours, reference = triton_kernels(device, dtype), ReferenceKernels(device, shape.dtype)
     caches = [KvCache(shape, 15, device) for _ in range(2)]
     for cache in caches:
         cache.pages.fill_(255)
-        attend(twins, cache, inputs, [(0, 0, 117)], window, rotary)
+        attend(reference, cache, inputs, [(0, 0, 117)], window, rotary)
     for rows in STEPS:
         got = attend(ours, caches[0], inputs, rows, window, rotary)
-        assert_close(got, attend(twins, caches[1], inputs, rows, window, rotary), shape.dtype)
+        assert_close(got, attend(reference, caches[1], inputs, rows, window, rotary), shape.dtype)
     return [cache.pages for cache in caches]
 
 
@@ -43,18 +43,18 @@ def compare(device, dtype, shape, heads, window=None, rotary=None):
     ("heads", "kv_heads", "head_dim", "block_size", "window"),
     [(4, 2, 32, 16, None), (1, 1, 10, 48, 70), (7, 1, 48, 32, 1), (4, 1, 128, 16, 20)],
 )
-def test_attention_and_pages_equal_the_twins(device, dtype, heads, kv_heads, head_dim, block_size, window):
+def test_attention_and_pages_equal_the_reference(device, dtype, heads, kv_heads, head_dim, block_size, window):
     assert torch.equal(*compare(device, dtype, CacheShape(2, kv_heads, head_dim, block_size, dtype), heads, window))
 
 
 @pytest.mark.interpreted
-def test_the_paired_layout_of_bfloat16_is_read_and_written_as_the_twins_do():
+def test_the_paired_layout_of_bfloat16_is_read_and_written_as_in_the_reference():
     assert torch.equal(*compare(torch.device("cpu"), torch.float32, CacheShape(2, 1, 40, 32, torch.bfloat16), 1, 40))
 
 
 @pytest.mark.parametrize(("device", "dtype"), VARIANTS)
 @pytest.mark.parametrize("normed", [False, True])
-def test_head_norms_and_rotation_equal_their_twins(device, dtype, normed):
+def test_head_norms_and_rotation_equal_the_reference(device, dtype, normed):
     norms = [Norm(torch.rand(12, device=device), eps) for eps in (0.1, 0.2)] if normed else []
     rotary = Rotary(torch.rand(141, 12, device=device), *norms)
     compare(device, dtype, CacheShape(2, 1, 12, 16, dtype), 2, 9, rotary)

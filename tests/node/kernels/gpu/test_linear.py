@@ -11,7 +11,7 @@ from tests.node.kernels.gpu.devices import VARIANTS, assert_close, triton_kernel
 @pytest.mark.parametrize(
     ("normed", "gated", "biased", "add"), [(0, 0, 0, 0), (1, 0, 1, 0), (0, 0, 0, 1), (1, 1, 0, 0), (0, 1, 1, 1)]
 )
-def test_a_linear_layer_equals_its_twin(device, dtype, tokens, inputs, outputs, normed, gated, biased, add):
+def test_a_linear_layer_equals_the_reference(device, dtype, tokens, inputs, outputs, normed, gated, biased, add):
     outputs = min(outputs, 70) if not gated else outputs
     weight = torch.randn(outputs * (1 + gated), inputs) * inputs**-0.5
     bias = torch.randn(len(weight)) if biased else None
@@ -24,7 +24,7 @@ def test_a_linear_layer_equals_its_twin(device, dtype, tokens, inputs, outputs, 
 
 
 @pytest.mark.parametrize(("device", "dtype"), VARIANTS)
-def test_embedding_and_norm_equal_their_twins(device, dtype):
+def test_embedding_and_norm_equal_the_reference(device, dtype):
     table, norm = torch.randn(50, 72), Norm(torch.rand(72, device=device), 0.1)
     hidden, outs = torch.empty(3, 72, device=device), torch.empty(2, 3, 72, device=device)
     for kernels, out in zip((triton_kernels(device, dtype), ReferenceKernels(device, dtype)), outs, strict=True):

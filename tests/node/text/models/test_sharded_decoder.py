@@ -21,7 +21,7 @@ WORKERS = 4
 CASES = {
     "biases": ("llama2", Sharding(tp=2, pp=2)),
     "shared KV heads and tied embeddings": ("llama", Sharding(tp=4)),
-    "uneven tiers and a window in some layers": ("qwen2", Sharding(pp=4)),
+    "uneven pipeline stages and a window in some layers": ("qwen2", Sharding(pp=4)),
     "whole experts": ("qwen3_moe", Sharding(tp=2, ep=2, pp=2)),
     "halved experts": ("qwen3_moe", Sharding(tp=4, ep=2)),
     "stacked experts": ("stacked", Sharding(tp=4, ep=2)),
@@ -30,7 +30,7 @@ SETTINGS = ModelSettings(dtype="float32")
 
 
 def run(model):
-    """A step long enough to be cut into pieces, one that wants no token, and one that decodes."""
+    """A step long enough to be cut into micro-batches, one that wants no token, and one that decodes."""
     cache, table = KvCache(model.cache_shape, 32), list(range(24))
     prompt = [index * 7 % 259 for index in range(300)]
     steps = [

@@ -53,7 +53,7 @@ def test_draws_follow_the_distribution_that_a_sort_gives(sampling):
     assert chi_squared < len(seen) + 4 * math.sqrt(2 * len(seen))
 
 
-def test_a_pick_depends_on_its_seed_and_place_and_not_on_its_batch():
+def test_a_pick_depends_on_its_seed_and_output_index_and_not_on_its_batch():
     logits = noise(12, 5000) * 3
     kinds = [Sampling(), Sampling(0.9, top_p=0.5), Sampling(1.2, top_k=7), Sampling(2.0, top_k=900, min_p=0.01)]
     samplings = [structs.replace(kinds[row % 4], seed=2**64 - 1 - row) for row in range(12)]
