@@ -35,7 +35,7 @@ class Ranks:
 
     def encode(self, works: list[ImageWork]) -> list[ImageRow]:
         """Rows that are ready to be denoised."""
-        rows = [ImageRow(f"leg-{index}", each) for index, each in enumerate(works)]
+        rows = [ImageRow(f"task-{index}", each) for index, each in enumerate(works)]
         for stage in (Stage.VAE_ENCODE, Stage.ENCODE):
             due = [row for row in rows if stage in row.work.stages]
             for row, result in zip(due, self.run(stage, due), strict=True):
@@ -60,7 +60,9 @@ class Ranks:
         last = [
             ImageRow(row.task, row.work, results[-1].stage_output) for row, results in zip(rows, history, strict=True)
         ]
-        return [result.picture for result in self.run(Stage.VAE, last)]
+        decoded = self.run(Stage.VAE, last)
+        assert [result.error for result in decoded] == [None] * len(rows)
+        return [result.picture for result in decoded]
 
     def draw(self, works: list[ImageWork]) -> list[Picture]:
         rows = self.encode(works)

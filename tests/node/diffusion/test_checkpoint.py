@@ -11,6 +11,7 @@ def saved_run(ranks, request):
     [row] = ranks.encode([request])
     row.save = True
     [results] = ranks.denoise([row])
+    assert results[-1].error is None and len(results) > 1
     return row, results
 
 
@@ -48,6 +49,7 @@ def test_inpainting_resumes_with_the_previews_that_are_still_due(checkpoint):
     folder = checkpoint("sd1+ancestral")
     row, results = saved_run(staged(folder), work(steps=10, image=PHOTO, mask=MASK, strength=0.8, previews=3))
     rest = resumed(mixed(folder), row, results[2].checkpoint)
+    assert [each.preview.index for each in rest if each.preview] == [1, 2]
     assert [each.preview for each in rest] == [each.preview for each in results[3:]]
     assert rest[-1].stage_output == results[-1].stage_output
 

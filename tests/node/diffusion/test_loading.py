@@ -89,12 +89,17 @@ def test_a_quantized_model_is_refused_on_every_role(copy):
         "SanaVideoPipeline",
         "KandinskyPipeline",
         "DDPMPipeline",
-        "NotYetWrittenPipeline",
     ],
 )
 def test_a_pipeline_for_something_else_is_refused_by_name(tmp_path, class_name):
     (tmp_path / "model_index.json").write_text(f'{{"_class_name": "{class_name}"}}')
-    with pytest.raises(StartupError, match=rf"{class_name} is not a text-to-image|has no {class_name}"):
+    with pytest.raises(StartupError, match=f"{class_name} is not a text-to-image"):
+        runner(tmp_path)
+
+
+def test_a_pipeline_that_diffusers_lacks_is_refused_with_the_fix(tmp_path):
+    (tmp_path / "model_index.json").write_text('{"_class_name": "NotYetWrittenPipeline"}')
+    with pytest.raises(StartupError, match=r"has no NotYetWrittenPipeline\. Upgrade diffusers"):
         runner(tmp_path)
 
 

@@ -92,7 +92,7 @@ def test_a_broken_file_is_named(folder, name, content):
 )
 def test_a_file_with_a_bad_value_is_named(folder, name, value):
     write(folder / name, value)
-    with pytest.raises(StartupError, match=name):
+    with pytest.raises(StartupError, match=rf"\b{name}"):
         make_runner(folder)
 
 

@@ -165,7 +165,7 @@ def test_a_model_that_ignores_positions_fails_the_start_up_check(tmp_path, monke
     [
         ({"n_layer": 3}, r"are missing, such as transformer\.h\.2"),
         ({"n_layer": 1}, "not explain"),
-        ({"n_embd": 8}, "load"),
+        ({"n_embd": 8}, "Can't load the weights"),
     ],
 )
 def test_weights_that_do_not_fit_the_config_are_refused(tmp_path, fields, why):
