@@ -1,6 +1,10 @@
 import os
+import sys
 
 import pytest
+
+# Triton reads this as it is imported, which the next conftest may do, before any hook has run.
+os.environ["TRITON_INTERPRET"] = "0" if "--gpu" in sys.argv else "1"
 
 
 def pytest_addoption(parser):
@@ -10,8 +14,6 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU, and runs only with --gpu")
     config.addinivalue_line("markers", "interpreted: needs Triton's interpreter, and runs only without --gpu")
-    # Triton reads it as it is imported, which torch may do at any time.
-    os.environ["TRITON_INTERPRET"] = "0" if config.getoption("--gpu") else "1"
 
 
 def pytest_runtest_setup(item):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from tokenizers import Tokenizer
 
 from node.settings import StartupError
-from node.weights.config_files import Json, read_json, without_marks
+from node.weights.config_files import Json, read_json, without_bom
 
 _PLAIN = ("PreTrainedTokenizer", "TokenizersBackend")
 # Which rules apply, by model type and declared class. transformers overrules some declarations.
@@ -131,7 +131,7 @@ def _convert(folder: Path, trust_remote_code: bool) -> Vocabulary:
     from transformers import AutoTokenizer
 
     try:
-        with without_marks(folder) as readable:
+        with without_bom(folder) as readable:
             loaded: Any = AutoTokenizer.from_pretrained(readable, trust_remote_code=trust_remote_code)
         tokenizer = loaded.backend_tokenizer
     except Exception as error:  # each tokenizer class fails in its own way

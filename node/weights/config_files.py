@@ -35,7 +35,7 @@ def read_json(path: Path, *, optional: bool = False) -> Json:
 
 
 @contextmanager
-def without_marks(folder: Path) -> Iterator[Path]:
+def without_bom(folder: Path) -> Iterator[Path]:
     """The folder as transformers can read it: if a JSON file has a byte order mark, a linked copy that has none."""
     marked = {path for path in folder.glob("*.json") if _has_bom(path)}
     if not marked:

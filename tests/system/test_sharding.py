@@ -112,12 +112,12 @@ SABOTAGE = """
 import sys
 if "node.rank" in sys.orig_argv:
     from node.text.models.sharded_decoder import ShardedDecoder
-    enter = ShardedDecoder._enter
-    def _enter(self, tokens, hidden):
+    enter = ShardedDecoder._fill_input
+    def _fill_input(self, tokens, hidden):
         if self._part.worker == 1 and list(tokens) == [258] * 5:
             raise MemoryError("injected")
         enter(self, tokens, hidden)
-    ShardedDecoder._enter = _enter
+    ShardedDecoder._fill_input = _fill_input
 """
 
 

@@ -153,10 +153,10 @@ class Decoder:
             self.kernels.invalidate_recordings()
         if self._current.hidden.shape[0] != tokens:
             self._current = self._reserved.first(tokens)
-        self._enter(batch.tokens, self._current.hidden)
+        self._fill_input(batch.tokens, self._current.hidden)
         return self._current
 
-    def _enter(self, tokens: Sequence[int], hidden: Tensor) -> None:
+    def _fill_input(self, tokens: Sequence[int], hidden: Tensor) -> None:
         """Fill `hidden` with the input of this worker's first layer."""
         assert self._weights.embedding is not None
         self.kernels.embed(self._weights.embedding, tokens, hidden)

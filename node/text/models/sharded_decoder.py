@@ -65,12 +65,12 @@ class ShardedDecoder(Decoder):
         dist.gather(padded, shares, 0, self._tp_group)
         return torch.cat([share[:, :width] for share, width in zip(shares, widths, strict=True)], 1) if shares else own
 
-    def _enter(self, tokens: Sequence[int], hidden: Tensor) -> None:
+    def _fill_input(self, tokens: Sequence[int], hidden: Tensor) -> None:
         if not self._part.first:
             dist.recv(hidden, self._part.worker - self._tp)
             return
         held = self._part.share(self.vocab_size)
-        super()._enter([token - held.start if token in held else 0 for token in tokens], hidden)
+        super()._fill_input([token - held.start if token in held else 0 for token in tokens], hidden)
         if self._tp > 1:
             hidden.masked_fill_(torch.tensor([token not in held for token in tokens], device=self.device)[:, None], 0)
             dist.all_reduce(hidden, group=self._tp_group)

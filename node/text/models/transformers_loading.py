@@ -9,7 +9,7 @@ from transformers.models.auto import modeling_auto
 from transformers.pytorch_utils import Conv1D
 
 from node.settings import ModelSettings, StartupError
-from node.weights.config_files import Json, read_json, without_marks
+from node.weights.config_files import Json, read_json, without_bom
 
 _LENGTH_KEYS = "max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length"
 _STATE_KEYS = "state_size", "mamba_d_state", "lru_width", "rescale_every"
@@ -29,7 +29,7 @@ def load_pretrained(folder: Path, settings: ModelSettings, device: torch.device)
         hint = "; if you trust the checkpoint's own code, pass --trust-remote-code" if raw.get("auto_map") else ""
         raise refusal(folder, kind, f"transformers {transformers.__version__} does not know this model type{hint}")
     transformers.logging.disable_progress_bar()
-    with without_marks(folder) as readable:
+    with without_bom(folder) as readable:
         try:
             config = transformers.AutoConfig.from_pretrained(readable, trust_remote_code=remote)
         except Exception as error:  # each config class validates in its own way

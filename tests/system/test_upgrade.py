@@ -1,0 +1,121 @@
+"""A cluster upgrades pod by pod, so released routers and ranks must work beside today's, in every mix."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack
+from itertools import product
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from adapter.work import ImageWork
+from node.rank.boot.loaded import card_id
+from node.settings import ModelSettings
+from node.text.card import read_card
+from node.weights.checkpoint import Checkpoint
+from node.weights.config_files import read_json
+from tests.node.diffusion.pipelines import difference, reference
+from tests.node.text.checkpoints import smollm_folder
+from tests.processes import node, route_of, router
+from tests.system.calls import draw, stream
+
+RELEASE = "882137e"
+VERSIONS = ("released", "current")
+PROMPT = "Once upon a time " * 10  # long enough for prefix hints
+
+
+@pytest.fixture(scope="module")
+def run_as(tmp_path_factory):
+    """By version, the options that make a command run that version's code."""
+    archive = subprocess.run(["git", "archive", RELEASE], cwd=Path(__file__).parents[2], capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"needs commit {RELEASE} in the git history")
+    folder = tmp_path_factory.mktemp("released")
+    subprocess.run(["tar", "x"], input=archive.stdout, cwd=folder, check=True)
+    return {"released": {"cwd": folder, "env": {"PYTHONPATH": str(folder)}}, "current": {}}
+
+
+@pytest.fixture(scope="module")
+def text_ranks(run_as, tiny):
+    """The address of each version's prefill rank and decode rank."""
+    flags = ("--served-model-name", "tiny", "--kernels", "torch", "--kv-blocks", 256)
+    with ExitStack() as stack:
+        nodes = {v: stack.enter_context(node(tiny, "prefill=1,decode=1", *flags, **run_as[v])) for v in VERSIONS}
+        yield {
+            (version, role): SimpleNamespace(addresses=[address])
+            for version, each in nodes.items()
+            for role, address in zip(("prefill", "decode"), each.started().addresses, strict=True)
+        }
+
+
+@pytest.fixture(scope="module")
+def expected(text_ranks):
+    with router([text_ranks["current", "prefill"], text_ranks["current", "decode"]]) as server:
+        return stream(server.started().until_ranks(2), PROMPT)
+
+
+@pytest.mark.parametrize(("front", "prefill", "decode"), list(product(VERSIONS, repeat=3))[:-1])
+def test_a_text_is_the_same_in_every_mix_of_versions(run_as, text_ranks, expected, front, prefill, decode):
+    ranks = [text_ranks[prefill, "prefill"], text_ranks[decode, "decode"]]
+    with router(ranks, "--split", "always", **run_as[front]) as server:
+        server.started().until_ranks(2)
+        assert ("express.c" in server.log) == (front == "released")  # which only that release mentions
+        assert stream(server, PROMPT, priority=1) == expected
+        # With nothing but text asked for, the released router would take its own fast paths.
+        create = server.client().completions.create
+        options = {"max_tokens": 40, "seed": 1, "temperature": 1.0, "extra_body": {"ignore_eos": True}}
+        chunks = create(model="tiny", prompt=PROMPT, stream=True, **options)
+        assert "".join(chunk.choices[0].text for chunk in chunks) == expected[1]
+        assert server.metric("baton_handoff_seconds_count") == 2
+        assert server.metric("baton_cached_prompt_tokens_total") > 0
+        assert server.metric("baton_retries_total") == 0
+        server.until_idle()
+
+
+@pytest.mark.parametrize("front", VERSIONS)
+def test_a_stream_moves_to_the_other_version_when_its_rank_is_killed(run_as, text_ranks, expected, front):
+    with router(text_ranks.values(), "--split", "always", **run_as[front]) as server:
+        create = server.started().until_ranks(4).client().completions.create
+        extras = {"ignore_eos": True, "return_token_ids": True}
+        with create(
+            model="tiny", prompt=PROMPT, max_tokens=1500, seed=1, temperature=1.0, stream=True, extra_body=extras
+        ) as chunks:
+            (victim,) = server.ranks(id=route_of(chunks.response.headers)["decode"])
+            ids = [token for _ in range(5) for token in next(chunks).choices[0].token_ids]
+            os.kill(victim["pid"], signal.SIGKILL)
+            ids += [token for chunk in chunks for token in chunk.choices[0].token_ids]
+        assert len(ids) == 1500 and ids[:40] == expected[0]
+        assert server.metric("baton_retries_total", cause="crash") == 1
+        assert not any(rank["note"] for rank in server.ranks())
+
+
+def test_an_image_passes_between_versions_in_both_directions(run_as, painter):
+    flags, work = ("--served-model-name", "painter", "--dtype", "float32"), ImageWork("a cat", 64, 64, 4, seed=1)
+    with (
+        node(painter, "encode=1,vae=1", *flags, **run_as["released"]) as ends,
+        node(painter, "denoise=1", *flags) as middle,
+    ):
+        for front in VERSIONS:
+            with router([ends.started(), middle.started()], **run_as[front]) as server:
+                assert difference(draw(server.started().until_ranks(3), work), reference(painter, work)) <= 2
+
+
+def test_a_published_model_keeps_the_ids_by_which_ranks_pair(run_as):
+    folder, model = smollm_folder(), {"context_length": 8192, "vocab_size": 49152, "hidden_size": 576, "has_head": True}
+    script = f"""
+from pathlib import Path
+from types import SimpleNamespace
+from node.checkpoint import Checkpoint
+from node.loaded import card_id
+from node.settings import ModelSettings
+from node.text.card import read_card, read_json
+folder = Path({str(folder)!r})
+card = read_card(folder, read_json(folder / "config.json"), ModelSettings(), SimpleNamespace(**{model}))
+print(card_id(card), Checkpoint(folder).fingerprint())
+"""
+    released = subprocess.check_output([sys.executable, "-c", script], cwd=run_as["released"]["cwd"], text=True)
+    card = read_card(folder, read_json(folder / "config.json"), ModelSettings(), SimpleNamespace(**model))
+    assert released.split() == [card_id(card), Checkpoint(folder).fingerprint()]
