@@ -21,11 +21,11 @@ models: {}
 nodes:
   replicas: 1
   gpus: 0 # nvidia.com/gpu in each pod
-  hosts: 1 # more makes each replica a RayCluster with that many worker pods
-  rdmaDevices: {} # such as {rdma/ib: 1}; these pods are outside the `restricted` level
-  flags: {} # of `baton node`, without the dashes
+  hosts: 1 # above 1, each replica is a RayCluster with that many worker pods
+  rdmaDevices: {} # such as {rdma/ib: 1}; these pods are outside the `restricted` Pod Security level
+  flags: {} # flags of `baton node`, without the dashes
   maxSurge: 1 # spare pods during an upgrade; with 0, each pod stops before its successor starts
-  startupSeconds: 1800 # to download, load and warm up
+  startupSeconds: 1800 # time allowed to download, load and warm up
   sharedMemory: 2Gi # /dev/shm
   cache: {} # a volume source for downloads, such as {persistentVolumeClaim: {claimName: models}}; emptyDir by default
   autoscaling: # needs KEDA and monitoring.prometheusUrl; `replicas` is the minimum
@@ -50,7 +50,7 @@ nodes:
 router:
   replicas: 2
   requireApiKey: true
-  flags: {} # of `baton router`, without the dashes
+  flags: {} # flags of `baton router`, without the dashes
   service:
     type: ClusterIP
     port: 8000
@@ -67,9 +67,9 @@ router:
   podLabels: {}
   podAnnotations: {}
 
-graceSeconds: 120 # that open requests get when a pod stops
+graceSeconds: 120 # time for open requests to finish when a pod stops
 
-# An empty one keeps the value that it has in the cluster. The first two are generated on install.
+# An empty secret keeps its value in the cluster. apiKey and clusterSecret are generated on install.
 secrets:
   apiKey: ""
   clusterSecret: ""
@@ -95,7 +95,7 @@ httpRoute:
 
 monitoring:
   podMonitor: false # needs prometheus-operator
-  alerts: false # likewise
+  alerts: false # needs prometheus-operator
   dashboard: false # a ConfigMap for Grafana's sidecar
-  labels: {} # on those three, for your Prometheus's selectors
+  labels: {} # added to those three objects, for your Prometheus's selectors
   prometheusUrl: "" # where KEDA queries
