@@ -12,6 +12,7 @@ from adapter.auth import Keys
 from adapter.sockets import dealer
 
 _serial = itertools.count()
+_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)  # arithmetic on pyzmq's enums is slow
 
 
 class Dealer:
@@ -68,4 +69,4 @@ class Dealer:
 
 
 def _readable(socket: zmq.Socket[bytes]) -> bool:
-    return not socket.closed and bool(int(socket.get(zmq.EVENTS)) & int(zmq.POLLIN))
+    return not socket.closed and bool(int(socket.get(_EVENTS)) & _POLLIN)

@@ -32,13 +32,14 @@ class EventStream(Generic[T]):
         self._keep_alive = keep_alive
         self._response = web.StreamResponse(headers=_HEADERS)
         self._items: deque[T] = deque()
-        self._woken = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._woken: asyncio.Future[None] = self._loop.create_future()
         self._taken = 0
         self._comment_due = monotonic() + keep_alive
 
     def put(self, item: T) -> None:
         self._items.append(item)
-        self._woken.set()
+        self._wake()
 
     async def next(self) -> T:
         """Waits for the next item, and sends keep-alive comments meanwhile."""
@@ -49,19 +50,21 @@ class EventStream(Generic[T]):
             if monotonic() >= self._comment_due:
                 await self.send(b": keep-alive\n\n")
             else:
-                self._woken.clear()
-                await self._woken.wait()
+                self._woken = self._loop.create_future()
+                await self._woken
         return self._items.popleft()
 
     async def send(self, event: bytes) -> None:
         """An empty event sends only the headers."""
-        await self._prepare()
+        if not self._response.prepared:
+            await self._send_headers()
         await self._response.write(event)
         if event:
             self._comment_due = monotonic() + self._keep_alive
 
     async def finish(self, event: bytes) -> None:
-        await self._prepare()
+        if not self._response.prepared:
+            await self._send_headers()
         await self._response.write_eof(event)
 
     async def serve(self, produce: Callable[[], Awaitable[None]]) -> web.StreamResponse:
@@ -81,14 +84,17 @@ class EventStream(Generic[T]):
             timer.cancel()
         return self._response
 
-    async def _prepare(self) -> None:
-        if not self._response.prepared:
-            self._response.headers.update(route_header(self._requests))
-            await self._response.prepare(self._http)
+    async def _send_headers(self) -> None:
+        self._response.headers.update(route_header(self._requests))
+        await self._response.prepare(self._http)
+
+    def _wake(self) -> None:
+        if not self._woken.done():
+            self._woken.set_result(None)
 
     async def _wake_for_comments(self) -> None:
         """One timer for the whole stream, since a time-out on each wait would cost a timer for each token."""
         while True:
             left = self._comment_due - monotonic()
             await asyncio.sleep(left if left > 0 else self._keep_alive)
-            self._woken.set()
+            self._wake()

@@ -108,14 +108,16 @@ class AttemptTracker:
         for event in events:
             if isinstance(event, CacheChanged):
                 self._index.report(rank, event)
-            elif event.task in rank.tasks:  # otherwise its attempt is over
+            elif event.task not in rank.tasks:
+                continue  # its attempt is over
+            elif isinstance(event, Output):
+                self._on_output(self._tasks[event.task], event)
+            else:
                 self._on_event(self._tasks[event.task], event)
 
     def _on_event(self, task: Task, event: TaskEvent) -> None:
         state, rank, metrics = task.request_state, task.rank, self._metrics_for(task.request_state)
         match event:
-            case Output():
-                self._on_output(task, event)
             case Started():
                 metrics.enter(state, event.stage, self.now)
                 if not state.output:
