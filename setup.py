@@ -17,7 +17,7 @@ kernels = Extension(
     extra_link_args=["-pthread"],
     libraries=["m"],
     py_limited_api=True,
-    optional=True,  # with no compiler, Baton still installs, and runs the torch twins
+    optional=True,  # with no compiler, Baton still installs, and runs the reference kernels
 )
 
 setup(

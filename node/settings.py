@@ -71,8 +71,8 @@ class RankSettings(Struct, frozen=True, kw_only=True):
     handoff_encryption: bool = True  # if there is a secret
     transport: Transport = "auto"
     advertise_host: str | None = None
-    freeze_timeout: float = 10.0  # for a rank that is silent, or whose step uses no CPU
-    step_timeout: float = 1800.0  # for a step that keeps its device busy
+    freeze_timeout: float = 10.0  # for a rank that is silent, or whose step has hung; see `Watchdog`
+    step_timeout: float = 1800.0  # for any step
 
 
 class NodeSettings(Struct, frozen=True, kw_only=True):

@@ -31,7 +31,7 @@ class RouterRuntime:
         self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
         self._clients: dict[str, RankClient] = {}
         self._loop = asyncio.get_running_loop()
-        self._flushing = self._dozing = False
+        self._flushing = self._ticks_slowly = False
         self._ticked = self._loop.time()
         self._timer = self._loop.call_later(0, self._tick)
 
@@ -70,7 +70,7 @@ class RouterRuntime:
 
     def _tick(self) -> None:
         self._ticked = self._loop.time()
-        self._set_timer(dozing=self._dozing)
+        self._set_timer(slowly=self._ticks_slowly)
         self.dispatcher.tick(self.clock())
         redial, self.dispatcher.monitor.redial = self.dispatcher.monitor.redial, []
         for address in redial:
@@ -78,13 +78,13 @@ class RouterRuntime:
             self._dial(address)
         self._flush()
 
-    def _set_timer(self, *, dozing: bool) -> None:
-        """A dozing router ticks once a heartbeat. Time counts from the last tick, so no run of calls can delay one."""
+    def _set_timer(self, *, slowly: bool) -> None:
+        """A slow tick comes once a heartbeat. Time counts from the last tick, so no run of calls can delay one."""
         dispatcher = self.dispatcher
-        seconds = dispatcher.monitor.heartbeat if dozing else min(dispatcher.settings.poll_interval, LONGEST_TICK)
+        seconds = dispatcher.monitor.heartbeat if slowly else min(dispatcher.settings.poll_interval, LONGEST_TICK)
         self._timer.cancel()
         self._timer = self._loop.call_at(self._ticked + seconds, self._tick)
-        self._dozing = dozing
+        self._ticks_slowly = slowly
 
     def flush_soon(self) -> None:
         """Flushes once at the end of this turn of the event loop, so that a burst goes out as one dispatch."""
@@ -97,8 +97,8 @@ class RouterRuntime:
         for address, command in self.dispatcher.flush():
             if client := self._clients.get(address):
                 client.send(command)
-        if self._dozing != self.dispatcher.calm:
-            self._set_timer(dozing=not self._dozing)
+        if self._ticks_slowly != self.dispatcher.can_tick_slowly:
+            self._set_timer(slowly=not self._ticks_slowly)
         self.on_change()
 
     async def _call(self, rank: RankState | None, make: Callable[[str], Command]) -> object:

@@ -33,7 +33,9 @@ class RankOptions:
     handoff_encryption: Literal["on", "off"] = flag(
         "on", "off leaves tensors plain, which is faster.", case_sensitive=False
     )
-    freeze_timeout: float = flag(_RANK.freeze_timeout, "Restart a rank that does nothing for this many seconds.", min=1)
+    freeze_timeout: float = flag(
+        _RANK.freeze_timeout, "Restart a rank that is silent, or whose step has hung, for this many seconds.", min=1
+    )
     step_timeout: float = flag(_RANK.step_timeout, "Restart a rank whose step takes this many seconds.", min=1)
 
     def settings(

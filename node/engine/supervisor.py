@@ -101,8 +101,8 @@ class Supervisor:
             last_heard[number] = clock()
             if not isinstance(message, Heartbeat):
                 return f"died {await self._describe_death(number, message)}"
-            if message.stuck:
-                return "was killed, because its step no longer advanced"
+            if message.stuck_because:
+                return f"was killed, because {message.stuck_because}"
             if number == 0:
                 self.drained_heartbeats = self.drained_heartbeats + 1 if message.drained else 0
                 if self._draining:

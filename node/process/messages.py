@@ -60,7 +60,7 @@ class Failed(Struct, frozen=True, tag=True):
 
 class Heartbeat(Struct, frozen=True, tag=True):
     drained: bool
-    stuck: bool
+    stuck_because: str | None = None
 
 
 ToRank = Boot | Drain | Stop

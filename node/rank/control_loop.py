@@ -120,6 +120,6 @@ class ControlLoop:
             self._next_tick = time.monotonic() + TICK_SECONDS
             core.tick(now)
             core.step_is_hung = self._watchdog.is_hung(self._locked.step_began, core.scheduler.predicted_seconds(), now)
-            heartbeat = Heartbeat(core.draining and not core.scheduler.tasks, core.stuck)
+            heartbeat = Heartbeat(core.draining and not core.scheduler.tasks, core.stuck_because)
         self._images.expire(now)
         self._engine.send(heartbeat)

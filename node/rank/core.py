@@ -28,11 +28,13 @@ class RankCore:
         self._replies: list[tuple[Peer, Reply]] = []
 
     @property
-    def stuck(self) -> bool:
-        return self.step_is_hung or self._blocked_for > BLOCKED_SECONDS
+    def stuck_because(self) -> str | None:
+        if self.step_is_hung:
+            return "its step no longer advanced"
+        return "a copy that never ended held its blocks" if self._blocked_for > BLOCKED_SECONDS else None
 
     def payload(self) -> Payload:
-        state = State.STUCK if self.stuck else State.DRAINING if self.draining else State.READY
+        state = State.STUCK if self.stuck_because else State.DRAINING if self.draining else State.READY
         return structs.replace(self.scheduler.payload(), state=state, transports=dict(self.handoff.transports))
 
     def check_invariants(self) -> None:

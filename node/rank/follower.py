@@ -75,4 +75,4 @@ class Follower:
             transfer_worker.report()
             if time.monotonic() >= next_heartbeat:
                 next_heartbeat = time.monotonic() + TICK_SECONDS
-                engine.send(Heartbeat(drained=False, stuck=False))
+                engine.send(Heartbeat(drained=False))

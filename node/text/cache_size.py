@@ -10,7 +10,7 @@ from node.settings import ModelSettings, StartupError
 from node.text.models.model import Model
 from node.text.sampling.device_sampler import pick_on_device
 from node.text.sampling.logprobs import SCORED_AT_ONCE
-from node.text.scheduler import LEAST_PREFILL
+from node.text.scheduler import MIN_PROMPT_TOKENS
 
 # What torch's allocator can't show in a profile: the CUDA context, loaded kernels, NCCL's buffers and the graphs. The
 # driver's own figure is for the whole device, where another rank may be loading at this moment.
@@ -70,7 +70,7 @@ def run_largest_step(model: Model, context_length: int, settings: ModelSettings)
     cache = KvCache(model.cache_shape, 1, model.kernels.device)
     cache.pages.zero_()
     table = [0] * -(-context_length // cache.shape.block_size)
-    prompt = max(settings.max_batch_tokens - settings.max_batch, LEAST_PREFILL)
+    prompt = max(settings.max_batch_tokens - settings.max_batch, MIN_PROMPT_TOKENS)
     lengths = [min(prompt - at, context_length) for at in range(0, prompt, context_length)]
     # A token at the last position makes the model build its whole rotary table now. The reference kernels skip it:
     # `count_blocks` estimates their memory for a long context instead.

@@ -24,7 +24,7 @@ from node.text.step_cost import StepCost
 from node.text.task import RESERVE_TOKENS, TextTask
 
 CHUNK_BYTES = 4 * 2**20  # of a handoff: small enough that reading, sending and writing overlap
-LEAST_PREFILL = 8  # prompt tokens that a step may always take, so that no prompt starves
+MIN_PROMPT_TOKENS = 8  # prompt tokens that a step may always take, so that no prompt starves
 
 
 class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
@@ -134,7 +134,7 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
                 tokens = 0  # a stream has waited through its handoff already, and this step gives its next token
             elif num_decoding or handed_off:
                 tokens = min(tokens, self._cost.tokens_within(max_seconds))
-        return max(tokens - num_decoding, min(LEAST_PREFILL, self._step_tokens))
+        return max(tokens - num_decoding, min(MIN_PROMPT_TOKENS, self._step_tokens))
 
     def _prefilling(self) -> Iterator[TextTask]:
         """The running tasks that have prompt left, then waiting ones, each admitted only as the caller asks for it.

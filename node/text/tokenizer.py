@@ -1,8 +1,12 @@
 """A checkpoint's tokenizer in the format of tokenizer.json, giving the same ids as transformers' AutoTokenizer.
 
 AutoTokenizer does not take that file as it stands. Most of its classes keep the vocabulary, the merges and the
-post-processor (so `add_bos_token` is ignored), and put their own pre-tokenizer in place of the file's. Importing
-transformers takes seconds, so the common classes are followed here, and it is asked only about the rest.
+post-processor (so `add_bos_token` is ignored), and put their own pre-tokenizer in place of the file's. The common
+classes' rules are repeated here, and AutoTokenizer is asked only about the rest, for two reasons:
+
+- It adds over two seconds and 100 MiB to a rank's start (docs/performance.md).
+- The text that comes out is hashed into the card id, and routers pair only ranks whose ids are equal. AutoTokenizer
+  writes the same tokenizer with other bytes, so a rank that used it would not pair with a released one in an upgrade.
 """
 
 import json

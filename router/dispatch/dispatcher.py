@@ -130,9 +130,9 @@ class Dispatcher:
             self._rebalance()
 
     @property
-    def calm(self) -> bool:
+    def can_tick_slowly(self) -> bool:
         """Whether the next tick can wait for a whole heartbeat."""
-        return self.monitor.calm and not self.settings.rebalance and not any(self.queues.values())
+        return self.monitor.can_tick_slowly and not self.settings.rebalance and not any(self.queues.values())
 
     def _rebalance(self) -> None:
         now, before, self._balances = self._now, self._balances, {}

@@ -38,7 +38,9 @@ class RankMonitor:
         self.redial: list[str] = []
         self.room_grew = False
         self.wants_lead = self.wants_room = False
-        self.calm = False  # every rank is healthy and pushes its payload, so ticks can wait for the next heartbeat
+        self.can_tick_slowly = (
+            False  # every rank is healthy and pushes its payload, so ticks can wait for the next heartbeat
+        )
         self.heartbeat = min(HEARTBEAT_SECONDS, settings.rank_timeout / 4)
         self._settings, self._on_events, self._on_loss = settings, on_events, on_loss
         self._by_rank: dict[str, RankState] = {}
@@ -47,7 +49,7 @@ class RankMonitor:
 
     def add(self, address: str, now: float) -> None:
         self.registry.ranks.setdefault(address, RankState(address, now))
-        self.calm = False
+        self.can_tick_slowly = False
 
     def remove(self, address: str) -> None:
         rank = self.registry.ranks.pop(address)
@@ -63,9 +65,9 @@ class RankMonitor:
         # Ranks that joined together would otherwise be polled together, and hold up every stream while they answer.
         polls_left = BURST + 2 * POLLS_PER_SECOND * (now - self._ticked)
         self._ticked = now
-        self.calm = not self.wants_room and len(self.registry.ranks) <= BURST
+        self.can_tick_slowly = not self.wants_room and len(self.registry.ranks) <= BURST
         for rank in self.registry.ranks.values():
-            self.calm &= rank.pushes and now - rank.heard < 2 * self.heartbeat
+            self.can_tick_slowly &= rank.pushes and now - rank.heard < 2 * self.heartbeat
             if self.wants_room and not rank.told_of_queue:
                 rank.next_poll = min(rank.next_poll, rank.polled + interval)
             if now - rank.heard > timeout:
@@ -166,7 +168,7 @@ class RankMonitor:
             log.warning("lost rank %s (%s), with %d requests on it", rank.payload.rank_id, loss, len(rank.tasks))
         self._on_loss(rank, loss)
         rank.adopt(None)
-        rank.next_poll, self.calm = min(rank.next_poll, rank.polled + self._interval), False
+        rank.next_poll, self.can_tick_slowly = min(rank.next_poll, rank.polled + self._interval), False
         self.index.forget(rank)
         if self._by_rank.get(rank.payload.rank_id) is rank:
             del self._by_rank[rank.payload.rank_id]

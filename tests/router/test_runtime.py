@@ -15,8 +15,8 @@ class ManualClockLoop(asyncio.SelectorEventLoop):
         return self.turn * TURN
 
 
-def tick_gaps(calm_at):
-    """The turns between ticks, over four seconds in which `calm_at(turn)` says whether the router is calm."""
+def tick_gaps(slow_at):
+    """The turns between ticks, over four seconds in which `slow_at(turn)` says whether ticks may be slow."""
 
     async def main():
         loop, ticks = asyncio.get_running_loop(), []
@@ -24,7 +24,7 @@ def tick_gaps(calm_at):
         runtime.dispatcher.tick = lambda now: ticks.append(loop.turn)
         try:
             for loop.turn in range(512):
-                runtime.dispatcher.monitor.calm = calm_at(loop.turn)
+                runtime.dispatcher.monitor.can_tick_slowly = slow_at(loop.turn)
                 runtime.flush_soon()
                 for _ in range(3):  # the flush, the timer that it may set, and that tick
                     await asyncio.sleep(0)
@@ -36,9 +36,9 @@ def tick_gaps(calm_at):
         return runner.run(main())
 
 
-def test_ticks_keep_the_poll_interval_while_the_calm_comes_and_goes():
+def test_ticks_keep_the_poll_interval_while_slow_ticks_are_switched_on_and_off():
     assert tick_gaps(lambda turn: turn % 2 == 1) == {POLL_TURNS}
 
 
-def test_a_calm_router_ticks_less_often_than_it_would_poll():
+def test_a_router_with_nothing_due_ticks_less_often_than_it_would_poll():
     assert min(tick_gaps(lambda turn: True)) > POLL_TURNS

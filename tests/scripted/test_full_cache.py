@@ -29,7 +29,7 @@ def test_streams_go_on_while_an_ended_requests_copy_never_finishes(cluster):
     streams = [cluster.submit([seed], 150) for seed in (1, 2)]  # each fits in what is left, but not both
     yield cluster.done()
     assert all(stream.right for stream in streams)
-    assert cluster.retries(Reason.PREEMPTED) and not decode.core.stuck
+    assert cluster.retries(Reason.PREEMPTED) and not decode.core.stuck_because
     end_copy()
 
 
@@ -41,6 +41,7 @@ def test_a_rank_whose_blocks_an_endless_copy_holds_says_that_it_is_stuck(cluster
     assert cluster.rank_state(decode).state == "ready"  # nobody needs the blocks yet
     client = cluster.submit(OTHER)
     yield cluster.until(lambda: cluster.rank_state(decode).state == "stuck", "the router hears", 15)
+    assert "copy" in decode.core.stuck_because
     end_copy()
     yield cluster.done(client)
     assert client.right

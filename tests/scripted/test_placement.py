@@ -7,7 +7,7 @@ import pytest
 from adapter.messages import SetRole
 from adapter.roles import Role, Stage
 from node.scheduling.task import Phase
-from node.text.scheduler import LEAST_PREFILL
+from node.text.scheduler import MIN_PROMPT_TOKENS
 from tests.scripted.runtime import scripted
 from tests.scripted.toys import LONG, OTHER
 
@@ -137,7 +137,7 @@ def test_a_paced_prompt_gives_way_to_a_request_that_waits_for_its_second_token(c
                 for task, row in zip(tasks, step.rows, strict=True)
             )
             shares[joins].append(max(row.count for row in step.rows))
-    assert max(shares[True]) == LEAST_PREFILL < max(shares[False])
+    assert max(shares[True]) == MIN_PROMPT_TOKENS < max(shares[False])
 
 
 @scripted
@@ -148,7 +148,7 @@ def test_a_decode_rank_paces_its_prompts_while_a_request_is_on_its_way(cluster):
     short = cluster.submit(OTHER[:60], 2)
     yield cluster.until(lambda: decode.scheduler.in_flight, "the decode rank prefills")
     assert route(short)[0] == decode.id
-    assert LEAST_PREFILL <= decode.scheduler.in_flight[0].rows[0].count <= 10
+    assert MIN_PROMPT_TOKENS <= decode.scheduler.in_flight[0].rows[0].count <= 10
     yield cluster.done()
 
 

@@ -19,7 +19,7 @@ def test_a_rank_that_pushes_its_changes_is_polled_only_for_a_heartbeat(cluster):
     cluster.submit([1], 400)
     assert (yield from polls_in(cluster, cluster.rank_state(rank), 2)) == pytest.approx(2 / HEARTBEAT_SECONDS, abs=1)
     yield cluster.done()
-    assert cluster.router.dispatcher.calm
+    assert cluster.router.dispatcher.can_tick_slowly
 
 
 @scripted
@@ -32,7 +32,7 @@ def test_a_rank_that_pushes_nothing_is_polled_at_every_interval(cluster):
     )
     yield cluster.settled()
     assert (yield from polls_in(cluster, cluster.rank_state(rank), 2)) == pytest.approx(40, abs=1)
-    assert not cluster.router.dispatcher.calm
+    assert not cluster.router.dispatcher.can_tick_slowly
 
 
 @scripted
@@ -82,27 +82,27 @@ def test_a_short_rank_timeout_quickens_the_heartbeat(cluster):
 
 
 @scripted
-def test_a_silent_rank_ends_the_calm_well_before_it_is_given_up(cluster):
+def test_a_silent_rank_ends_slow_ticks_well_before_it_is_given_up(cluster):
     (rank,) = yield from cluster.start("mixed")
     dispatcher = cluster.router.dispatcher
-    yield cluster.until(lambda: dispatcher.calm, "it is calm")
+    yield cluster.until(lambda: dispatcher.can_tick_slowly, "it ticks slowly")
     rank.freeze()
-    yield cluster.until(lambda: not dispatcher.calm, "it watches closely", 3 * HEARTBEAT_SECONDS)
+    yield cluster.until(lambda: not dispatcher.can_tick_slowly, "it watches closely", 3 * HEARTBEAT_SECONDS)
     assert cluster.rank_state(rank).ready
 
 
 @scripted
-def test_a_queue_or_a_lost_rank_ends_the_calm(cluster):
+def test_a_queue_or_a_lost_rank_ends_slow_ticks(cluster):
     (rank,) = yield from cluster.start("mixed", slots=1)
     dispatcher = cluster.router.dispatcher
-    yield cluster.until(lambda: dispatcher.calm, "it is calm")
+    yield cluster.until(lambda: dispatcher.can_tick_slowly, "it ticks slowly")
     cluster.submit([1], 50)
-    assert dispatcher.calm
+    assert dispatcher.can_tick_slowly
     cluster.submit([2], 50)
-    assert not dispatcher.calm
+    assert not dispatcher.can_tick_slowly
     yield cluster.until(lambda: all(lease.wants_room for lease in rank.core.leases.values()), "the rank knows", 0.11)
-    yield cluster.until(lambda: dispatcher.calm, "it is calm again")
+    yield cluster.until(lambda: dispatcher.can_tick_slowly, "it ticks slowly again")
     yield cluster.done()
     rank.kill()
     yield cluster.until(lambda: cluster.rank_state(rank).state == "down", "the rank is down")
-    assert not dispatcher.calm
+    assert not dispatcher.can_tick_slowly

@@ -5,7 +5,7 @@ from node.kernels.batch import Batch
 from node.settings import ModelSettings
 from node.text.cache_size import run_largest_step
 from node.text.models.decoder import Decoder
-from node.text.scheduler import LEAST_PREFILL
+from node.text.scheduler import MIN_PROMPT_TOKENS
 from tests.node.text.checkpoints import make_checkpoint
 
 
@@ -14,6 +14,6 @@ def test_after_the_profiled_step_no_step_makes_the_model_reserve_more(tmp_path, 
     settings = ModelSettings(max_batch=slots, max_batch_tokens=tokens)
     model = Decoder(make_checkpoint(tmp_path), settings)
     run_largest_step(model, 512, settings)
-    invalidations, largest = model.kernels.invalidations, max(tokens, slots + LEAST_PREFILL)
+    invalidations, largest = model.kernels.invalidations, max(tokens, slots + MIN_PROMPT_TOKENS)
     model.forward(Batch([([0], 511, [0] * 32)] * largest), KvCache(model.cache_shape, 1), [])
     assert model.kernels.invalidations == invalidations
