@@ -34,7 +34,7 @@ class RankOptions:
         "on", "off leaves tensors plain, which is faster.", case_sensitive=False
     )
     freeze_timeout: float = flag(
-        _RANK.freeze_timeout, "Restart a rank that is silent, or whose step has hung, for this many seconds.", min=1
+        _RANK.freeze_timeout, "Restart a rank that is silent or hung for this many seconds.", min=1
     )
     step_timeout: float = flag(_RANK.step_timeout, "Restart a rank whose step takes this many seconds.", min=1)
 

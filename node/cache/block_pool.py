@@ -39,9 +39,7 @@ class BlockPool:
             if self._references[block]:
                 continue
             del self._references[block]
-            if block in self.prefix_cache:
-                self.prefix_cache.release(block)
-            else:
+            if not self.prefix_cache.release(block):
                 self._blank.append(block)
 
     def check_invariants(self, references: Counter[int]) -> None:

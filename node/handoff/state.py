@@ -19,6 +19,7 @@ from node.scheduling.task import Phase, Task
 
 PENDING_SECONDS = 1.0  # how often a sender that is still computing says so
 SILENCE_SECONDS = 5.0  # after which a receiver gives up
+OVERDUE_SECONDS = 1.0  # after which a full rank stops waiting for the blocks of an ended task's copy
 REMEMBERED_PEERS = 32  # in the payload's `transports`; a peer gets a new id whenever its node restarts
 
 
@@ -203,6 +204,8 @@ class HandoffState:
                 self._abort(incoming, f"has not answered for {SILENCE_SECONDS:g} s")
             if incoming.task.ended:
                 del self._incoming[task_id]
+        for incoming in (copy.incoming for copy in self._copies):
+            incoming.task.copy_is_overdue = incoming.task.ended and now - incoming.heard_at > OVERDUE_SECONDS
 
     def check_invariants(self) -> None:
         copies = Counter(copy.incoming.task for copy in self._copies)

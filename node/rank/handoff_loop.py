@@ -35,7 +35,7 @@ _decode, _decode_fetched = Decoder[Answer](Answer), Decoder[Fetched](Fetched)
 
 
 @dataclass
-class _Link:
+class _Connection:
     dealer: zmq.Socket[bytes]
     memory: SharedMemory | None  # the peer's whole cache, if it is on this host
     used: float
@@ -68,7 +68,7 @@ class HandoffLoop:
         self._copies_itself = not followers and settings.transport != "nixl"
         self._fetches = Fetches(1 + len(followers))
         self._fetched = Mailbox[Fetched]()
-        self._links: dict[tuple[str, str], _Link] = {}  # by the peer's address and boot id
+        self._connections: dict[tuple[str, str], _Connection] = {}  # by the peer's address and boot id
         self._poller = zmq.Poller()
         self._fresh: deque[int] = deque()  # blocks to fault in while idle, which takes longer than to copy them
 
@@ -76,14 +76,14 @@ class HandoffLoop:
         for watched in (self._server.socket, self._locked.effects.fd, self._fetched.fd, *self._followers):
             self._poller.register(watched, zmq.POLLIN)
         while True:
-            ready = dict(self._poller.poll(0 if self._fresh else 1000 if self._links or self._fetches else None))
+            ready = dict(self._poller.poll(0 if self._fresh else 1000 if self._connections or self._fetches else None))
             if self._fresh and self._store and not ready:
                 self._store.pages.commit(self._fresh.popleft())
             if self._server.socket in ready:
                 self._serve()
-            for link in self._links.values():
-                if link.dealer in ready:
-                    self._listen(link)
+            for connection in self._connections.values():
+                if connection.dealer in ready:
+                    self._listen(connection)
             for follower in self._followers:
                 if follower in ready:
                     self._on_fetched(_decode_fetched(follower.recv_multipart()[1]))
@@ -119,21 +119,21 @@ class HandoffLoop:
         if self._store:
             self._fresh += self._store.pages.fresh(effect.awaited)
         try:
-            link = self._link(effect.source)
+            connection = self._connect(effect.source)
         except (zmq.ZMQError, ValueError) as error:  # the task then times out, as if the sender were silent
             return log.warning("can't dial rank %s: %s", effect.source.rank_id, error)
-        link.used = time.monotonic()
-        link.unanswered_since = link.unanswered_since or link.used
+        connection.used = time.monotonic()
+        connection.unanswered_since = connection.unanswered_since or connection.used
         ask = effect.ask
         if isinstance(ask, Pull):
-            ask = structs.replace(ask, inline=self._copies_itself and not link.memory)
+            ask = structs.replace(ask, inline=self._copies_itself and not connection.memory)
         with suppress(zmq.Again):
-            link.dealer.send_multipart((b"", encode(ask)), zmq.NOBLOCK)
+            connection.dealer.send_multipart((b"", encode(ask)), zmq.NOBLOCK)
 
-    def _listen(self, link: _Link) -> None:
-        link.used, link.unanswered_since = time.monotonic(), None
+    def _listen(self, connection: _Connection) -> None:
+        connection.used, connection.unanswered_since = time.monotonic(), None
         try:
-            frames = link.dealer.recv_multipart(zmq.NOBLOCK, copy=False)[1:]  # past the delimiter
+            frames = connection.dealer.recv_multipart(zmq.NOBLOCK, copy=False)[1:]  # past the delimiter
             answer = _decode(frames[0].bytes if frames else b"")
         except zmq.Again:
             return  # the poller woke for a message that ZMQ then dropped
@@ -161,7 +161,7 @@ class HandoffLoop:
         if copy.data is not None and self._copies_itself:
             store.pages.write(copy.into, np.frombuffer(copy.data, np.uint8).reshape(len(copy.into), store.block_bytes))
             return "tcp"
-        if shared := self._link(copy.incoming.source).memory:
+        if shared := self._connect(copy.incoming.source).memory:
             shared.read(store.shard, copy.chunk.blocks, destination := Destination(store, copy.into))
             destination.commit()
             return shared.name
@@ -182,24 +182,24 @@ class HandoffLoop:
             with self._locked.acquire() as (core, now):
                 core.handoff.copied(copy, used, now)
 
-    def _link(self, source: Source) -> _Link:
+    def _connect(self, source: Source) -> _Connection:
         key = source.address, source.boot_id
-        if key not in self._links:
-            for old in [old for old in self._links if old[0] == source.address]:
+        if key not in self._connections:
+            for old in [old for old in self._connections if old[0] == source.address]:
                 self._close(old)
             address = address_of(*split_address(source.address))
             dealer = dial(self._server.context, address, self._keys if source.encrypted else None)
             self._poller.register(dealer, zmq.POLLIN)
             segment = source.segment if self._copies_itself and self._choice == "auto" else None
             fd = memory.open_peer(segment, source.boot_id) if segment else None
-            self._links[key] = _Link(dealer, None if fd is None else SharedMemory(fd), time.monotonic())
-        return self._links[key]
+            self._connections[key] = _Connection(dealer, None if fd is None else SharedMemory(fd), time.monotonic())
+        return self._connections[key]
 
     def _prune(self) -> None:
-        """A link that has gone silent is dialled afresh too: TCP may be slow to notice that a partition has healed."""
+        """Closes idle connections, and silent ones: TCP may be slow to notice that a partition has healed."""
         now = time.monotonic()
-        for key, link in list(self._links.items()):
-            if now - link.used > IDLE_SECONDS or now - (link.unanswered_since or now) > SILENCE_SECONDS:
+        for key, connection in list(self._connections.items()):
+            if now - connection.used > IDLE_SECONDS or now - (connection.unanswered_since or now) > SILENCE_SECONDS:
                 self._close(key)
         if stalled := self._fetches.stalled(now):
             with self._locked.acquire() as (core, _):
@@ -207,8 +207,8 @@ class HandoffLoop:
                     core.handoff.stalled(copy)
 
     def _close(self, key: tuple[str, str]) -> None:
-        link = self._links.pop(key)
-        self._poller.unregister(link.dealer)
-        link.dealer.close()
-        if link.memory:
-            link.memory.close()
+        connection = self._connections.pop(key)
+        self._poller.unregister(connection.dealer)
+        connection.dealer.close()
+        if connection.memory:
+            connection.memory.close()

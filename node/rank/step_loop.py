@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 from node.kernels.device import recover
+from node.rank.core import RankCore
 from node.rank.locked_core import LockedCore
 from node.scheduling.runner import Runner
 
@@ -48,7 +49,7 @@ class StepLoop:
         self._locked.changed.clear()
         with self._locked.acquire(wake=False) as (core, now):
             step = core.scheduler.schedule()
-            self._locked.step_began = now if step or self._in_flight else None
+            self._restart_watchdog(core, now)
             ended, core.scheduler.to_release = core.scheduler.to_release, []
         for task in ended:
             self._runner.release(task)
@@ -75,13 +76,19 @@ class StepLoop:
                 continue
             finally:
                 self._device_free_at = time.perf_counter()
-            with self._locked.acquire(wake=False) as (core, _):
+            with self._locked.acquire(wake=False) as (core, now):
                 core.scheduler.complete(step, results, self._device_free_at - began)
+                self._restart_watchdog(core, now)
 
     def _fail(self, step: Any, failure: Exception) -> None:
         """A step raised, say for lack of memory. Its requests go back to their routers, and the rank goes on."""
         log.error("a step of %d requests failed", len(step.rows), exc_info=failure)
         traceback.clear_frames(failure.__traceback__)  # the frames hold the step's tensors
         recover()
-        with self._locked.acquire(wake=False) as (core, _):
+        with self._locked.acquire(wake=False) as (core, now):
             core.scheduler.fail(step, f"{type(failure).__name__}: {failure}"[:300])
+            self._restart_watchdog(core, now)
+
+    def _restart_watchdog(self, core: RankCore, now: float) -> None:
+        """Under the same lock as each change to the steps in flight, since the watchdog compares the two."""
+        self._locked.step_began = now if core.scheduler.in_flight else None

@@ -34,6 +34,7 @@ class Task:
         # Work on other threads that uses the task. Even after it has ended, its blocks are freed only when this has.
         self.steps_in_flight = 0
         self.copies_in_flight = 0
+        self.copy_is_overdue = False  # it has ended, and a copy may keep its blocks for ever
         self.preparing = False  # its grammar is being compiled
 
     @property

@@ -1,6 +1,8 @@
 """Continuous batching over a paged KV cache, with chunked prefill, prefix caching and preemption.
 
-A task runs prefill, decode or both. A task with no stages only holds a cached prefix while another rank pulls it.
+A router's `Submit` order starts a task, which runs prefill, decode or both; a task with no stages only holds a cached
+prefix while another rank pulls it. The task's events go back to that router. One such event, `Offered`, says that the
+next rank may start to pull.
 """
 
 from collections import Counter
@@ -25,14 +27,17 @@ from node.text.task import RESERVE_TOKENS, TextTask
 
 CHUNK_BYTES = 4 * 2**20  # of a handoff: small enough that reading, sending and writing overlap
 MIN_PROMPT_TOKENS = 8  # prompt tokens that a step may always take, so that no prompt starves
+_VALID_STAGES = ((), (Stage.PREFILL,), (Stage.DECODE,), (Stage.PREFILL, Stage.DECODE))
 
 
 class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
-    def __init__(self, identity: Payload, slots: int, speeds: dict[Stage, float], step_tokens: int) -> None:
+    def __init__(
+        self, identity: Payload, slots: int, speeds: dict[Stage, float], step_tokens: int, eager_seconds: float = 0.0
+    ) -> None:
         super().__init__(identity, slots, speeds)
         self.block_pool = BlockPool(identity.max_block_num)
         self._prefix_cache = self.block_pool.prefix_cache
-        self._cost = StepCost(self.speeds, step_tokens)
+        self._cost = StepCost(self.speeds, step_tokens, eager_seconds)
         self._block_size = identity.block_size
         self._step_tokens = step_tokens
 
@@ -40,10 +45,12 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
 
     def _validate(self, order: Submit) -> str | None:
         work = order.work
-        if not isinstance(work, TextWork) or order.stages not in ((), TEXT_STAGES, TEXT_STAGES[:1], TEXT_STAGES[1:]):
+        if not isinstance(work, TextWork) or order.stages not in _VALID_STAGES:
             return "this rank serves a text model"
-        if len(work.output) >= work.max_tokens or (order.stages == (Stage.DECODE,) and order.source is None):
-            return "the task has nothing to start from, or nothing to add"
+        if len(work.output) >= work.max_tokens:
+            return f"the output already has {len(work.output)} of its {work.max_tokens} tokens"
+        if order.stages == (Stage.DECODE,) and order.source is None:
+            return "a task that only decodes needs a rank to pull its prompt from"
         if not order.stages:
             return None  # it holds only blocks that are cached already
         tokens = len(work.prompt) + (work.max_tokens - 1 if Stage.DECODE in order.stages else len(work.output))
@@ -113,7 +120,7 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         """One token for each task that decodes, then chunks of prompts, oldest first, up to the token budget."""
         rows = []
         for task in list(self.admitted.values()):
-            if task.phase is Phase.RUNNING and task.is_decoding and task.num_unscheduled and self._grow(task):
+            if task.phase is Phase.RUNNING and task.prefill_is_scheduled and task.num_unscheduled and self._grow(task):
                 rows.append(self._row(task, 1))
         num_decoding, prompt_tokens = len(rows), 0
         for task in self._prefilling():
@@ -130,8 +137,8 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         tokens = self._step_tokens
         if max_seconds := task.order.max_step_seconds:
             handed_off = [other for other in self.admitted.values() if other.awaits_second_token]
-            if any(other.phase is Phase.RUNNING and len(other.tokens) > other.prefill_length for other in handed_off):
-                tokens = 0  # a stream has waited through its handoff already, and this step gives its next token
+            if any(other.phase is Phase.RUNNING and other.has_first_token for other in handed_off):
+                tokens = 0  # take only the minimum: this stream has already waited through its handoff
             elif num_decoding or handed_off:
                 tokens = min(tokens, self._cost.tokens_within(max_seconds))
         return max(tokens - num_decoding, min(MIN_PROMPT_TOKENS, self._step_tokens))
@@ -141,12 +148,13 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
 
         A task that is admitted late finds more of its prefix in the cache.
         """
+        # This includes tasks whose last chunk is in flight: they need no more tokens, but will cache more blocks.
         running = [
             task
             for task in self.admitted.values()
             if task.phase is Phase.RUNNING and task.num_computed < task.prefill_length
         ]
-        yield from [task for task in running if not task.is_decoding]
+        yield from [task for task in running if not task.prefill_is_scheduled]
         for task in list(self.waiting.values()):
             if task.preparing:
                 continue
@@ -175,9 +183,8 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         while task.num_scheduled >= len(task.blocks) * self._block_size:
             if block := self.block_pool.allocate((), 1):
                 task.blocks += block
-            elif any(other.ended and other.steps_in_flight for other in self.admitted.values()):
-                # Blocks come back with the step in flight. Those that a copy uses may never, so nothing waits for them.
-                return False
+            elif any(other.ended and not other.copy_is_overdue for other in self.admitted.values()):
+                return False  # an ended task's blocks come back as soon as the step or copy that uses them returns
             else:
                 self.give_back(self._preemption_victim(), Reason.PREEMPTED)
                 if task.ended:
@@ -185,16 +192,20 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         return True
 
     def _preemption_victim(self) -> TextTask:
-        """The youngest task of the lowest priority, so that the oldest of the highest always finishes."""
+        """The youngest of the least urgent tasks, which have the highest `priority` number.
+
+        A preempted task leaves the rank, and its router queues the request again.
+        """
         youngest_first = (task for task in reversed(self.admitted.values()) if not task.ended)
         return max(youngest_first, key=lambda task: task.order.priority)
 
     def _row(self, task: TextTask, count: int) -> Row:
         start = task.num_scheduled
         task.num_scheduled += count
-        task.num_placeholders += task.is_decoding
+        samples = task.prefill_is_scheduled  # a prompt's last chunk, or a decode step
+        task.num_placeholders += samples
         task.steps_in_flight += 1
-        return Row(task.id, task.work, task.tokens[start : task.num_scheduled], start, task.blocks, task.is_decoding)
+        return Row(task.id, task.work, task.tokens[start : task.num_scheduled], start, task.blocks, samples)
 
     # Results.
 
@@ -238,7 +249,7 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
             if index == len(task.hashes.digests):
                 task.hashes.extend(task.tokens)
             task.num_cached_blocks = index + 1
-            hinted = task.num_cached_blocks * self._block_size % HINT_TOKENS == 0
+            hinted = task.num_cached_blocks * self._block_size % HINT_TOKENS == 0  # routers hear only of these
             self._prefix_cache.add(task.blocks[index], task.hashes.digests[index], hinted=hinted)
 
     # Handoff.
@@ -296,7 +307,7 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
             self.identity,
             block_num=self.block_pool.num_free,
             dec_token_num=RESERVE_TOKENS,
-            max_batch_size=self._step_tokens,
+            max_batch_size=self._step_tokens,  # a step can start one request for each token
             decoding_request_num=sum(task.decodes for task in self.live_tasks()),
             queued_block_num=sum(self.identity.blocks_for(task.admission_tokens) for task in self.waiting.values()),
             backlog={Stage.PREFILL: self._backlog()},
@@ -309,6 +320,8 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         for task in self.tasks.values():
             assert task.id in self.admitted or not task.blocks, f"task {task.id} has blocks without a slot"
             assert task.num_computed <= task.num_scheduled <= len(task.blocks) * self._block_size
+            cached = task.blocks[: task.num_cached_blocks]
+            assert all(map(self._prefix_cache.__contains__, cached)), "a held prefix can't be shared"
             for block in task.blocks[task.num_cached_blocks :]:
                 assert references[block] == 1 and block not in self._prefix_cache, "a block being written is shared"
         for row in (row for step in self.in_flight for row in step.rows):

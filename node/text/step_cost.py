@@ -1,10 +1,10 @@
 """How long a text step takes: `seconds = 1 / decode speed + tokens / prefill speed`."""
 
-from adapter.roles import Stage
+from adapter.roles import TEXT_STAGES, Stage
 from node.scheduling.speeds import update_speed
 from node.text.step import TextStep
 
-MIN_TIMED_TOKENS = 24
+MIN_TIMED_TOKENS = 24  # a step with fewer prompt tokens, but some, is too noisy to learn from
 # Two costs that the fit leaves out, both guessed high.
 CONTEXT_TOKENS = 4096  # attention over this much context costs a token as much as all its other layers
 MASK_SECONDS = 0.1  # for one row's grammar mask
@@ -13,13 +13,16 @@ MASK_SECONDS = 0.1  # for one row's grammar mask
 class StepCost:
     """The first term is a step's fixed cost, mostly that of reading the weights. Both are fitted as steps end."""
 
-    def __init__(self, speeds: dict[Stage, float], step_tokens: int) -> None:
+    def __init__(self, speeds: dict[Stage, float], step_tokens: int, eager_seconds: float = 0.0) -> None:
+        """A step with prompts has a further fixed cost of `eager_seconds`, since it can't replay a CUDA graph."""
         self._speeds = speeds
         self._step_tokens = step_tokens
+        self._eager_seconds = eager_seconds
 
     @property
     def _fixed_seconds(self) -> float:
-        return 1 / self._speeds[Stage.DECODE]
+        """Of a step with prompts."""
+        return 1 / self._speeds[Stage.DECODE] + self._eager_seconds
 
     def tokens_within(self, seconds: float) -> int:
         return int((seconds - self._fixed_seconds) * self._speeds[Stage.PREFILL])
@@ -30,11 +33,17 @@ class StepCost:
         return self._fixed_seconds + tokens / self._speeds[Stage.PREFILL] + masks * MASK_SECONDS
 
     def observe(self, tokens: int, prompt_tokens: int, seconds: float) -> None:
-        """A step with prompts refits the cost of a token, and one without refits the fixed cost."""
-        speeds = self._speeds
-        # A step whose tokens cost less than its fixed part would measure little but noise, unless no step is larger.
-        realistic = min(self.tokens_within(2 * self._fixed_seconds), self._step_tokens)
-        if prompt_tokens >= MIN_TIMED_TOKENS and tokens >= realistic:
-            update_speed(speeds, Stage.PREFILL, tokens / max(seconds - self._fixed_seconds, seconds / 2))
-        elif not prompt_tokens:
-            update_speed(speeds, Stage.DECODE, 1 / max(seconds - tokens / speeds[Stage.PREFILL], seconds / 8))
+        speeds, fixed_seconds = self._speeds, self._fixed_seconds
+        token_seconds = tokens / speeds[Stage.PREFILL]
+        if not prompt_tokens:
+            update_speed(speeds, Stage.DECODE, 1 / max(seconds - token_seconds, seconds / 8))
+        elif prompt_tokens < MIN_TIMED_TOKENS:
+            return
+        elif token_seconds >= fixed_seconds or tokens >= self._step_tokens:
+            update_speed(speeds, Stage.PREFILL, tokens / max(seconds - fixed_seconds, seconds / 4))
+        else:
+            # The fixed cost is most of this step, so it can't show the cost of a token. It does show a rank that has
+            # become slower or faster as a whole.
+            slowdown = seconds / (fixed_seconds + token_seconds)
+            for stage in TEXT_STAGES:
+                update_speed(speeds, stage, speeds[stage] / slowdown)

@@ -32,8 +32,12 @@ class TextTask(Task):
         return len(self.tokens) - len(self.work.prompt)
 
     @property
-    def is_decoding(self) -> bool:
+    def prefill_is_scheduled(self) -> bool:
         return self.num_scheduled >= self.prefill_length
+
+    @property
+    def has_first_token(self) -> bool:
+        return len(self.tokens) > self.prefill_length
 
     @property
     def awaits_second_token(self) -> bool:

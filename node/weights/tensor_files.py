@@ -14,11 +14,13 @@ _AGAIN = "Download the checkpoint again."
 
 
 class TensorFiles:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, sliced: bool) -> None:
+        """`sliced` says that most tensors will be taken with `rows`, as by a worker of a sharded rank."""
+        self._sliced = sliced
         self._folder = folder
         self._unread: dict[str, tuple[Path, safe_open]] = {}
         for path in _shards(folder):
-            file = _open(path)
+            file = _open(path, sliced)
             for name in file.offset_keys():
                 if name in self._unread:
                     raise StartupError(f"Both {self._unread[name][0]} and {path.name} hold {name}. {_AGAIN}")
@@ -38,7 +40,7 @@ class TensorFiles:
         if (found := tuple(stored.get_shape())) != shape:
             raise StartupError(f"{name} in {path} has shape {found}, but config.json implies {shape}. {_AGAIN}")
         tensor: Tensor = stored[:] if rows is None else stored[rows.start : rows.stop]
-        return tensor
+        return tensor.clone() if self._sliced else tensor  # a view would keep the file mapped
 
     def skip(self, *prefixes: str) -> None:
         """Marks tensors that another worker reads, so that `check_all_taken` ignores them."""
@@ -68,9 +70,9 @@ def _shards(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(names))]
 
 
-def _open(path: Path) -> safe_open:
+def _open(path: Path, sliced: bool) -> safe_open:
     try:
-        # Tensors are repacked as they are read, and a mapping would keep the whole file resident beside them.
-        return safe_open(path, "pt", backend="pread")
+        # A mapping keeps the file resident beside the repacked weights, but pread reads a slice's whole tensor.
+        return safe_open(path, "pt", backend="mmap" if sliced else "pread")
     except (OSError, SafetensorError) as error:
         raise StartupError(f"Can't read {path}: {error}. {_AGAIN}") from None

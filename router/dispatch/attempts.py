@@ -26,7 +26,7 @@ from adapter.roles import Stage
 from adapter.work import TextWork
 from metrics.router import RouterMetrics
 from router.dispatch.request_metrics import RequestMetrics
-from router.dispatch.request_state import PROGRESS_TOKENS, REFUSABLE_ATTEMPTS, RequestState, Task
+from router.dispatch.request_state import PROGRESS_TOKENS, REFUSABLE_ATTEMPTS, RemoteTask, RequestState
 from router.placement.route import Placer, Route
 from router.ranks.prefix_index import PrefixIndex
 from router.ranks.state import Loss, RankState
@@ -54,7 +54,7 @@ class AttemptTracker:
         self._requeue, self._forget = requeue, forget
         self._name = rng.randbytes(4).hex()
         self._attempts = 0
-        self._tasks: dict[str, Task] = {}  # by id; those that are planned or running
+        self._tasks: dict[str, RemoteTask] = {}  # by id; those that are planned or running
         self._model_metrics: dict[str, RequestMetrics] = {}
 
     def metrics_of(self, model: str) -> RequestMetrics:
@@ -77,7 +77,7 @@ class AttemptTracker:
         state.request.route = {stage: hop.rank.payload.rank_id for hop in route.hops for stage in hop.stages}
         for number, hop in enumerate(route.hops):
             name = f"{self._name}.{self._attempts}.{number}"
-            task = self._tasks[name] = Task(name, state, hop.rank, hop.stages, hop)
+            task = self._tasks[name] = RemoteTask(name, state, hop.rank, hop.stages, hop)
             hop.rank.tasks[name] = 0
             hop.rank.reserve(name, hop.reservation)
             self._index.expect(hop.rank, hop.hints)
@@ -86,7 +86,7 @@ class AttemptTracker:
             state.tasks.append(task)
         self._submit(state.tasks[0], None)
 
-    def _submit(self, task: Task, previous: Task | None) -> None:
+    def _submit(self, task: RemoteTask, previous: RemoteTask | None) -> None:
         state = task.request_state
         order = Submit(
             task=task.id,
@@ -115,7 +115,7 @@ class AttemptTracker:
             else:
                 self._on_event(self._tasks[event.task], event)
 
-    def _on_event(self, task: Task, event: TaskEvent) -> None:
+    def _on_event(self, task: RemoteTask, event: TaskEvent) -> None:
         state, rank, metrics = task.request_state, task.rank, self._metrics_for(task.request_state)
         match event:
             case Started():
@@ -141,7 +141,7 @@ class AttemptTracker:
             case Returned():
                 self._on_return(task, event)
 
-    def _on_output(self, task: Task, output: Output) -> None:
+    def _on_output(self, task: RemoteTask, output: Output) -> None:
         state, result = task.request_state, output.result
         state.fingerprint = task.rank.payload.fingerprint
         if isinstance(result, Token):
@@ -159,7 +159,7 @@ class AttemptTracker:
             state.request.deliver(result)
             self.end(state, End(Outcome.STOP))
 
-    def _on_token(self, task: Task, token: Token) -> None:
+    def _on_token(self, task: RemoteTask, token: Token) -> None:
         state, work, metrics = task.request_state, task.request_state.work, self._metrics_for(task.request_state)
         assert isinstance(work, TextWork)
         state.output.append(token.id)
@@ -177,7 +177,7 @@ class AttemptTracker:
         if state.failures and len(state.output) >= state.output_at_failure + PROGRESS_TOKENS:
             state.clear_failures()
 
-    def _on_return(self, task: Task, event: Returned) -> None:
+    def _on_return(self, task: RemoteTask, event: Returned) -> None:
         state = task.request_state
         self._close(task)
         if event.reason is Reason.INVALID:
@@ -202,7 +202,7 @@ class AttemptTracker:
             self._retry(task, loss, f"rank {rank.payload.rank_id} was lost ({loss})")
         self._placer.forget(rank)
 
-    def _retry(self, task: Task, cause: str, detail: str) -> None:
+    def _retry(self, task: RemoteTask, cause: str, detail: str) -> None:
         state = task.request_state
         if state.is_hopeless:
             message = f"The request was given up after {state.failures} attempts failed in a row. The last: {detail}"
@@ -227,12 +227,12 @@ class AttemptTracker:
             self._close(task)
         state.tasks = []
 
-    def _close(self, task: Task) -> None:
+    def _close(self, task: RemoteTask) -> None:
         if self._tasks.pop(task.id, None):
             del task.rank.tasks[task.id]
             task.rank.release(task.id)
             self._index.unexpect(task.rank, task.hop.hints)
 
     @staticmethod
-    def _previous(task: Task) -> Task:
+    def _previous(task: RemoteTask) -> RemoteTask:
         return next(other for other in task.request_state.tasks if other.next is task)

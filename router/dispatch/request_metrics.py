@@ -6,7 +6,7 @@ from adapter.messages import Reason, Received
 from adapter.roles import Stage
 from adapter.work import TextWork
 from metrics.router import RouterMetrics
-from router.dispatch.request_state import RequestState, Task
+from router.dispatch.request_state import RemoteTask, RequestState
 from router.dispatch.timeline import QUEUE, RECOVERY
 from router.ranks.state import Loss
 from router.request import Outcome
@@ -52,7 +52,7 @@ class RequestMetrics:
             self._metrics.recovery_time.labels(self._model).observe(now - state.last_result)
         state.last_result = now
 
-    def handoff(self, before: Task, task: Task, received: Received, now: float) -> None:
+    def handoff(self, before: RemoteTask, task: RemoteTask, received: Received, now: float) -> None:
         size, transport = received.size, received.transport
         source, rank = before.rank.payload.rank_id, task.rank.payload.rank_id
         task.request_state.timeline.hand_off(task.source_ready_at, now, source, rank, transport, size)
@@ -60,7 +60,7 @@ class RequestMetrics:
         self._metrics.handoff_bytes.labels(self._model, transport).inc(size)
         self._metrics.handoff_time.labels(self._model, transport).observe(now - task.source_ready_at)
 
-    def retry(self, task: Task, cause: str, now: float) -> None:
+    def retry(self, task: RemoteTask, cause: str, now: float) -> None:
         if cause == Reason.REFUSED:  # the rank was full, and nothing went wrong
             task.request_state.timeline.turn(QUEUE, now)
         else:

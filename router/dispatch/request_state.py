@@ -18,7 +18,7 @@ PROGRESS_TOKENS = 16  # this many new tokens, or a new checkpoint, reset both co
 REFUSABLE_ATTEMPTS = 6  # after these, a rank keeps the request even if it is busier than its payload said
 
 
-class Task(Struct, eq=False):
+class RemoteTask(Struct, eq=False):
     """One rank's part of an attempt."""
 
     id: str
@@ -26,7 +26,7 @@ class Task(Struct, eq=False):
     rank: RankState
     stages: tuple[Stage, ...]
     hop: Hop
-    next: "Task | None" = None
+    next: "RemoteTask | None" = None
     source_ready_at: float = 0.0  # when the previous task had all its tensors ready
 
 
@@ -44,7 +44,7 @@ class RequestState:
         self.hints: dict[int, list[int]] = {}  # the prefix hints of `work`, by block size
 
         self.attempts = 0
-        self.tasks: list[Task] = []  # of the current attempt
+        self.tasks: list[RemoteTask] = []  # of the current attempt
         self.key = b""  # the attempt's secret, which its ranks show each other in a handoff
         self.work: Work = request.work  # what is left to do, as of when it was queued
 

@@ -67,9 +67,8 @@ class TextPlacement:
 
     def _new_blocks(self, rank: RankState, tokens: int) -> int:
         """The free blocks that this many of the request's tokens take. A prefix that other tasks hold takes none."""
-        shared = min(
-            held_tokens(rank, self._hints), self._prefill_length - 1, tokens
-        )  # the last token is always computed
+        reusable = min(self._prefill_length - 1, tokens)  # the last token is always computed
+        shared = min(held_tokens(rank, self._hints), reusable)
         return rank.payload.blocks_for(tokens) - shared // rank.payload.block_size
 
     def _fits(self, rank: RankState, decodes: bool) -> bool:

@@ -38,9 +38,7 @@ class RankMonitor:
         self.redial: list[str] = []
         self.room_grew = False
         self.wants_lead = self.wants_room = False
-        self.can_tick_slowly = (
-            False  # every rank is healthy and pushes its payload, so ticks can wait for the next heartbeat
-        )
+        self.can_tick_slowly = False  # every rank is healthy and pushes its payload, so one tick a heartbeat will do
         self.heartbeat = min(HEARTBEAT_SECONDS, settings.rank_timeout / 4)
         self._settings, self._on_events, self._on_loss = settings, on_events, on_loss
         self._by_rank: dict[str, RankState] = {}

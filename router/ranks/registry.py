@@ -25,9 +25,7 @@ class Pool:
     key: PoolKey
     card: Card
     by_role: dict[Role, list[RankState]] = field(default_factory=lambda: {role: [] for role in Role})
-    by_stage: dict[Stage, list[RankState]] = field(
-        default_factory=dict
-    )  # the ranks whose role runs it, or their stand-ins
+    by_stage: dict[Stage, list[RankState]] = field(default_factory=dict)  # by their role, or as stand-ins
     max_tokens: int = 0  # the longest text that some route through it can hold
 
     def __len__(self) -> int:

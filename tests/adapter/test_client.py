@@ -157,3 +157,32 @@ def test_a_queued_call_waits_for_a_rank_that_is_not_listening_yet(context):
         listener.bind(("127.0.0.1", 0))
         listener.setblocking(False)
         uvloop.run(main(listener))
+
+
+def test_a_name_is_looked_up_beside_the_other_ranks_traffic_and_until_it_has_an_address(context, keys):
+    async def main(listener):
+        loop, port = asyncio.get_running_loop(), listener.getsockname()[1]
+        look_up, answer = loop.getaddrinfo, asyncio.Event()
+
+        async def slow_dns(host, port, **options):
+            if host == "rank.test" and not answer.is_set():
+                await answer.wait()
+                raise socket.gaierror("no such name yet")
+            return await look_up("127.0.0.1", port, **options)
+
+        loop.getaddrinfo = slow_dns
+        with (
+            closing(Server(listener.dup().detach(), keys, Command)) as server,
+            closing(RankClient(context, f"tcp://rank.test:{port}", keys, queue=True)) as named,
+            closing(RankClient(context, f"tcp://127.0.0.1:{port}", keys, queue=True)) as other,
+        ):
+            echoing = asyncio.create_task(asyncio.to_thread(echo, server, 2))
+            late = asyncio.create_task(named.call(lambda id: PutImage(id, b"late"), PATIENCE))
+            assert (await other.call(lambda id: PutImage(id, b"first"), PATIENCE)).result == b"first"
+            assert not late.done()
+            answer.set()
+            assert (await late).result == b"late"
+            await echoing
+
+    with listen("127.0.0.1", 0) as listener:
+        asyncio.run(main(listener))

@@ -86,3 +86,15 @@ def test_the_lowest_priority_is_preempted_and_of_equals_the_youngest(cluster, pr
     yield cluster.done()
     assert [state.attempts > 1 for state in states] == [index == victim for index in range(2)]
     assert all(client.right for client in clients)
+
+
+@pytest.mark.parametrize("tokens", range(100, 124))
+@scripted
+def test_a_victim_whose_copy_is_under_way_takes_no_urgent_stream_with_it(cluster, tokens):
+    _, decode = yield from cluster.start("prefill", "decode", blocks=60)
+    decode.device.copy_seconds = lambda blocks: 0.05
+    urgent = cluster.submit([1], 200, priority=-5)
+    yield cluster.tokens(urgent, tokens)
+    state, other = urgent.request_state, cluster.submit(LONG[:90], 20, priority=5)
+    yield cluster.done()
+    assert state.attempts == 1 and urgent.right and other.right

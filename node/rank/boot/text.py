@@ -19,7 +19,7 @@ from node.text.scheduler import TextScheduler
 from node.text.step import Row, TextStep
 
 WARM_UP_TOKENS = 32  # of the first prompt
-REALISTIC = 4  # a step this many times as long as an empty one shows the speed of prefill
+REALISTIC = 4  # a step this many times as long as the shortest prompt shows the speed of prefill
 
 
 def load(boot: Boot, identity: Payload, progress: Callable[[str], None]) -> Loaded:
@@ -47,23 +47,24 @@ def load(boot: Boot, identity: Payload, progress: Callable[[str], None]) -> Load
         segment=None if followers else store.shard.segment,
     )
     progress("warming up")
-    speeds = _warm_up(runner, identity, settings.max_batch_tokens)
-    scheduler = TextScheduler(identity, settings.max_batch, speeds, settings.max_batch_tokens)
+    speeds, eager_seconds = _warm_up(runner, identity, settings.max_batch_tokens)
+    scheduler = TextScheduler(identity, settings.max_batch, speeds, settings.max_batch_tokens, eager_seconds)
     summary = f"{runner.summary}, cache of {blocks * settings.block_size:,} tokens"
     return Loaded(runner, scheduler, runner.card, summary, store, runner.prepare, followers)
 
 
-def _warm_up(runner: TextRunner, identity: Payload, step_tokens: int) -> dict[Stage, float]:
-    """Measures the rank's first speeds. A decode rank may never get a prompt with which to correct them.
+def _warm_up(runner: TextRunner, identity: Payload, step_tokens: int) -> tuple[dict[Stage, float], float]:
+    """Measures the terms of `StepCost`. A decode rank may never get a prompt with which to correct them.
 
-    A GPU computes a short prompt as fast as one token, so the prompt doubles until its tokens are most of the step.
+    A GPU computes a short prompt as fast as two tokens, so the prompt doubles until its tokens are most of the step.
     """
     longest = min(step_tokens, identity.max_input_token_num, identity.max_block_num * identity.block_size)
-    empty = _time_step(runner, identity, 1)
+    decode, shortest = _time_step(runner, identity, 1), _time_step(runner, identity, min(2, longest))
     length = min(WARM_UP_TOKENS, longest)
-    while (seconds := _time_step(runner, identity, length)) < REALISTIC * empty and length < longest:
+    while (seconds := _time_step(runner, identity, length)) < REALISTIC * shortest and length < longest:
         length = min(2 * length, longest)
-    return {Stage.PREFILL: length / max(seconds - empty, seconds / 2), Stage.DECODE: 1 / empty}
+    speeds = {Stage.PREFILL: length / max(seconds - shortest, seconds / 4), Stage.DECODE: 1 / decode}
+    return speeds, max(shortest - decode, 0.0)
 
 
 def _time_step(runner: TextRunner, identity: Payload, length: int) -> float:

@@ -39,7 +39,7 @@ class _Channels(NamedTuple):
 
 class DecoderWeights:
     def __init__(self, folder: Path, config: DecoderConfig, kernels: Kernels, part: Part = WHOLE) -> None:
-        self._files = TensorFiles(folder)
+        self._files = TensorFiles(folder, sliced=part != WHOLE)
         self._config = config
         self._kernels = kernels
         self._part = part

@@ -25,8 +25,8 @@ class SimulatedRunner:
 
     card = TEXT_CARD
 
-    def __init__(self, fixed_seconds, tokens_per_second):
-        self.cost = lambda tokens: fixed_seconds + tokens / tokens_per_second
+    def __init__(self, fixed_seconds, tokens_per_second, eager_seconds=0):
+        self.cost = lambda tokens: fixed_seconds + eager_seconds * (tokens > 1) + tokens / tokens_per_second
         self.now, self.sizes = 0.0, []
 
     def run(self, step):
@@ -44,11 +44,16 @@ def warm_up(runner, monkeypatch):
     return text._warm_up(runner, IDENTITY, 2048)
 
 
-@pytest.mark.parametrize(("fixed", "speed"), [(0.01, 30_000), (0.012, 600)], ids=["like a GPU", "like a CPU"])
-def test_warm_up_finds_the_speeds_of_a_full_step(monkeypatch, fixed, speed):
-    speeds = warm_up(SimulatedRunner(fixed, speed), monkeypatch)
-    assert speeds[Stage.PREFILL] == pytest.approx(speed, rel=0.05)
+@pytest.mark.parametrize(
+    ("fixed", "speed", "eager"),
+    [(0.01, 30_000, 0), (0.003, 80_000, 0.012), (0.012, 600, 0)],
+    ids=["like a GPU", "like a GPU with graphs", "like a CPU"],
+)
+def test_warm_up_finds_the_speeds_of_a_full_step(monkeypatch, fixed, speed, eager):
+    speeds, eager_seconds = warm_up(SimulatedRunner(fixed, speed, eager), monkeypatch)
+    assert speeds[Stage.PREFILL] == pytest.approx(speed, rel=0.1)
     assert 1 / speeds[Stage.DECODE] == pytest.approx(fixed, rel=0.15)
+    assert eager_seconds == pytest.approx(eager + 1 / speed)
 
 
 def test_a_slow_device_is_not_warmed_up_with_long_prompts(monkeypatch):
@@ -69,3 +74,15 @@ def test_short_prompts_do_not_drag_down_the_speed_of_prefill(cluster):
     for token in range(20, 40):
         yield cluster.done(cluster.submit([token] * 500, 1))
     assert rank.scheduler.speeds[Stage.PREFILL] == pytest.approx(15_000, rel=0.05)
+
+
+@scripted
+def test_a_prefill_rank_that_turns_slow_is_avoided_although_it_gets_only_short_prompts(cluster):
+    slow, fast, _ = yield from cluster.start("prefill", "prefill", "decode", blocks=1024, step_tokens=512)
+    for rank, slowness in ((slow, 50), (fast, 1)):
+        rank.scheduler.speeds[Stage.PREFILL] = 30_000.0
+        rank.device.seconds = lambda step, slowness=slowness: slowness * (0.01 + step.rows[0].count / 30_000)
+    yield cluster.sleep(1)
+    for token in range(20):
+        yield cluster.done(cluster.submit([token] * 200, 2))
+    assert (len(slow.device.steps), len(fast.device.steps)) == (1, 19)
