@@ -6,24 +6,27 @@ the caller owns, so that a back end can record a step once and replay it.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from node.cache.kv_cache import KvCache
+from node.cache.state_cache import StateCache
 from node.kernels.batch import Batch
 
 
 @dataclass(frozen=True, slots=True)
 class Matrix:
-    """A linear layer, in the layout of the back end that packed it."""
+    """A linear layer, or a stack of them, in the layout of the back end that packed it."""
 
     data: Tensor
     bias: Tensor | None
     inputs: int
     outputs: int
     gated: bool  # it holds a gate and an up projection, and gives silu(gate) * up
+    count: int = 1  # in a stack
 
     @property
     def nbytes(self) -> int:
@@ -47,6 +50,36 @@ class Rotary:
     key_norm: Norm | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Convolution:
+    """A short causal convolution, of each channel by itself."""
+
+    weight: Tensor  # float32 [taps, channels]; the last tap is the current token's
+    bias: Tensor | None
+    silu: bool  # applied to the result
+
+
+@dataclass(frozen=True, slots=True)
+class Recurrence:
+    """The inputs of a linear recurrence, which covers Mamba, Mamba-2 and the gated delta rule. For each token and head:
+
+        state *= exp(log_decay)
+        state += key^T (value, or with the delta rule, beta * (value - key state))
+        out = query state
+
+    Each tensor has a row for every token. Neighbouring heads may share a head of queries and keys.
+    """
+
+    query: Tensor  # [key heads * rows]
+    key: Tensor
+    value: Tensor  # [heads * columns]
+    log_decay: Tensor  # [heads] or [heads * rows]. With `rates`, it is [heads * columns], and is multiplied by them.
+    beta: Tensor | None = None  # [heads]
+    rates: Tensor | None = None  # [heads, rows, columns], the same for every token
+    normalize: bool = False  # scale queries and keys to a length of one first
+    scale: float = 1.0  # of the queries
+
+
 class Kernels(ABC):
     name: str
     reason: str | None = None  # why this back end runs instead of a faster one
@@ -62,7 +95,7 @@ class Kernels(ABC):
 
     @abstractmethod
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        """Take in a CPU weight [outputs, inputs]. A gated one has the gate's rows, then the up projection's."""
+        """Take in a CPU weight [outputs, inputs], or a stack of them. A gated one has the gate's rows first."""
 
     @abstractmethod
     def embed(self, matrix: Matrix, tokens: Sequence[int], out: Tensor) -> None:
@@ -77,6 +110,21 @@ class Kernels(ABC):
         """out = matrix(norm(x)), or with `add`, out += matrix(norm(x))."""
 
     @abstractmethod
+    def grouped_linear(self, x: Tensor, stack: Matrix, groups: Tensor, out: Tensor) -> None:
+        """out[i, j] = stack[groups[i, j]](x[i]), or zeros for a group that the stack lacks.
+
+        `groups` is int64 [rows, choices], and `out` is [rows * choices, outputs].
+        """
+
+    @abstractmethod
+    def convolve(self, x: Tensor, convolution: Convolution, out: Tensor, batch: Batch, cache: StateCache) -> None:
+        """Convolve each row's tokens, after the inputs that its state holds, and write the batch's states."""
+
+    @abstractmethod
+    def recur(self, inputs: Recurrence, out: Tensor, batch: Batch, cache: StateCache) -> None:
+        """Run each row's tokens from its state, and write the batch's states. `out` is shaped as the values."""
+
+    @abstractmethod
     def attend_into(
         self,
         query: Tensor,
@@ -89,28 +137,19 @@ class Kernels(ABC):
         scale: float,
         window: int | None = None,
         rotary: Rotary | None = None,
+        *,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
     ) -> None:
         """Write the batch's keys and values to their pages, then attend causally over the pages.
 
         Tensors are [tokens, heads * head_dim]. With a window, a token sees that many tokens, itself included.
+        `softcap` bounds the scores by a tanh. `sinks` gives each head one more score, which has no value.
         """
 
-    def attend(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        batch: Batch,
-        cache: KvCache,
-        layer: int,
-        scale: float,
-        window: int | None = None,
-    ) -> Tensor:
-        """`attend_into` for models that place their own positions: [tokens, heads, head_dim], any dtype or strides."""
-        q, k, v = (x.float().flatten(1).contiguous() for x in (query, key, value))
-        out = torch.empty_like(q)
-        self.attend_into(q, k, v, out, batch, cache, layer, scale, window)
-        return out.view(query.shape).to(query.dtype)
+    def beside_torch(self) -> AbstractContextManager[None]:
+        """For a forward pass in which torch's own operations run between these kernels."""
+        return nullcontext()
 
     def replay(self, key: Hashable, batch: Batch, cache: KvCache, operations: Callable[[], None]) -> None:
         """Have the effect of `operations()`, maybe without calling it.

@@ -2,16 +2,20 @@
 
 import ctypes
 from array import array
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from node.cache.kv_cache import CacheShape, KvCache
-from node.kernels.batch import Batch
-from node.kernels.cpu.library import FORMATS, Kind, Level, Library, MatrixView, NormView, Op, Paging, Rows
+from node.cache.state_cache import StateCache
+from node.kernels import shapes
+from node.kernels.batch import Batch, pack_runs
+from node.kernels.cpu.elementwise import make_batch_invariant
+from node.kernels.cpu.library import FORMATS, Kind, Level, Library, MatrixView, NormView, Op, Paging, Rows, States
 from node.kernels.cpu.packing import Arena, pack_matrix
-from node.kernels.interface import Kernels, Matrix, Norm, Rotary
+from node.kernels.interface import Convolution, Kernels, Matrix, Norm, Recurrence, Rotary
 
 
 class PagedBatch:
@@ -20,7 +24,7 @@ class PagedBatch:
     def __init__(self, batch: Batch, cache: KvCache) -> None:
         if not cache.pages.is_cpu:
             raise ValueError(f"The cache is on {cache.pages.device}, but the native kernels need it on the CPU.")
-        self.batch, self.cache, shape = batch, cache, cache.shape
+        shape = cache.shape
         self._spans, self._tables = array("i"), array("i")
         for span, table in zip(batch.spans, batch.tables(shape.block_size, cache.blocks), strict=True):
             self._spans.extend((span.first, span.length, span.start, len(self._tables)))
@@ -34,7 +38,8 @@ class PagedBatch:
             shape.kv_heads,
             shape.head_dim,
             shape.block_size,
-            shape.block_bytes,
+            cache.pages.stride(0),
+            shape.latent,
         )
 
 
@@ -45,12 +50,12 @@ class NativeKernels(Kernels):
         self._library = library
         self._level = level
         self._arena = Arena()
-        self._paged: PagedBatch | None = None
         self._recording: list[Op] | None = None
         # The token count and the cache's shape are in the key because the recorded checks hold only for them.
         self._recordings: dict[tuple[Hashable, int, CacheShape], ctypes.Array[Op]] = {}
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        shapes.check_pack(weight, bias, gated)
         # Widening in registers is exact, so a float32 model keeps a 16-bit checkpoint's weights as they are.
         if self.dtype != torch.float32 or weight.dtype not in FORMATS:
             weight = weight.to(self.dtype)
@@ -71,9 +76,41 @@ class NativeKernels(Kernels):
         self._submit(Op(Kind.NORMALIZE, tokens, *rows, _norm(norm, width), width=width))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, *, norm: Norm | None = None, add: bool = False) -> None:
+        shapes.check_single(matrix)
         tokens = x.shape[0]
         rows = _rows(x, tokens, matrix.inputs), _rows(out, tokens, matrix.outputs)
         self._submit(Op(Kind.LINEAR, tokens, *rows, _norm(norm, matrix.inputs), _matrix(matrix), add))
+
+    def grouped_linear(self, x: Tensor, stack: Matrix, groups: Tensor, out: Tensor) -> None:
+        shapes.check_grouped(x, stack, groups, out)
+        tokens, choices = groups.shape
+        rows = _rows(x, tokens, stack.inputs), _rows(out, tokens * choices, stack.outputs)
+        op = Op(Kind.LINEAR, tokens * choices, *rows, matrix=_matrix(stack), choices=choices)
+        op.groups = _address(groups, (tokens, choices), torch.int64)
+        self._library.run(self._level, op)
+
+    def convolve(self, x: Tensor, convolution: Convolution, out: Tensor, batch: Batch, cache: StateCache) -> None:
+        shapes.check_convolve(x, convolution, out, len(batch), cache.shape)
+        tokens, width = x.shape
+        op = Op(Kind.CONVOLVE, tokens, _rows(x, tokens, width), _rows(out, tokens, width), width=width)
+        op.weights = _address(convolution.weight, (cache.shape.rows + 1, width))
+        op.bias = _address(convolution.bias, (width,))
+        op.states, op.silu = _states(batch, cache), convolution.silu
+        self._library.run(self._level, op)
+
+    def recur(self, inputs: Recurrence, out: Tensor, batch: Batch, cache: StateCache) -> None:
+        shapes.check_recur(inputs, out, len(batch), cache.shape)
+        tokens, shape, key_width = len(batch), cache.shape, inputs.key.shape[1]
+        width, key_heads = shape.heads * shape.columns, key_width // shape.rows
+        op = Op(Kind.RECUR, tokens, _rows(inputs.query, tokens, key_width), _rows(out, tokens, width), heads=key_heads)
+        op.key, op.value = _rows(inputs.key, tokens, key_width), _rows(inputs.value, tokens, width)
+        decays = inputs.log_decay.shape[1]
+        op.log_decay, op.decay_per_row = _rows(inputs.log_decay, tokens, decays), decays > shape.heads
+        op.weights = _address(inputs.rates, (shape.heads, shape.rows, shape.columns))
+        if inputs.beta is not None:
+            op.beta = _rows(inputs.beta, tokens, shape.heads)
+        op.states, op.normalize, op.scale = _states(batch, cache), inputs.normalize, inputs.scale
+        self._library.run(self._level, op)
 
     def attend_into(
         self,
@@ -87,21 +124,36 @@ class NativeKernels(Kernels):
         scale: float,
         window: int | None = None,
         rotary: Rotary | None = None,
+        *,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
     ) -> None:
+        shapes.check_attend(query, key, value, out, len(batch), cache.shape, layer, scale, window, softcap, sinks)
         tokens, width, shape = len(batch), query.shape[1], cache.shape
         kv_width = shape.kv_heads * shape.head_dim
-        if width % kv_width or not 0 <= layer < shape.layers:
-            raise ValueError(f"Layer {layer} with queries of width {width} does not fit a cache of {shape}.")
-        if scale <= 0 or (window or 0) < 0:
-            raise ValueError(f"The scale is {scale} and the window {window}, but both must be positive.")
-        op = Op(Kind.ATTEND, tokens, _rows(query, tokens, width), _rows(out, tokens, width))
-        op.key, op.value = _rows(key, tokens, kv_width), _rows(value, tokens, kv_width)
-        op.layer, op.heads, op.window, op.scale = layer, width // shape.head_dim, window or 0, scale
+        heads = width // shape.head_dim
+        op = Op(Kind.ATTEND, tokens, _rows(query, tokens, width), _rows(out, tokens, heads * shape.value_dim))
+        op.key, op.value = _rows(key, tokens, kv_width), _rows(value, tokens, shape.kv_heads * shape.value_dim)
+        op.layer, op.heads, op.window, op.scale = layer, heads, window or 0, scale
+        op.softcap, op.sinks = softcap or 0, _address(sinks, (heads,))
         if rotary:
             op.cos_sin = _rows(rotary.cos_sin, rotary.cos_sin.shape[0], shape.head_dim)
             op.positions = rotary.cos_sin.shape[0]
             op.norm, op.key_norm = _norm(rotary.query_norm, shape.head_dim), _norm(rotary.key_norm, shape.head_dim)
-        self._submit(op, self._paging(batch, cache))
+        self._submit(op, batch.derived(PagedBatch, cache).paging)
+
+    @contextmanager
+    def beside_torch(self) -> Iterator[None]:
+        """Leaves torch one thread. Two pools that each spin between jobs would take the cores from each other."""
+        make_batch_invariant()
+        outer, threads = self._library.threads, torch.get_num_threads()
+        self._library.threads = outer or threads
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            self._library.threads = outer
+            torch.set_num_threads(threads)
 
     def replay(self, key: Hashable, batch: Batch, cache: KvCache, operations: Callable[[], None]) -> None:
         """Runs a whole step as one C call, which releases and retakes the GIL only once."""
@@ -114,7 +166,7 @@ class NativeKernels(Kernels):
             finally:
                 self._recording = None
             ops = self._recordings[key, len(batch), cache.shape] = (Op * len(recorded))(*recorded)
-        self._library.run(self._level, ops, self._paging(batch, cache))
+        self._library.run(self._level, ops, batch.derived(PagedBatch, cache).paging)
 
     def invalidate_recordings(self) -> None:
         super().invalidate_recordings()
@@ -126,10 +178,25 @@ class NativeKernels(Kernels):
         else:
             self._recording.append(op)
 
-    def _paging(self, batch: Batch, cache: KvCache) -> Paging:
-        if self._paged is None or self._paged.batch is not batch or self._paged.cache is not cache:
-            self._paged = PagedBatch(batch, cache)
-        return self._paged.paging
+
+def _states(batch: Batch, cache: StateCache) -> States:
+    if not cache.pages.is_cpu:
+        raise ValueError(f"The cache is on {cache.pages.device}, but the native kernels need it on the CPU.")
+    index, shape = batch.derived(_run_index, len(cache.pages), cache.block_pages), cache.shape
+    pointers = cache.pages.data_ptr(), index.buffer_info()[0], cache.places.data_ptr()
+    return States(*pointers, len(batch.spans), cache.pages.stride(0), shape.heads, shape.rows, shape.columns)
+
+
+def _run_index(batch: Batch, pages: int, block_pages: int) -> "array[int]":
+    return array("i", pack_runs(batch.runs(pages, block_pages)))
+
+
+def _address(x: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> int | None:
+    if x is None:
+        return None
+    if x.shape != shape or x.dtype != dtype or not x.is_cpu or not x.is_contiguous():
+        raise ValueError(f"Got {x.dtype} {list(x.shape)}. The native kernels need contiguous {dtype} {list(shape)}.")
+    return x.data_ptr()
 
 
 def _rows(x: Tensor, tokens: int, width: int) -> Rows:
@@ -142,15 +209,11 @@ def _rows(x: Tensor, tokens: int, width: int) -> Rows:
 
 
 def _norm(norm: Norm | None, width: int) -> NormView:
-    if norm is None:
-        return NormView()
-    weight = norm.weight
-    if weight.shape != (width,) or weight.dtype != torch.float32 or not weight.is_contiguous():
-        raise ValueError(f"A norm's weight is {weight.dtype} {list(weight.shape)}. It must be float32 [{width}].")
-    return NormView(weight.data_ptr(), norm.eps)
+    return NormView() if norm is None else NormView(_address(norm.weight, (width,)), norm.eps)
 
 
 def _matrix(matrix: Matrix) -> MatrixView:
     bias = None if matrix.bias is None else matrix.bias.data_ptr()
     data = matrix.data
-    return MatrixView(data.data_ptr(), bias, FORMATS[data.dtype], matrix.inputs, matrix.outputs, matrix.gated)
+    sizes = matrix.inputs, matrix.outputs, matrix.gated, matrix.count, data.nbytes // matrix.count
+    return MatrixView(data.data_ptr(), bias, FORMATS[data.dtype], *sizes)

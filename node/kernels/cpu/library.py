@@ -26,6 +26,8 @@ class Kind(IntEnum):
     NORMALIZE = 1
     LINEAR = 2
     ATTEND = 3
+    CONVOLVE = 4
+    RECUR = 5
 
 
 class Status(IntEnum):
@@ -47,7 +49,14 @@ class NormView(Structure):
 
 
 class MatrixView(Structure):
-    _fields_ = (*_fields(c_void_p, "data bias"), *_fields(c_int64, "format inputs outputs gated"))
+    _fields_ = (*_fields(c_void_p, "data bias"), *_fields(c_int64, "format inputs outputs gated count stride"))
+
+
+class States(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "pages index places"),
+        *_fields(c_int64, "sequences page_bytes heads rows columns"),
+    )
 
 
 class Op(Structure):
@@ -57,19 +66,24 @@ class Op(Structure):
         ("norm", NormView),
         ("matrix", MatrixView),
         ("add", c_int64),
-        ("ids", c_void_p),
-        ("width", c_int64),
+        *_fields(c_void_p, "ids groups"),
+        *_fields(c_int64, "choices width"),
         *_fields(Rows, "key value cos_sin"),
         ("key_norm", NormView),
         *_fields(c_int64, "layer heads window positions"),
-        ("scale", c_double),
+        *_fields(c_double, "scale softcap"),
+        ("sinks", c_void_p),
+        ("states", States),
+        *_fields(c_void_p, "weights bias"),
+        *_fields(Rows, "log_decay beta"),
+        *_fields(c_int64, "silu normalize decay_per_row"),
     )
 
 
 class Paging(Structure):
     _fields_ = (
         *_fields(c_void_p, "pages spans tables"),
-        *_fields(c_int64, "rows format kv_heads head_dim block_size block_bytes"),
+        *_fields(c_int64, "rows format kv_heads head_dim block_size page_bytes latent"),
     )
 
 
@@ -89,10 +103,12 @@ class Library:
             raise Unavailable(f"{path} was built from other sources; install Baton again")
         self._library.baton_run.argtypes = c_int, c_int, c_void_p, c_int, ctypes.POINTER(Paging)
         self.level = Level(self._library.baton_level())
+        self.threads: int | None = None  # None: as many as torch has
 
     def run(self, level: Level, ops: "Op | ctypes.Array[Op]", paging: Paging | None = None) -> None:
         count = 1 if isinstance(ops, Op) else len(ops)
-        status = self._library.baton_run(level, torch.get_num_threads(), ctypes.addressof(ops), count, paging)
+        threads = self.threads or torch.get_num_threads()
+        status = self._library.baton_run(level, threads, ctypes.addressof(ops), count, paging)
         if status == Status.BEYOND_ROPE_TABLE:
             raise IndexError("A token's position lies beyond the rotary table. Extend the table first.")
         if status == Status.NO_MEMORY:

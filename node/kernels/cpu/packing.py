@@ -37,17 +37,22 @@ class Arena:
 
 def pack_matrix(weight: Tensor, bias: Tensor | None, gated: bool, arena: Arena, *, one_stream: bool = False) -> Matrix:
     """See `Matrix` in csrc/ops.h for the layout."""
-    rows, inputs = weight.shape
-    panels = _panels(_padded(weight, 1, TILE), gated)
-    # A pair of bfloat16 moves as one word.
-    words = panels.view(torch.int32) if weight.dtype == torch.bfloat16 else panels
-    steps = words.unflatten(3, (panels.shape[3] // 4, 2, -1))  # [group, panel, output, step, even or odd, pair]
-    data = arena.take(panels.nbytes + (0 if one_stream else 4 * _PLANE_GAP))
-    ordered = steps.permute(0, 3, 1, 4, 5, 2) if one_stream else steps.permute(1, 4, 0, 3, 5, 2)
-    room = data if one_stream else data.view(2, 2, -1)[..., :-_PLANE_GAP]
-    room.view(words.dtype).view(ordered.shape).copy_(ordered)
-    bias = None if bias is None else _panels(bias.float()[:, None], gated).contiguous()
-    return Matrix(data.view(weight.dtype), bias, inputs, rows // 2 if gated else rows, gated)
+    rows, inputs = weight.shape[-2:]
+    stack = weight.reshape(-1, rows, inputs)
+    data = torch.empty(0)
+    for number, matrix in enumerate(stack):
+        panels = _panels(_padded(matrix, 1, TILE), gated)
+        if not number:
+            data = arena.take(len(stack) * (panels.nbytes + (0 if one_stream else 4 * _PLANE_GAP))).view(len(stack), -1)
+        # A pair of bfloat16 moves as one word.
+        words = panels.view(torch.int32) if weight.dtype == torch.bfloat16 else panels
+        steps = words.unflatten(3, (panels.shape[3] // 4, 2, -1))  # [group, panel, output, step, even or odd, pair]
+        ordered = steps.permute(0, 3, 1, 4, 5, 2) if one_stream else steps.permute(1, 4, 0, 3, 5, 2)
+        room = data[number] if one_stream else data[number].view(2, 2, -1)[..., :-_PLANE_GAP]
+        room.view(words.dtype).view(ordered.shape).copy_(ordered)
+    if bias is not None:
+        bias = torch.stack([_panels(each, gated) for each in bias.float().reshape(-1, rows, 1)])
+    return Matrix(data.view(weight.dtype), bias, inputs, rows // 2 if gated else rows, gated, len(stack))
 
 
 def _panels(weight: Tensor, gated: bool) -> Tensor:

@@ -10,14 +10,15 @@ import triton.language as tl
 from node.cache import kv_cache
 
 TILE = tl.constexpr(kv_cache.TILE)
+LOG2_E = tl.constexpr(1.4426950408889634)
 INITIAL_MAX = tl.constexpr(-1e30)  # of the online softmax. It is finite, since -inf minus -inf is NaN.
 
 
 @triton.jit
-def _tile_offset(block, layer, head, position, LAYERS, KV_HEADS, BLOCK_SIZE, PADDED):
+def _tile_offset(block, layer, head, position, PAGE, KV_HEADS, BLOCK_SIZE, PADDED):
     """Where the keys of a position's tile begin; its values follow. In 64 bits: a cache has over 2**31 elements."""
-    page = (block.to(tl.int64) * LAYERS + layer) * KV_HEADS + head
-    return (page * (BLOCK_SIZE // TILE) + position % BLOCK_SIZE // TILE) * (2 * PADDED * TILE)
+    tile = (layer * KV_HEADS + head) * (BLOCK_SIZE // TILE) + position % BLOCK_SIZE // TILE
+    return block.to(tl.int64) * PAGE + tile * (2 * PADDED * TILE)
 
 
 @triton.jit
@@ -42,7 +43,7 @@ def _load_heads(heads, live, cos_sin, position, norm, eps, DIM: tl.constexpr, WI
 def store(
     query, query_stride, key, key_stride, value, value_stride, queries, pages, positions, blocks, layer,
     cos_sin, query_norm, query_eps, key_norm, key_eps,
-    LAYERS: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, PADDED: tl.constexpr, PAIR: tl.constexpr,
+    PAGE: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, PADDED: tl.constexpr, PAIR: tl.constexpr,
     GROUP: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     """For one token and KV head: norms, rotates and rounds. Queries go to `queries`, the key and value to a page."""
@@ -60,7 +61,7 @@ def store(
             key + token * key_stride + head * DIM + one, one == 0, cos_sin, position, key_norm, key_eps, DIM, WIDTH
         )
         v = tl.load(value + token * value_stride + head * DIM + channel, channel < DIM, 0.0)
-        tile = pages + _tile_offset(block, layer, head, position, LAYERS, KV_HEADS, BLOCK_SIZE, PADDED)
+        tile = pages + _tile_offset(block, layer, head, position, PAGE, KV_HEADS, BLOCK_SIZE, PADDED)
         slot = position % TILE
         key_at = (channel // PAIR * TILE + slot) * PAIR + channel % PAIR
         value_at = channel // TILE * TILE * TILE + (slot // PAIR * TILE + channel % TILE) * PAIR + slot % PAIR
@@ -70,8 +71,8 @@ def store(
 
 @triton.jit(do_not_specialize=["layer", "window"], do_not_specialize_on_alignment=["pieces", "tables"])
 def attend(
-    queries, pages, pieces, tables, out, out_stride, lse, layer, window, scale,
-    LAYERS: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, PADDED: tl.constexpr, PAIR: tl.constexpr,
+    queries, pages, pieces, tables, out, out_stride, lse, layer, window, scale, softcap, sinks,
+    PAGE: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, PADDED: tl.constexpr, PAIR: tl.constexpr,
     GROUP: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
     """For one piece and KV head: an online softmax, in base 2. Each (token, head of the group) is a row of a product.
@@ -96,13 +97,16 @@ def attend(
 
     peak = tl.full([ROWS], INITIAL_MAX, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
+    if sinks is not None:  # a score with no value, which only the first split counts
+        peak = tl.where(split == 0, tl.maximum(tl.load(sinks + query_head) * LOG2_E, peak), peak)
+        total = tl.where(split == 0, 1.0, total)
     mixed = tl.zeros([ROWS, WIDTH], tl.float32)
     element = tl.arange(0, WIDTH * TILE)[None, :]
     for at in range(low, high, KEYS):
         # Tiles are read in memory order, which allows the widest loads, and are permuted afterwards.
         firsts = at + tl.arange(0, KEYS // TILE) * TILE
         block = tl.load(table + firsts // BLOCK_SIZE, firsts < high, 0)
-        tiles = pages + _tile_offset(block, layer, head, firsts, LAYERS, KV_HEADS, BLOCK_SIZE, PADDED)[:, None]
+        tiles = pages + _tile_offset(block, layer, head, firsts, PAGE, KV_HEADS, BLOCK_SIZE, PADDED)[:, None]
         valid = (firsts < high)[:, None] & (element < PADDED * TILE)
         k = tl.load(tiles + element, valid, 0.0).to(q.dtype)
         v = tl.load(tiles + PADDED * TILE + element, valid, 0.0).to(q.dtype)
@@ -112,6 +116,8 @@ def attend(
         seen = at + tl.arange(0, KEYS)
         behind = position[:, None] - seen[None, :]
         scores = tl.dot(q, k, input_precision="ieee") * scale
+        if softcap is not None:  # tanh(x) = 2 sigmoid(2x) - 1
+            scores = (2 * tl.sigmoid(2 * scores / (softcap * LOG2_E)) - 1) * (softcap * LOG2_E)
         scores = tl.where((behind >= 0) & (behind < window) & (seen < high)[None, :], scores, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, rescale = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)

@@ -10,13 +10,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from node.cache.kv_cache import TILE, KvCache
-from node.kernels.batch import Batch
+from node.cache.state_cache import StateCache
+from node.kernels import shapes
+from node.kernels.batch import Batch, DeviceTokens, pack_runs
 from node.kernels.device import upload
-from node.kernels.gpu import attention, linear
-from node.kernels.gpu.index import DeviceTokens, Index, StaticBatch
-from node.kernels.interface import Kernels, Matrix, Norm, Rotary
+from node.kernels.gpu import attention, linear, recurrent
+from node.kernels.gpu.index import Index, StaticBatch
+from node.kernels.interface import Convolution, Kernels, Matrix, Norm, Recurrence, Rotary
+from node.kernels.reference.backend import ReferenceKernels
 
 MAX_SPLITS = 32
+GROUPED_TILE = 16, 64, 64  # rows, columns and summed channels
 NO_WINDOW = 2**30  # a sliding window longer than any context
 KEY_BYTES = 16 * 2**10  # keys per iteration of attention; fits the smallest GPU's 99 KiB of shared memory
 
@@ -28,7 +32,7 @@ class TritonKernels(Kernels):
     def __init__(self, device: torch.device, dtype: torch.dtype, processors: int) -> None:
         super().__init__(device, dtype)
         self._processors = processors
-        self._indexed: tuple[tuple[Batch, KvCache, int], Index] | None = None
+        self._reference = ReferenceKernels(device, dtype)
 
     @classmethod
     def tried_on(cls, device: torch.device, dtype: torch.dtype) -> "TritonKernels":
@@ -44,10 +48,7 @@ class TritonKernels(Kernels):
         return kernels
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        rows, inputs = weight.shape
-        bias = None if bias is None else bias.to(self.device, self.dtype).contiguous()
-        data = weight.to(self.device, self.dtype).contiguous()
-        return Matrix(data, bias, inputs, rows // 2 if gated else rows, gated)
+        return self._reference.pack(weight, bias, gated=gated)
 
     def embed(self, matrix: Matrix, tokens: Sequence[int], out: Tensor) -> None:
         if isinstance(tokens, DeviceTokens):
@@ -65,6 +66,7 @@ class TritonKernels(Kernels):
         linear.normalize[(tokens,)](*_rows(x), *_norm(norm), *_rows(out), width, block, num_warps=warps)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, *, norm: Norm | None = None, add: bool = False) -> None:
+        shapes.check_single(matrix)
         tokens, inputs, outputs = len(x), matrix.inputs, matrix.outputs
         if x.shape != (tokens, inputs) or out.shape != (tokens, outputs):
             raise ValueError(f"A matrix of {inputs} by {outputs} can't take {list(x.shape)} to {list(out.shape)}.")
@@ -87,6 +89,36 @@ class TritonKernels(Kernels):
         else:
             out.copy_(y)
 
+    def grouped_linear(self, x: Tensor, stack: Matrix, groups: Tensor, out: Tensor) -> None:
+        shapes.check_grouped(x, stack, groups, out)
+        ordered, order = groups.flatten().sort()
+        bounds = torch.searchsorted(ordered, torch.arange(stack.count + 1, device=self.device))
+        rows, columns, block = GROUPED_TILE
+        grid = len(order) // rows + min(stack.count, len(order)), -(-stack.outputs // columns)
+        linear.grouped[grid](
+            *_rows(x), stack.data, stack.bias, order, bounds, groups.shape[1], *_rows(out.zero_()),
+            stack.count, _power_of_two(stack.count), stack.inputs, stack.outputs, stack.gated, rows, columns, block,
+        )  # fmt: skip
+
+    def convolve(self, x: Tensor, convolution: Convolution, out: Tensor, batch: Batch, cache: StateCache) -> None:
+        shapes.check_convolve(x, convolution, out, len(batch), cache.shape)
+        shape, width = cache.shape, 64
+        recurrent.convolve[len(batch.spans), shape.heads, -(-shape.columns // width)](
+            *_rows(x), _dense(convolution.weight), _dense(convolution.bias), *_rows(out),
+            *_states(batch, cache), x.shape[1], convolution.silu, _power_of_two(shape.rows + 1), width,
+        )  # fmt: skip
+
+    def recur(self, inputs: Recurrence, out: Tensor, batch: Batch, cache: StateCache) -> None:
+        shapes.check_recur(inputs, out, len(batch), cache.shape)
+        shape, width = cache.shape, TILE
+        beta = (None, 0) if inputs.beta is None else _rows(inputs.beta)
+        recurrent.recur[len(batch.spans), shape.heads, -(-shape.columns // width)](
+            *_rows(inputs.query), *_rows(inputs.key), *_rows(inputs.value), *_rows(inputs.log_decay), *beta,
+            _dense(inputs.rates), float(inputs.scale), *_rows(out), *_states(batch, cache),
+            shape.heads * shape.rows // inputs.key.shape[1], inputs.normalize, inputs.log_decay.shape[1] > shape.heads,
+            _power_of_two(shape.rows), width,
+        )  # fmt: skip
+
     def attend_into(
         self,
         query: Tensor,
@@ -99,17 +131,26 @@ class TritonKernels(Kernels):
         scale: float,
         window: int | None = None,
         rotary: Rotary | None = None,
+        *,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
     ) -> None:
         shape, dim = cache.shape, cache.shape.head_dim
-        group, uneven = divmod(query.shape[1], shape.kv_heads * dim)
-        if uneven or not 0 <= layer < shape.layers:
-            raise ValueError(f"Layer {layer} with queries of width {query.shape[1]} does not fit a cache of {shape}.")
+        if shape.latent:  # a latent head is too wide for the tiles below
+            return self._reference.attend_into(
+                query, key, value, out, batch, cache, layer, scale, window, rotary, softcap=softcap, sinks=sinks
+            )
+        shapes.check_attend(query, key, value, out, len(batch), cache.shape, layer, scale, window, softcap, sinks)
+        if rotary and batch.derived(_last_position) >= len(rotary.cos_sin):
+            raise IndexError("A token's position lies beyond the rotary table. Extend the table first.")
+        group = query.shape[1] // (shape.kv_heads * dim)
         width, heads = _power_of_two(shape.padded_dim), group * shape.kv_heads
-        sizes = shape.layers, shape.kv_heads, shape.block_size, shape.padded_dim, cache.pair, group, dim, width
+        page = cache.pages.stride(0) // shape.dtype.itemsize
+        sizes = page, shape.kv_heads, shape.block_size, shape.padded_dim, cache.pair, group, dim, width
         keys = min(max(KEY_BYTES // (width * self.dtype.itemsize), TILE), 128 // self.dtype.itemsize)
         members = _power_of_two(group)
         run_rows = max(keys, members)
-        index = self._index(batch, cache, run_rows // group)
+        index = batch.index if isinstance(batch, StaticBatch) else batch.derived(Index.of, cache, run_rows // group)
 
         pages, queries = cache.pages.view(shape.dtype), query.new_empty(query.shape, dtype=self.dtype)
         cos_sin, norms = (rotary.cos_sin, (rotary.query_norm, rotary.key_norm)) if rotary else (None, (None, None))
@@ -118,7 +159,8 @@ class TritonKernels(Kernels):
             cos_sin, *_norm(norms[0]), *_norm(norms[1]), *sizes, members, num_warps=2,
         )  # fmt: skip
 
-        arguments = layer, min(window or NO_WINDOW, NO_WINDOW), scale * math.log2(math.e), *sizes
+        window, softcap = min(window or NO_WINDOW, NO_WINDOW), float(softcap) if softcap else None
+        arguments = layer, window, scale * math.log2(math.e), softcap, _dense(sinks), *sizes
         if runs := len(index.runs):
             attention.attend[runs, shape.kv_heads, 1](
                 queries, pages, index.runs, index.tables, *_rows(out), None, *arguments, run_rows, keys, num_stages=2
@@ -133,12 +175,19 @@ class TritonKernels(Kernels):
             )
             attention.merge[singles, heads](parts, lse, index.singles, *_rows(out), splits, dim, width, MAX_SPLITS)
 
-    def _index(self, batch: Batch, cache: KvCache, run_length: int) -> Index:
-        if isinstance(batch, StaticBatch):
-            return batch.index
-        if self._indexed is None or self._indexed[0] != (batch, cache, run_length):
-            self._indexed = (batch, cache, run_length), Index.of(batch, cache, run_length)
-        return self._indexed[1]
+
+def _states(batch: Batch, cache: StateCache) -> tuple[Tensor, Tensor, Tensor, int, int, int]:
+    pages = cache.pages.view(torch.float32)
+    index = batch.derived(_run_index, len(pages), cache.block_pages, pages.device)
+    return pages, index, cache.places, pages.stride(0), cache.shape.rows, cache.shape.columns
+
+
+def _run_index(batch: Batch, pages: int, block_pages: int, device: torch.device) -> Tensor:
+    return upload(np.array(pack_runs(batch.runs(pages, block_pages)), np.int32), device)
+
+
+def _last_position(batch: Batch) -> int:
+    return max(batch.positions)
 
 
 def _power_of_two(least: int) -> int:
@@ -149,6 +198,12 @@ def _rows(x: Tensor) -> tuple[Tensor, int]:
     if x.stride(1) != 1 and x.shape[1] > 1:
         raise ValueError(f"Got {list(x.shape)} with strides {x.stride()}. The Triton kernels need contiguous rows.")
     return x, x.stride(0)
+
+
+def _dense(x: Tensor | None) -> Tensor | None:
+    if x is not None and not x.is_contiguous():
+        raise ValueError(f"Got {list(x.shape)} with strides {x.stride()}. The Triton kernels need it contiguous.")
+    return x
 
 
 def _norm(norm: Norm | None) -> tuple[Tensor | None, float]:

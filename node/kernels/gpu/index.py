@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from node.cache.kv_cache import KvCache
-from node.kernels.batch import Batch
+from node.kernels.batch import Batch, DeviceTokens
 from node.kernels.device import upload
 
 PAD_BLOCK = -1  # the block of a padding token, whose key and value are not stored
@@ -55,14 +55,6 @@ def pack_index(batch: Batch, cache: KvCache, run_length: int, padding: int = 0) 
     return np.array(packed, np.int32), len(singles) // 4, len(runs) // 4
 
 
-class DeviceTokens(list[int]):
-    """Token ids that exist only on the device. The list holds zeros, and gives only the length."""
-
-    def __init__(self, ids: Tensor) -> None:
-        super().__init__([0] * len(ids))
-        self.ids = ids
-
-
 class StaticBatch(Batch):
     """A decode batch for a CUDA graph: kernels read its contents from device buffers at each replay."""
 
@@ -71,3 +63,8 @@ class StaticBatch(Batch):
         super().__init__([([0], context_length - 1, ())] * len(ids))
         self.tokens = DeviceTokens(ids)
         self.index = index
+
+    def section(self, number: int) -> Batch:
+        if number:
+            raise ValueError(f"A CUDA graph has block tables for section 0 only. Run section {number} without one.")
+        return self

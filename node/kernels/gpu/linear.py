@@ -61,3 +61,43 @@ def matvec(
     if ADD:
         y += tl.load(out + row, real, 0.0)
     tl.store(out + row, y, real)
+
+
+@triton.jit(do_not_specialize=["choices"], do_not_specialize_on_alignment=["order", "bounds"])
+def grouped(
+    x, x_stride, stack, bias, order, bounds, choices, out, out_stride,
+    COUNT: tl.constexpr, GROUPS: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr, GATED: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """One tile of one matrix's product. `order` lists the rows of `out` by matrix, and `bounds` says where each begins.
+
+    The host does not know how many rows a matrix has, so the grid has tiles to spare, and each finds its own matrix.
+    """
+    numbers = tl.arange(0, GROUPS)
+    begins, ends = tl.load(bounds + numbers, numbers < COUNT, 0), tl.load(bounds + numbers + 1, numbers < COUNT, 0)
+    tiles = tl.cdiv(ends - begins, ROWS)
+    before = tl.cumsum(tiles, 0) <= tl.program_id(0)
+    number = tl.sum(before.to(tl.int32), 0)
+    if number < COUNT:
+        tile = tl.program_id(0) - tl.sum(tl.where(before, tiles, 0), 0)
+        place = tl.load(bounds + number) + tile * ROWS + tl.arange(0, ROWS)
+        live = place < tl.load(bounds + number + 1)
+        row, column = tl.load(order + place, live, 0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+        real = column < OUTPUTS
+        first = number.to(tl.int64) * (OUTPUTS * (1 + GATED)) + column
+        y, up = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
+        for at in range(0, INPUTS, BLOCK):
+            inner = at + tl.arange(0, BLOCK)
+            left = tl.load(x + (row // choices)[:, None] * x_stride + inner, live[:, None] & (inner < INPUTS), 0.0)
+            right, valid = stack + first[None, :] * INPUTS + inner[:, None], real & (inner < INPUTS)[:, None]
+            left = left.to(stack.dtype.element_ty)
+            y = tl.dot(left, tl.load(right, valid, 0.0), y, input_precision="ieee")
+            if GATED:
+                up = tl.dot(left, tl.load(right + OUTPUTS * INPUTS, valid, 0.0), up, input_precision="ieee")
+        if bias is not None:
+            y += tl.load(bias + first, real, 0.0).to(tl.float32)
+            if GATED:
+                up += tl.load(bias + first + OUTPUTS, real, 0.0).to(tl.float32)
+        if GATED:
+            y *= tl.sigmoid(y) * up
+        tl.store(out + row[:, None] * out_stride + column, y, live[:, None] & real)

@@ -23,7 +23,6 @@ class PagedAttention:
     """The index tensors of one batch, which all its layers share."""
 
     def __init__(self, batch: Batch, cache: KvCache) -> None:
-        self.batch = batch
         self.cache = cache
         size, device = cache.shape.block_size, cache.device
         tables = batch.tables(size, cache.blocks)
@@ -51,23 +50,36 @@ class PagedAttention:
         key, value = (functional.pad(x, (0, shape.padded_dim - shape.head_dim)).to(shape.dtype) for x in (key, value))
         block, tile, slot = self._block, self._tile, self._slot
         cache.keys[:, layer][block, :, tile, :, slot] = key.unflatten(2, (-1, pair))
-        cache.values[:, layer][block, :, tile, :, slot // pair, :, slot % pair] = value.unflatten(2, (-1, TILE))
+        if not shape.latent:
+            cache.values[:, layer][block, :, tile, :, slot // pair, :, slot % pair] = value.unflatten(2, (-1, TILE))
 
-    def attend(self, layer: int, query: Tensor, out: Tensor, scale: float, window: int | None) -> None:
+    def attend(
+        self,
+        layer: int,
+        query: Tensor,
+        out: Tensor,
+        scale: float,
+        window: int | None,
+        softcap: float | None,
+        sinks: Tensor | None,
+    ) -> None:
         """`query` and `out` are [tokens, heads, head_dim]."""
         for group in self._groups:
             key, value = self._gather(layer, group.tables)
             behind = group.positions[:, None, :, None] - torch.arange(key.shape[2], device=key.device)
             visible = behind >= 0  # [rows, 1, length, context]
-            # A mask alone would not do: a stale NaN times a weight of zero is still NaN.
-            stale = ~visible[:, :, -1, :, None]
-            key, value = key.masked_fill(stale, 0), value.masked_fill(stale, 0)
             if window:
                 visible &= behind < window
+            # A mask alone would not do: a stale NaN times a weight of zero is still NaN.
+            stale = ~visible.any(2)[..., None]
+            key, value = key.masked_fill(stale, 0), value.masked_fill(stale, 0)
             queries = query[group.tokens].transpose(1, 2).to(key.dtype)
-            attended = functional.scaled_dot_product_attention(
-                queries, key, value, visible, scale=scale, enable_gqa=True
-            )
+            if softcap or sinks is not None or self.cache.shape.latent:
+                attended = _by_definition(queries, key, value, visible, scale, softcap, sinks)
+            else:
+                attended = functional.scaled_dot_product_attention(
+                    queries, key, value, visible, scale=scale, enable_gqa=True
+                )
             out[group.tokens] = attended.transpose(1, 2).to(out.dtype)
 
     def _gather(self, layer: int, tables: Tensor) -> tuple[Tensor, Tensor]:
@@ -75,5 +87,27 @@ class PagedAttention:
         shape = self.cache.shape
         flat = (len(tables), shape.kv_heads, -1, shape.padded_dim)
         key = self.cache.keys[:, layer][tables].permute(0, 2, 1, 3, 5, 4, 6).reshape(flat)
+        if shape.latent:
+            return key[..., : shape.head_dim], key[..., : shape.latent]
         value = self.cache.values[:, layer][tables].permute(0, 2, 1, 3, 5, 7, 4, 6).reshape(flat)
         return key[..., : shape.head_dim], value[..., : shape.head_dim]
+
+
+def _by_definition(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    visible: Tensor,
+    scale: float,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """What torch's attention doesn't offer. The heads that share a KV head go together, so that it is not repeated."""
+    shape = query.shape[:3]  # [rows, heads, length]
+    scores = (query.reshape(*key.shape[:2], -1, key.shape[3]) @ key.mT).view(*shape, -1).float() * scale
+    if softcap:
+        scores = (scores / softcap).tanh() * softcap
+    scores = scores.masked_fill(~visible, -torch.inf)
+    total = scores.logsumexp(3, keepdim=True)
+    weights = (scores - (total if sinks is None else total.logaddexp(sinks[:, None, None]))).exp().to(value.dtype)
+    return (weights.view(*key.shape[:2], -1, key.shape[2]) @ value).view(*shape, -1)

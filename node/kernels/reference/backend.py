@@ -7,8 +7,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from node.cache.kv_cache import KvCache
-from node.kernels.batch import Batch
-from node.kernels.interface import Kernels, Matrix, Norm, Rotary
+from node.cache.state_cache import StateCache
+from node.kernels import shapes
+from node.kernels.batch import Batch, DeviceTokens
+from node.kernels.interface import Convolution, Kernels, Matrix, Norm, Recurrence, Rotary
+from node.kernels.reference import recurrent
 from node.kernels.reference.attention import PagedAttention
 
 
@@ -18,20 +21,24 @@ class ReferenceKernels(Kernels):
     def __init__(self, device: torch.device, dtype: torch.dtype, reason: str | None = None) -> None:
         super().__init__(device, dtype)
         self.reason = reason
-        self._attention: PagedAttention | None = None
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        rows, inputs = weight.shape
-        bias = None if bias is None else bias.to(self.device, self.dtype)
-        return Matrix(weight.to(self.device, self.dtype), bias, inputs, rows // 2 if gated else rows, gated)
+        shapes.check_pack(weight, bias, gated)
+        rows, inputs = weight.shape[-2:]
+        # A stack's matrices lie end to end, so a stack of one is a plain matrix.
+        data = weight.to(self.device, self.dtype).flatten(0, -2).contiguous()
+        bias = None if bias is None else bias.to(self.device, self.dtype).flatten().contiguous()
+        return Matrix(data, bias, inputs, rows // 2 if gated else rows, gated, weight.shape[:-2].numel())
 
     def embed(self, matrix: Matrix, tokens: Sequence[int], out: Tensor) -> None:
-        out.copy_(matrix.data[torch.tensor(tokens, device=self.device)])
+        ids = tokens.ids if isinstance(tokens, DeviceTokens) else torch.tensor(tokens, device=self.device)
+        out.copy_(matrix.data[ids])
 
     def normalize(self, x: Tensor, norm: Norm, out: Tensor) -> None:
         out.copy_(_normed(x, norm))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, *, norm: Norm | None = None, add: bool = False) -> None:
+        shapes.check_single(matrix)
         y = functional.linear(_normed(x, norm).to(self.dtype), matrix.data, matrix.bias)
         if matrix.gated:
             gate, up = y.float().chunk(2, dim=-1)
@@ -40,6 +47,27 @@ class ReferenceKernels(Kernels):
             out.add_(y)
         else:
             out.copy_(y)
+
+    def grouped_linear(self, x: Tensor, stack: Matrix, groups: Tensor, out: Tensor) -> None:
+        shapes.check_grouped(x, stack, groups, out)
+        out.zero_()
+        weights = stack.data.unflatten(0, (stack.count, -1))
+        for group in groups.unique().tolist():
+            if 0 <= group < stack.count:
+                rows = (groups.flatten() == group).nonzero()[:, 0]
+                bias = None if stack.bias is None else stack.bias.view(stack.count, -1)[group]
+                y = out.new_empty(len(rows), stack.outputs)
+                matrix = Matrix(weights[group], bias, stack.inputs, stack.outputs, stack.gated)
+                self.linear(x[rows // groups.shape[1]], matrix, y)
+                out[rows] = y
+
+    def convolve(self, x: Tensor, convolution: Convolution, out: Tensor, batch: Batch, cache: StateCache) -> None:
+        shapes.check_convolve(x, convolution, out, len(batch), cache.shape)
+        recurrent.convolve(x, convolution, out, batch, cache)
+
+    def recur(self, inputs: Recurrence, out: Tensor, batch: Batch, cache: StateCache) -> None:
+        shapes.check_recur(inputs, out, len(batch), cache.shape)
+        recurrent.recur(inputs, out, batch, cache)
 
     def attend_into(
         self,
@@ -53,16 +81,20 @@ class ReferenceKernels(Kernels):
         scale: float,
         window: int | None = None,
         rotary: Rotary | None = None,
+        *,
+        softcap: float | None = None,
+        sinks: Tensor | None = None,
     ) -> None:
-        if self._attention is None or self._attention.batch is not batch or self._attention.cache is not cache:
-            self._attention = PagedAttention(batch, cache)
-        query, key, value, out = (x.unflatten(1, (-1, cache.shape.head_dim)) for x in (query, key, value, out))
+        shapes.check_attend(query, key, value, out, len(batch), cache.shape, layer, scale, window, softcap, sinks)
+        paged, shape = batch.derived(PagedAttention, cache), cache.shape
+        query, key = (x.unflatten(1, (-1, shape.head_dim)) for x in (query, key))
+        value, out = (x.unflatten(1, (-1, shape.value_dim)) for x in (value, out))
         if rotary:
-            cos_sin = rotary.cos_sin[self._attention.positions]
+            cos_sin = rotary.cos_sin[paged.positions]
             query = _rotated(_normed(query, rotary.query_norm), cos_sin)
             key = _rotated(_normed(key, rotary.key_norm), cos_sin)
-        self._attention.write(layer, key, value)
-        self._attention.attend(layer, query, out, scale, window)
+        paged.write(layer, key, value)
+        paged.attend(layer, query, out, scale, window, softcap, sinks)
 
 
 def _normed(x: Tensor, norm: Norm | None) -> Tensor:

@@ -11,6 +11,7 @@ typedef struct {
     const Paging *paging;
     int sharing;     /* query heads for each KV head */
     int *first_task; /* [rows + 1]: each row's first task, then the total */
+    char *values;    /* with a latent cache, for its one row: a tile's worth of bytes for every tile */
 } Attention;
 
 /* Finds a task's row. Makes `task` relative to that row, and sets `per_head` to the row's tasks per KV head. */
@@ -40,15 +41,35 @@ FUNCTION static void write_tile(const void *context, int task, char *scratch) {
         int token = span->first + at - span->start;
         read_head(row_of(op->key, token) + kv_head * dim, op->key_norm, cos_sin_at(op, at), dim, head);
         write_key(paging->format, keys, at % TILE, head, width);
+        if (paging->latent) continue;
         read_head(row_of(op->value, token) + kv_head * dim, (Norm){0}, NULL, dim, head);
         write_value(paging->format, keys + tile_bytes(paging), at % TILE, head, width);
     }
 }
 
+/* A latent cache holds only keys. This lays a tile of them out as values, once for all of a row's heads. */
+FUNCTION static void expand_tile(const void *context, int tile, char *scratch) {
+    const Attention *job = context;
+    const Paging *paging = job->paging;
+    const char *keys = find_tile(paging, paging->spans, job->op->layer, 0, tile);
+    int width = CEIL_DIV(paging->latent, TILE) * TILE;
+    for (int slot = 0; slot < TILE; slot++) {
+        read_key(paging->format, keys, slot, (float *)scratch, width);
+        write_value(paging->format, job->values + tile * tile_bytes(paging), slot, (float *)scratch, width);
+    }
+}
+
 /* One line's softmax over slots `from` to `to` - 1 of [tile][line][16], not yet divided by the sum that it returns. */
 INLINE float weigh(int format, float *scores, char *weights, int line, int lines, int tiles, int from, int to,
-                   float scale) {
+                   const Op *op, int head) {
     size_t stride = lines * TILE, begin = line * TILE, end = tiles * stride;
+    float scale = op->softcap ? op->softcap : op->scale;
+    if (op->softcap) /* tanh(x) = 1 - 2 / (e^2x + 1) */
+        for (size_t at = begin; at < end; at += stride)
+            for (int i = 0; i < TILE; i += LANES) {
+                vec doubled = load(scores + at + i) * (float)(2 * op->scale / op->softcap);
+                store(scores + at + i, 1.0f - 2.0f / (exponential(doubled, 0) + 1.0f));
+            }
     for (int at = 0; at < from; at++) scores[begin + at / TILE * stride + at % TILE] = -INFINITY;
     for (int at = to; at < tiles * TILE; at++) scores[begin + at / TILE * stride + at % TILE] = -INFINITY;
     vec most = splat(-INFINITY), sum = {0};
@@ -61,7 +82,7 @@ INLINE float weigh(int format, float *scores, char *weights, int line, int lines
             store_left(format, weights, at + i, weight);
             sum += weight;
         }
-    return lane_sum(sum);
+    return lane_sum(sum) + (op->sinks ? expf(op->sinks[head] - peak * scale) : 0);
 }
 
 typedef struct {
@@ -109,8 +130,7 @@ INLINE void score(const Paging *paging, const Workspace *space, int lines, int t
 /* outs = weights x values x inverse_sums, 32 channels at a time. Only `used` slots of the last tile are valid. */
 INLINE void mix(const Paging *paging, const Workspace *space, int lines, int tiles, int used,
                 const float *inverse_sums, float *const *outs) {
-    int format = paging->format, chunks = head_chunks(paging);
-    for (int i = 0; i < tiles + TABLE_LEAD; i++) space->tiles[i] += tile_bytes(paging);
+    int format = paging->format, chunks = CEIL_DIV(value_dim(paging), TILE);
     if (used < TILE) {
         copy_used_values(format, space->tiles[tiles - 1], chunks, used, space->last_values);
         space->tiles[tiles - 1] = space->last_values;
@@ -123,13 +143,11 @@ INLINE void mix(const Paging *paging, const Workspace *space, int lines, int til
         product.offset[0] = panel * chunk_bytes(format);
         product.offset[1] = MIN(panel + 1, chunks - 1) * chunk_bytes(format);
         multiply(&product, format, lines);
-        int width = MIN(2 * TILE, paging->head_dim - panel * TILE);
+        int width = MIN(2 * TILE, value_dim(paging) - panel * TILE);
         for (int line = 0; line < lines; line++)
             for (int i = 0; i < width; i += LANES) {
                 vec y = load(sums + (i / TILE * lines + line) * TILE + i % TILE) * inverse_sums[line];
-                float *out = outs[line] + panel * TILE + i;
-                if (width - i >= LANES) store(out, y);
-                else for (int lane = 0; lane < width - i; lane++) out[lane] = y[lane];
+                store_some(outs[line] + panel * TILE + i, y, width - i);
             }
     }
 }
@@ -154,7 +172,7 @@ FUNCTION static void attend_band(const void *context, int task, char *scratch) {
     for (int line = 0; line < lines; line++) {
         int token = span->first + (first + line) / sharing, head = kv_head * sharing + (first + line) % sharing;
         positions[line] = span->start + token - span->first;
-        outs[line] = row_of(op->out, token) + head * dim;
+        outs[line] = row_of(op->out, token) + head * value_dim(paging);
         read_head(row_of(op->x, token) + head * dim, op->norm, cos_sin_at(op, positions[line]), dim, space.head);
         pack_left(paging->format, space.queries, line, lines, space.head, head_chunks(paging));
     }
@@ -162,19 +180,27 @@ FUNCTION static void attend_band(const void *context, int task, char *scratch) {
     score(paging, &space, lines, tiles);
     for (int line = 0; line < lines; line++) {
         int from = first_visible(op, positions[line]) - origin, to = positions[line] + 1 - origin;
+        int head = kv_head * sharing + (first + line) % sharing;
         /* A constant format lets the compiler drop the branches from the inner loops. */
         float sum = left_bytes(paging->format) == 2
-                        ? weigh(BFLOAT16, space.scores, space.weights, line, lines, tiles, from, to, op->scale)
-                        : weigh(FLOAT32, space.scores, space.weights, line, lines, tiles, from, to, op->scale);
+                        ? weigh(BFLOAT16, space.scores, space.weights, line, lines, tiles, from, to, op, head)
+                        : weigh(FLOAT32, space.scores, space.weights, line, lines, tiles, from, to, op, head);
         inverse_sums[line] = 1 / sum;
     }
+    for (int i = 0; i < tiles + TABLE_LEAD; i++) /* from each tile's keys to its values */
+        space.tiles[i] = paging->latent ? job->values + (first_tile + MIN(i, tiles - 1)) * tile_bytes(paging)
+                                        : space.tiles[i] + tile_bytes(paging);
     mix(paging, &space, lines, tiles, span->start + span->length - origin - (tiles - 1) * TILE, inverse_sums, outs);
 }
 
-FUNCTION static int attend(const Op *op, const Paging *paging) {
+/* A latent cache takes one row at a time. */
+FUNCTION static int attend_rows(const Op *op, const Paging *paging) {
     int rows = paging->rows, longest = 0;
-    Attention job = {op, paging, op->heads / paging->kv_heads, (int *)pool_shared((rows + 1) * sizeof(int))};
-    if (!job.first_task) return NO_MEMORY;
+    int expanded = paging->latent ? CEIL_DIV(paging->spans->start + paging->spans->length, TILE) : 0;
+    size_t value_bytes = expanded * tile_bytes(paging);
+    char *shared = pool_shared(value_bytes + (rows + 1) * sizeof(int));
+    if (!shared) return NO_MEMORY;
+    Attention job = {op, paging, op->heads / paging->kv_heads, (int *)(shared + value_bytes), shared};
     job.first_task[0] = 0;
     for (int row = 0; row < rows; row++) {
         const Span *span = &paging->spans[row];
@@ -185,6 +211,7 @@ FUNCTION static int attend(const Op *op, const Paging *paging) {
     }
     if (pool_reserve(lay_out(NULL, paging, MAX_ROWS, longest).bytes)) return NO_MEMORY;
     pool_run(write_tile, &job, job.first_task[rows]);
+    pool_run(expand_tile, &job, expanded);
 
     for (int row = 0; row < rows; row++) {
         int bands = band_count(paging->spans[row].length * job.sharing);
@@ -192,4 +219,13 @@ FUNCTION static int attend(const Op *op, const Paging *paging) {
     }
     pool_run(attend_band, &job, job.first_task[rows]);
     return DONE;
+}
+
+FUNCTION static int attend(const Op *op, const Paging *paging) {
+    if (!paging->latent) return attend_rows(op, paging);
+    int status = DONE;
+    Paging one = *paging;
+    for (one.rows = 1; one.spans < paging->spans + paging->rows && status == DONE; one.spans++)
+        status = attend_rows(op, &one);
+    return status;
 }

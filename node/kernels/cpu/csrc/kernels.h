@@ -10,6 +10,7 @@
  * is batched or chunked, and on any number of threads. */
 #include "attention.h"
 #include "linear.h"
+#include "recurrent.h"
 
 FUNCTION static void normalize_token(const void *job, int token, char *scratch) {
     const Op *op = job;
@@ -26,6 +27,11 @@ FUNCTION int RUN(const Op *op, const Paging *paging) {
         return DONE;
     case LINEAR:
         return linear(op);
+    case CONVOLVE:
+        pool_run(convolve_head, op, op->states.sequences * op->states.heads);
+        return DONE;
+    case RECUR:
+        return recur(op);
     default:
         return attend(op, paging);
     }

@@ -1,4 +1,6 @@
-/* Linear layers, with the norm before them and the bias, gate or residual after them fused in. */
+/* Linear layers, with the norm before them and the bias, gate or residual after them fused in.
+ *
+ * With a stack of matrices, such as experts, the rows are sorted by their matrix, and all the products are one job. */
 #pragma once
 #include "pool.h"
 #include "product.h"
@@ -11,11 +13,34 @@ enum {
     STREAM_LEAD = ONE_STREAM ? 6144 : 512,     /* and is fastest when it prefetches this many bytes ahead */
 };
 
+/* The sorted rows that one matrix takes. */
+typedef struct {
+    int first, rows;
+    int first_band, first_slab; /* among those of all the segments */
+} Segment;
+
 typedef struct {
     const Op *op;
-    char *left; /* [band][chunk][row][16] */
-    int chunks, groups, bands, slabs;
+    char *left;        /* [band][chunk][row][16] */
+    Segment *segments; /* one for each matrix, and one more that holds the totals */
+    int *order;        /* the row of `out` for each sorted row, or NULL if there is one matrix */
+    int chunks, groups;
 } Linear;
+
+/* The matrix that has this band, or this slab. */
+INLINE int find_segment(const Linear *job, int index, int is_slab) {
+    int low = 0, high = job->op->matrix.count;
+    while (high - low > 1) {
+        int middle = (low + high) / 2;
+        if ((is_slab ? job->segments[middle].first_slab : job->segments[middle].first_band) <= index) low = middle;
+        else high = middle;
+    }
+    return low;
+}
+
+INLINE float *out_row(const Linear *job, int sorted) {
+    return row_of(job->op->out, job->order ? job->order[sorted] : sorted);
+}
 
 INLINE int group_count(const Matrix *matrix) { return CEIL_DIV(matrix->outputs, matrix->gated ? TILE : 2 * TILE); }
 
@@ -34,12 +59,15 @@ INLINE char *band_left(const Linear *job, int token) {
 FUNCTION static void pack_band(const void *context, int band, char *scratch) {
     const Linear *job = context;
     const Op *op = job->op;
-    int first = band_start(op->tokens, band), rows = band_start(op->tokens, band + 1) - first;
+    const Segment *segment = &job->segments[find_segment(job, band, 0)];
+    band -= segment->first_band;
+    int first = band_start(segment->rows, band), rows = band_start(segment->rows, band + 1) - first;
     int inputs = op->matrix.inputs;
+    first += segment->first;
     float *padded = (float *)scratch;
     for (int i = inputs; i < job->chunks * TILE; i++) padded[i] = 0;
     for (int row = 0; row < rows; row++) {
-        const float *x = row_of(op->x, first + row);
+        const float *x = row_of(op->x, job->order ? job->order[first + row] / op->choices : first + row);
         if (op->norm.weight || inputs % TILE) {
             normalize(x, op->norm, inputs, padded);
             x = padded;
@@ -49,10 +77,9 @@ FUNCTION static void pack_band(const void *context, int band, char *scratch) {
 }
 
 /* Turn a group's sums, [panel][row][16], into outputs. */
-INLINE void finish(const Op *op, const float *sums, int group, int first, int rows) {
+INLINE void finish(const Op *op, const float *sums, const float *bias, int group, float *const *outs, int rows) {
     const Matrix matrix = op->matrix;
     const int width = matrix.gated ? TILE : 2 * TILE, add = op->add;
-    const float *bias = matrix.bias ? matrix.bias + group * 2 * TILE : NULL;
     for (int i = 0; i < width; i += LANES) {
         int column = group * width + i, room = matrix.outputs - column;
         for (int row = 0; row < rows; row++) {
@@ -61,9 +88,9 @@ INLINE void finish(const Op *op, const float *sums, int group, int first, int ro
             if (matrix.gated) {
                 vec up = load(sums + (rows + row) * TILE + i);
                 if (bias) up += load(bias + TILE + i);
-                y = y / (1.0f + exponential(-y, 0)) * up;
+                y = silu(y) * up;
             }
-            float *out = row_of(op->out, first + row) + column;
+            float *out = outs[row] + column;
             if (room < LANES)
                 for (int lane = 0; lane < room; lane++) out[lane] = add ? out[lane] + y[lane] : y[lane];
             else if (add) store(out, load(out) + y);
@@ -77,18 +104,23 @@ FUNCTION static void multiply_group(const void *context, int task, char *scratch
     const Linear *job = context;
     const Op *op = job->op;
     int format = op->matrix.format, slab = task / job->groups, group = task % job->groups;
-    int from = slab * job->bands / job->slabs, to = (slab + 1) * job->bands / job->slabs;
+    int number = find_segment(job, slab, 1);
+    const Segment *segment = &job->segments[number];
+    int bands = band_count(segment->rows), slabs = segment[1].first_slab - segment->first_slab;
+    slab -= segment->first_slab;
+    int from = slab * bands / slabs, to = (slab + 1) * bands / slabs;
+    const float *bias = op->matrix.bias ? op->matrix.bias + ((size_t)number * job->groups + group) * 2 * TILE : NULL;
     ptrdiff_t step = step_bytes(&op->matrix), steps = job->chunks * TILE / 4, plane = plane_bytes(&op->matrix);
     _Alignas(64) float sums[2 * MAX_ROWS * TILE];
     Product product = {
         .chunks = job->chunks,
-        .right = op->matrix.data + group * steps * step,
+        .right = op->matrix.data + number * op->matrix.stride + group * steps * step,
         .offset = {0, 2 * plane},
         .odd = plane,
         .step = step,
         .out = sums,
     };
-    if (op->tokens <= STREAM_TOKENS) {
+    if (segment->rows <= STREAM_TOKENS) {
         product.ahead[0] = product.right + STREAM_LEAD;
         product.pace = step;
     } else {
@@ -97,36 +129,59 @@ FUNCTION static void multiply_group(const void *context, int task, char *scratch
         product.pace = CEIL_DIV(step, to - from);
     }
     product.ahead[1] = product.ahead[0] + 2 * plane;
-    for (int band = from, first = band_start(op->tokens, from); band < to; band++) {
-        int rows = band_start(op->tokens, band + 1) - first;
-        product.left = band_left(job, first);
+    for (int band = from, first = band_start(segment->rows, from); band < to; band++) {
+        int rows = band_start(segment->rows, band + 1) - first;
+        float *outs[MAX_ROWS];
+        product.left = band_left(job, segment->first + first);
         for (int row = 0; row < rows; row++) {
-            const float *out = row_of(op->out, first + row) + group * (op->matrix.gated ? TILE : 2 * TILE);
+            outs[row] = out_row(job, segment->first + first + row);
+            const float *out = outs[row] + group * (op->matrix.gated ? TILE : 2 * TILE);
             __builtin_prefetch(out, 1);
             if (!op->matrix.gated) __builtin_prefetch(out + TILE, 1);
         }
         multiply(&product, format, rows);
-        finish(op, sums, group, first, rows);
+        finish(op, sums, bias, group, outs, rows);
         for (int panel = 0; panel < 2; panel++) product.ahead[panel] += product.pace * steps;
         first += rows;
     }
 }
 
-/* All of x is packed before any output is written, so the two may be the same memory. */
+/* Fills in the segments and the order, by a counting sort. Rows for which the stack has no matrix become zeros. */
+INLINE void sort_rows(const Linear *job, int slab_rows) {
+    const Op *op = job->op;
+    Segment *segments = job->segments;
+    int count = op->matrix.count;
+    memset(segments, 0, (count + 1) * sizeof(Segment));
+    if (!op->groups) segments[0].rows = op->tokens;
+    for (int row = 0; op->groups && row < op->tokens; row++) {
+        if ((uint64_t)op->groups[row] < (uint64_t)count) segments[op->groups[row]].rows++;
+        else memset(row_of(op->out, row), 0, op->matrix.outputs * sizeof(float));
+    }
+    for (Segment *segment = segments; segment < segments + count; segment++) {
+        segment[1].first = segment->first + segment->rows;
+        segment[1].first_band = segment->first_band + band_count(segment->rows);
+        segment[1].first_slab = segment->first_slab + CEIL_DIV(segment->rows, slab_rows);
+        if (op->groups) segment->rows = 0; /* counted again below */
+    }
+    for (int row = 0; op->groups && row < op->tokens; row++)
+        if ((uint64_t)op->groups[row] < (uint64_t)count) {
+            Segment *segment = &segments[op->groups[row]];
+            job->order[segment->first + segment->rows++] = row;
+        }
+}
+
+/* With one matrix, all of x is packed before any output is written, so the two may be the same memory. */
 FUNCTION static int linear(const Op *op) {
     const Matrix *matrix = &op->matrix;
-    Linear job = {
-        .op = op,
-        .chunks = CEIL_DIV(matrix->inputs, TILE),
-        .groups = group_count(matrix),
-        .bands = band_count(op->tokens),
-    };
+    Linear job = {.op = op, .chunks = CEIL_DIV(matrix->inputs, TILE), .groups = group_count(matrix)};
     int64_t token_bytes = job.chunks * TILE * left_bytes(matrix->format);
-    job.slabs = CEIL_DIV(op->tokens, MAX(SLAB_BYTES / token_bytes, MIN_SLAB_TOKENS));
-    job.left = pool_shared(op->tokens * token_bytes);
+    job.left = pool_shared(op->tokens * (token_bytes + sizeof(int)) + (matrix->count + 1) * sizeof(Segment));
     if (!job.left || pool_reserve(job.chunks * TILE * sizeof(float))) return NO_MEMORY;
-    pool_run(pack_band, &job, job.bands);
-    pool_run(multiply_group, &job, job.slabs * job.groups);
+    job.segments = (Segment *)(job.left + op->tokens * token_bytes);
+    job.order = op->groups ? (int *)(job.segments + matrix->count + 1) : NULL;
+    sort_rows(&job, MAX(SLAB_BYTES / token_bytes, MIN_SLAB_TOKENS));
+    pool_run(pack_band, &job, job.segments[matrix->count].first_band);
+    pool_run(multiply_group, &job, job.segments[matrix->count].first_slab * job.groups);
     return DONE;
 }
 

@@ -8,7 +8,7 @@ enum { TILE = 16 }; /* columns of a panel, values in a chunk, and tokens in a ti
 enum { PLANE_GAP = 1088 }; /* bytes after each plane of a matrix, so that the planes fall on different cache sets */
 enum format { FLOAT32, FLOAT16, BFLOAT16 };
 enum status { DONE, NO_MEMORY, BEYOND_ROPE_TABLE };
-enum kind { EMBED, NORMALIZE, LINEAR, ATTEND };
+enum kind { EMBED, NORMALIZE, LINEAR, ATTEND, CONVOLVE, RECUR };
 
 /* Float32 rows, `stride` floats apart. */
 typedef struct {
@@ -25,12 +25,27 @@ typedef struct {
  * so it reads four pieces, one from each plane: [panel][even or odd pair]. For AVX2, the data is
  * [plane][group][step][pair x 16 outputs], since Zen 3 reads memory faster in four streams than in one.
  * For AVX-512, it is [group][step][plane][pair x 16 outputs], since Zen 5 reads faster in one stream.
- * A gated matrix has gates in a group's first panel, and their up projections in the second. */
+ * A gated matrix has gates in a group's first panel, and their up projections in the second.
+ * A stack is `count` such matrices, each `stride` bytes after the last. */
 typedef struct {
     const char *data;
     const float *bias; /* [group][panel][16], or NULL */
-    int64_t format, inputs, outputs, gated;
+    int64_t format, inputs, outputs, gated, count, stride;
 } Matrix;
+
+/* Tokens that take a recurrent state from one block to another, or to the same. */
+typedef struct {
+    int32_t first, length;
+    int32_t source, target; /* where the block's pages are listed in `States.index`; a source of -1 is all zeros */
+} Run;
+
+/* A batch and one recurrent layer's states. `state_cache.py` describes their layout. */
+typedef struct {
+    char *pages;
+    const int32_t *index;  /* each row's first run and then their total | the runs | their pages */
+    const int32_t *places; /* [head][page of the block, byte offset] */
+    int64_t sequences, page_bytes, heads, rows, columns;
+} States;
 
 typedef struct {
     int64_t kind, tokens;
@@ -40,13 +55,21 @@ typedef struct {
     Matrix matrix;
     int64_t add;
     const int32_t *ids;
-    /* NORMALIZE */
+    const int64_t *groups; /* the matrix of a stack for each row of `out`, or NULL */
+    int64_t choices;       /* with `groups`: rows of `out` for each row of `x` */
+    /* NORMALIZE, CONVOLVE */
     int64_t width;
     /* ATTEND */
     Rows key, value, cos_sin;
     Norm key_norm;
     int64_t layer, heads, window, positions; /* `cos_sin` has a row for each of `positions` */
-    double scale;
+    double scale, softcap;
+    const float *sinks;
+    /* CONVOLVE, RECUR; the second takes its queries in `x`, and also `key`, `value`, `heads` of keys, and `scale` */
+    States states;
+    const float *weights, *bias; /* a convolution's taps, or a recurrence's rates */
+    Rows log_decay, beta;
+    int64_t silu, normalize, decay_per_row;
 } Op;
 
 typedef struct {
@@ -58,7 +81,7 @@ typedef struct {
     char *pages;
     const Span *spans;
     const int32_t *tables;
-    int64_t rows, format, kv_heads, head_dim, block_size, block_bytes;
+    int64_t rows, format, kv_heads, head_dim, block_size, page_bytes, latent;
 } Paging;
 
 /* One entry point for each instruction set. Each returns a status. */

@@ -4,14 +4,16 @@
 
 INLINE int head_chunks(const Paging *paging) { return CEIL_DIV(paging->head_dim, TILE); }
 
-/* The size of a tile's keys. Its values follow them, and have the same size. */
+INLINE int value_dim(const Paging *paging) { return paging->latent ? paging->latent : paging->head_dim; }
+
+/* The size of a tile's keys. Its values follow them and have the same size, unless the cache is latent. */
 INLINE size_t tile_bytes(const Paging *paging) { return head_chunks(paging) * chunk_bytes(paging->format); }
 
 INLINE char *find_tile(const Paging *paging, const Span *span, int layer, int kv_head, int tile) {
     int per_block = paging->block_size / TILE;
     size_t block = paging->tables[span->table + tile / per_block];
     size_t within = (layer * paging->kv_heads + kv_head) * per_block + tile % per_block;
-    return paging->pages + block * paging->block_bytes + within * 2 * tile_bytes(paging);
+    return paging->pages + block * paging->page_bytes + within * (paging->latent ? 1 : 2) * tile_bytes(paging);
 }
 
 /* A head of queries or keys, normed, rotated and padded to whole chunks. `cos_sin` may be NULL. */
@@ -48,6 +50,18 @@ INLINE void write_key(int format, char *tile, int slot, const float *key, int wi
             for (int k = i; k < i + LANES; k++) ((uint16_t *)tile)[k * TILE + slot] = _cvtss_sh(key[k], 0);
         } else {
             for (int k = i; k < i + LANES; k++) ((float *)tile)[k * TILE + slot] = key[k];
+        }
+    }
+}
+
+INLINE void read_key(int format, const char *tile, int slot, float *key, int width) {
+    for (int k = 0; k < width; k += 2) {
+        if (format == BFLOAT16) {
+            word pair = ((const word *)tile)[k / 2 * TILE + slot];
+            ((word *)key)[k] = pair << 16, ((word *)key)[k + 1] = pair & 0xffff0000u;
+        } else {
+            for (int at = k * TILE + slot, i = k; i < k + 2; i++, at += TILE)
+                key[i] = format == FLOAT16 ? _cvtsh_ss(((const uint16_t *)tile)[at]) : ((const float *)tile)[at];
         }
     }
 }

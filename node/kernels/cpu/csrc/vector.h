@@ -54,6 +54,20 @@ INLINE vec accumulate(vec a, vec b, vec sum) {
 
 INLINE vec load(const void *from) { return *(const vec *)from; }
 INLINE void store(void *to, vec a) { *(vec *)to = a; }
+
+/* The same for at most `room` floats. */
+INLINE vec load_some(const float *from, int room) {
+    if (room >= LANES) return load(from);
+    vec a = {0};
+    for (int lane = 0; lane < room; lane++) a[lane] = from[lane];
+    return a;
+}
+
+INLINE void store_some(float *to, vec a, int room) {
+    if (room >= LANES) store(to, a);
+    else for (int lane = 0; lane < room; lane++) to[lane] = a[lane];
+}
+
 INLINE vec splat(float a) { return a - (vec){0}; }
 
 /* The two bfloat16 values in each word. */
@@ -95,6 +109,8 @@ INLINE vec exponential(vec x, int coarse) {
     UNROLL for (int i = coarse ? 3 : 0; i < 7; i++) sum = multiply_add(sum, r, splat(terms[i]));
     return (vec)((ints)(sum * (vec)(((words)shifted + 127) << 23)) & ~vanishes);
 }
+
+INLINE vec silu(vec x) { return x / (1.0f + exponential(-x, 0)); }
 
 INLINE float *row_of(Rows rows, int64_t row) { return rows.data + row * rows.stride; }
 

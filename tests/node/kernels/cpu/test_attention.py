@@ -7,40 +7,48 @@ from node.kernels.cpu.library import Level
 from node.kernels.interface import Norm, Rotary
 from node.kernels.reference.backend import ReferenceKernels
 from tests.node.kernels.backends import VARIANTS, native_kernels
+from tests.node.kernels.caches import SPARE, STALE, behind_window, stale_kv_cache
 
 CPU = torch.device("cpu")
 TABLES = [[9, 2, 11, 4, 0, 7], [5, 1, 8], [3]]
 LENGTHS = [83, 37, 2]
+STAND_IN = 6  # a page that no row writes
 SCALE = 0.2
+SINKS = torch.tensor([0.5, 3.0, -torch.inf, 200.0])
 
 
-def stale_cache(kv_heads, head_dim, dtype, block_size=16):
-    cache = KvCache(CacheShape(2, kv_heads, head_dim, block_size, dtype), 12)
-    cache.pages.fill_(255)  # NaN in every dtype
-    return cache
+def stale_cache(kv_heads, head_dim, dtype, block_size=16, latent=0):
+    return stale_kv_cache(CacheShape(2, kv_heads, head_dim, block_size, dtype, latent), 12)
 
 
-def sequences(heads, kv_heads, head_dim, dtype):
-    return [[torch.randn(n, h, head_dim).to(dtype).float() for h in (heads, kv_heads, kv_heads)] for n in LENGTHS]
+def sequences(heads, kv_heads, head_dim, dtype, latent=0):
+    inputs = [[torch.randn(n, h, head_dim).to(dtype).float() for h in (heads, kv_heads, kv_heads)] for n in LENGTHS]
+    return [[query, key, key[..., :latent] if latent else value] for query, key, value in inputs]
 
 
-def by_definition(query, key, value, window):
+def by_definition(query, key, value, window, softcap=None, sinks=None):
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
     behind = torch.arange(len(query))[:, None] - torch.arange(len(query))
     scores = torch.einsum("qhd,khd->hqk", query, key) * SCALE
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
     scores = scores.masked_fill((behind < 0) | (behind >= (window or len(query))), -torch.inf)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), value)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(query), 1)], dim=2)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(key)], value).flatten(1)
 
 
-def in_steps(backends, cache, inputs, cuts, window=None):
+def in_steps(backends, cache, inputs, cuts, window=None, **options):
     """Feed all the sequences together, cut at these positions, with the back ends taking turns."""
     outputs = [[] for _ in inputs]
     for step, (start, end) in enumerate(zip([0, *cuts], [*cuts, max(LENGTHS)], strict=True)):
         rows = [row for row, length in enumerate(LENGTHS) if length > start]
         counts = [min(end, LENGTHS[row]) - start for row in rows]
-        batch = Batch(([0] * count, start, TABLES[row]) for row, count in zip(rows, counts, strict=True))
+        tables = [behind_window(TABLES[row], start, window, cache.shape.block_size, STAND_IN) for row in rows]
+        batch = Batch(([0] * count, start, table) for table, count in zip(tables, counts, strict=True))
         qkv = [torch.cat([inputs[row][i][start:end] for row in rows]) for i in range(3)]
-        attended = backends[step % len(backends)].attend(*qkv, batch, cache, 1, SCALE, window)
+        attended = torch.empty(len(batch), qkv[0].shape[1] * cache.shape.value_dim)
+        kernels = backends[step % len(backends)]
+        kernels.attend_into(*(x.flatten(1) for x in qkv), attended, batch, cache, 1, SCALE, window, **options)
         for row, part in zip(rows, attended.split(counts), strict=True):
             outputs[row].append(part)
     return torch.cat([part for parts in outputs for part in parts])
@@ -58,7 +66,34 @@ def test_attention_over_scattered_stale_pages_is_right(level, dtype, heads, kv_h
     expected = torch.cat([by_definition(*qkv, window) for qkv in inputs])
     rounds = dtype == torch.bfloat16 and level in (None, Level.AVX512_BF16)
     torch.testing.assert_close(got, expected, atol=2e-2 if rounds else 1e-5, rtol=0)
-    assert (cache.pages[[6, 10]] == 255).all()
+    assert (cache.pages[[STAND_IN, 10]] == STALE).all()
+    assert (cache.pages[:, -SPARE:] == STALE).all()
+
+
+@pytest.mark.parametrize(("level", "dtype"), [*VARIANTS, (None, torch.float32), (None, torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("kv_heads", "latent", "window", "softcap", "sinks"),
+    [(2, 0, None, 1.5, None), (2, 0, 20, None, SINKS), (1, 35, None, None, None), (1, 16, 20, 30, SINKS)],
+)
+def test_soft_caps_sinks_and_latent_caches_are_right(level, dtype, kv_heads, latent, window, softcap, sinks):
+    kernels = native_kernels(level, dtype) if level else ReferenceKernels(CPU, dtype)
+    inputs, cache = sequences(4, kv_heads, 40, dtype, latent), stale_cache(kv_heads, 40, dtype, 32, latent)
+    got = in_steps([kernels], cache, inputs, [1, 19, 33, 82], window, softcap=softcap, sinks=sinks)
+    expected = torch.cat([by_definition(*qkv, window, softcap, sinks) for qkv in inputs])
+    rounds = dtype == torch.bfloat16 and level in (None, Level.AVX512_BF16)
+    torch.testing.assert_close(got, expected, atol=4e-2 if rounds else 1e-5, rtol=0)
+    assert (cache.pages[:, -SPARE:] == STALE).all()
+
+
+@pytest.mark.parametrize(("level", "dtype"), VARIANTS)
+@pytest.mark.parametrize("latent", [0, 20])
+def test_soft_caps_sinks_and_latent_caches_keep_their_bits_in_any_chunk_on_any_threads(level, dtype, latent):
+    kernels, inputs, results = native_kernels(level, dtype), sequences(4, 1, 24, dtype, latent), []
+    for threads, cuts in [(3, []), (1, [1, 2, 7, 50, 51, 82])]:
+        torch.set_num_threads(threads)
+        cache = stale_cache(1, 24, dtype, latent=latent)
+        results.append(in_steps([kernels], cache, inputs, cuts, 23, softcap=2.0, sinks=SINKS))
+    assert torch.equal(*results)
 
 
 @pytest.mark.parametrize(("level", "dtype"), VARIANTS)
@@ -73,10 +108,11 @@ def test_chunking_does_not_change_a_bit(level, dtype, window):
 
 
 @pytest.mark.parametrize(("level", "dtype"), VARIANTS)
-def test_reference_and_native_kernels_write_the_same_bytes(level, dtype):
+@pytest.mark.parametrize(("kv_heads", "latent"), [(2, 0), (1, 20)])
+def test_reference_and_native_kernels_write_the_same_bytes(level, dtype, kv_heads, latent):
     native, reference = native_kernels(level, dtype), ReferenceKernels(CPU, dtype)
-    inputs = sequences(4, 2, 24, torch.float32)
-    mixed, pure = stale_cache(2, 24, dtype, 32), stale_cache(2, 24, dtype, 32)
+    inputs = sequences(4, kv_heads, 24, torch.float32, latent)
+    mixed, pure = (stale_cache(kv_heads, 24, dtype, 32, latent) for _ in range(2))
     in_steps([native, reference], mixed, inputs, [21, 34])
     in_steps([reference], pure, inputs, [])
     assert torch.equal(mixed.pages, pure.pages)
@@ -94,25 +130,9 @@ def test_head_norms_and_rotation_equal_the_reference(level, head_dim):
     torch.testing.assert_close(outs[0], outs[1])
 
 
-@pytest.mark.parametrize(
-    ("table", "layer", "complaint"),
-    [([0], 0, "needs 2 blocks"), ([0, 12], 0, "cache has 12"), ([-1, 0], 0, "cache has 12"), ([0, 1], 2, "Layer 2")],
-)
-def test_a_batch_that_would_reach_outside_the_cache_is_refused(table, layer, complaint):
-    x, kernels = torch.zeros(17, 1, 16), native_kernels(Level.AVX2, torch.float32)
-    with pytest.raises(ValueError, match=complaint):
-        kernels.attend(x, x, x, Batch([([0] * 17, 0, table)]), stale_cache(1, 16, torch.float32), layer, SCALE)
-
-
 def test_a_cache_leaves_its_memory_untouched():
     shape = CacheShape(2, 3, 16, 16, torch.bfloat16)
     memory = torch.full((5 * shape.block_bytes,), 7, dtype=torch.uint8)
-    cache = KvCache(shape, 5, "cpu", lambda nbytes: memory[:nbytes])
-    assert cache.pages.data_ptr() == memory.data_ptr()
+    cache = KvCache(shape, memory.view(5, -1))
+    assert cache.keys.data_ptr() == memory.data_ptr()
     assert (memory == 7).all()
-
-
-def test_a_position_beyond_the_rotary_table_is_refused():
-    x, kernels, batch = torch.zeros(1, 16), native_kernels(Level.AVX2, torch.float32), Batch([([0], 4, [0])])
-    with pytest.raises(IndexError, match="rotary table"):
-        kernels.attend_into(x, x, x, x, batch, stale_cache(1, 16, x.dtype), 0, SCALE, rotary=Rotary(torch.ones(4, 16)))

@@ -77,3 +77,47 @@ def test_arguments_that_would_reach_outside_a_tensor_are_refused():
     for tokens in ([0, 8], [-1, 0]):
         with pytest.raises(IndexError, match="there are 8"):
             kernels.embed(matrix, tokens, x)
+
+
+def run_grouped(kernels, x, groups, weight, bias=None, *, gated=False):
+    stack = kernels.pack(weight, bias, gated=gated)
+    out = torch.ones(groups.numel() + 1, stack.outputs + 3)
+    kernels.grouped_linear(x, stack, groups, out[:-1, :-3])
+    return out
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_the_reference_gives_each_choice_its_own_matrix_or_zeros(count):
+    x, groups = torch.randn(9, 5), torch.randint(-1, count + 1, (9, 3))
+    weight, bias = torch.randn(count, 14, 5), torch.randn(count, 14)
+    gate, up = (torch.einsum("tcoi,ti->tco", weight[groups % count], x) + bias[groups % count]).chunk(2, dim=2)
+    expected = gate * gate.sigmoid() * up * (groups == groups % count)[..., None]
+    torch.testing.assert_close(
+        run_grouped(EXACT, x, groups, weight, bias, gated=True)[:-1, :-3], expected.flatten(0, 1)
+    )
+
+
+@pytest.mark.parametrize(("level", "dtype"), VARIANTS)
+@pytest.mark.parametrize(("count", "outputs", "inputs"), [(1, 64, 32), (6, 74, 45)])
+@pytest.mark.parametrize("fused", [False, True])
+def test_grouped_linear_equals_the_reference(level, dtype, count, outputs, inputs, fused):
+    kernels, weight = native_kernels(level, dtype), (torch.randn(count, outputs, inputs) * inputs**-0.5).to(dtype)
+    bias = torch.randn(count, outputs) if fused else None
+    # The stack lacks three of these groups, and no row takes its groups 2 and 5.
+    choices = torch.tensor([-1, 6, 2**32, 0, 0, 0, 1, 3, 4])
+    for groups in [*(choices[torch.randint(9, (tokens, 3))] for tokens in (0, 1, 30)), choices[None, :3]]:
+        x = torch.randn(len(groups), inputs + 2).bfloat16().float()[:, :inputs]
+        got, expected = (run_grouped(k, x, groups, weight, bias, gated=fused) for k in (kernels, EXACT))
+        torch.testing.assert_close(got, expected)
+
+
+@pytest.mark.parametrize(("level", "dtype"), VARIANTS)
+def test_a_grouped_row_has_the_bits_of_its_matrix_alone_on_any_threads(level, dtype):
+    kernels, x, weight = native_kernels(level, dtype), torch.randn(150, 1400), torch.randn(3, 36, 1400)
+    groups = torch.stack([torch.ones(150, dtype=torch.int64), torch.arange(150) % 3], dim=1)  # 1 takes several slabs
+    torch.set_num_threads(3)
+    together = run_grouped(kernels, x, groups, weight, gated=True)
+    torch.set_num_threads(1)
+    for row in (0, 1, 149, 297, 298, 299):
+        alone = run(kernels, x[None, row // 2], weight[groups.flatten()[row]], gated=True)
+        assert torch.equal(alone[0], together[row])

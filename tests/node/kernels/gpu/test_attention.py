@@ -5,36 +5,43 @@ import torch
 
 from node.cache.kv_cache import CacheShape, KvCache
 from node.kernels.batch import Batch
+from node.kernels.gpu.index import Index, StaticBatch
 from node.kernels.interface import Norm, Rotary
 from node.kernels.reference.backend import ReferenceKernels
+from tests.node.kernels.caches import behind_window, stale_kv_cache
 from tests.node.kernels.gpu.devices import VARIANTS, assert_close, triton_kernels
 
 TABLES = [[9, 2, 11, 4, 0, 7, 12, 14, 13], [5, 1, 8], [3]]
+STAND_IN = 6  # a page that no row writes
 # (row, start, length). Decode and prefill mix, and the long row's context takes several rounds and splits.
 STEPS = [[(1, 0, 19), (2, 0, 1)], [(2, 1, 1), (0, 117, 23), (1, 19, 1)], [(0, 140, 1), (1, 20, 2)]]
 
 
-def attend(kernels, cache, inputs, rows, window=None, rotary=None):
-    batch = Batch(([0] * length, start, TABLES[row]) for row, start, length in rows)
+def attend(kernels, cache, inputs, rows, window=None, rotary=None, **options):
+    shape = cache.shape
+    batch = Batch(
+        ([0] * length, start, behind_window(TABLES[row], start, window, shape.block_size, STAND_IN))
+        for row, start, length in rows
+    )
     qkv = torch.cat([inputs[row, start : start + length] for row, start, length in rows])
-    width = cache.shape.kv_heads * cache.shape.head_dim
+    width = shape.kv_heads * shape.head_dim
     query, key, value = qkv.split([qkv.shape[1] - 2 * width, width, width], dim=1)
-    out = torch.full_like(query, torch.nan)
-    kernels.attend_into(query, key, value, out, batch, cache, 1, 0.2, window, rotary)
+    value = key[:, : shape.latent] if shape.latent else value
+    out = query.new_full((len(query), query.shape[1] // shape.head_dim * shape.value_dim), torch.nan)
+    kernels.attend_into(query, key, value, out, batch, cache, 1, 0.2, window, rotary, **options)
     return out
 
 
-def compare(device, dtype, shape, heads, window=None, rotary=None):
+def compare(device, dtype, shape, heads, window=None, rotary=None, **options):
     """Runs the steps on both back ends, from caches that are NaN wherever nothing was written."""
     inputs = torch.randn(3, 141, (heads + 2 * shape.kv_heads) * shape.head_dim).to(device, shape.dtype).float()
     ours, reference = triton_kernels(device, dtype), ReferenceKernels(device, shape.dtype)
-    caches = [KvCache(shape, 15, device) for _ in range(2)]
+    caches = [stale_kv_cache(shape, 15, device) for _ in range(2)]
     for cache in caches:
-        cache.pages.fill_(255)
         attend(reference, cache, inputs, [(0, 0, 117)], window, rotary)
     for rows in STEPS:
-        got = attend(ours, caches[0], inputs, rows, window, rotary)
-        assert_close(got, attend(reference, caches[1], inputs, rows, window, rotary), shape.dtype)
+        got = attend(ours, caches[0], inputs, rows, window, rotary, **options)
+        assert_close(got, attend(reference, caches[1], inputs, rows, window, rotary, **options), shape.dtype)
     return [cache.pages for cache in caches]
 
 
@@ -45,6 +52,13 @@ def compare(device, dtype, shape, heads, window=None, rotary=None):
 )
 def test_attention_and_pages_equal_the_reference(device, dtype, heads, kv_heads, head_dim, block_size, window):
     assert torch.equal(*compare(device, dtype, CacheShape(2, kv_heads, head_dim, block_size, dtype), heads, window))
+
+
+@pytest.mark.parametrize(("device", "dtype"), VARIANTS)
+@pytest.mark.parametrize(("latent", "window", "softcap"), [(0, None, 2), (0, 20, 0), (12, 20, 30.0)])
+def test_soft_caps_sinks_and_latent_caches_equal_the_reference(device, dtype, latent, window, softcap):
+    shape, sinks = CacheShape(2, 1, 16, 16, dtype, latent), torch.tensor([2.0, -torch.inf, 200.0], device=device)
+    assert torch.equal(*compare(device, dtype, shape, 3, window, softcap=softcap, sinks=sinks))
 
 
 @pytest.mark.interpreted
@@ -64,19 +78,21 @@ def test_head_norms_and_rotation_equal_the_reference(device, dtype, normed):
 def test_a_block_beyond_two_billion_elements_is_reached(device, dtype):
     shape = CacheShape(2, 1, 16, 16, dtype)
     far = 2**32 // shape.block_bytes + 5
+    size = (far + 1) * shape.block_bytes
+    if device.type == "cpu":
+        memory = torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)  # committed only where it is written
+    else:
+        memory = torch.empty(size, dtype=torch.uint8, device=device)
+    cache, kernels = KvCache(shape, memory.view(far + 1, -1)), triton_kernels(device, dtype)
+    x, got = torch.randn(2, 3, 16, device=device)
+    kernels.attend_into(x[:2], x[:2], x[:2], got[:2], Batch([([0, 0], 0, [far])]), cache, 1, 0.2)
+    kernels.attend_into(x[2:], x[2:], x[2:], got[2:], Batch([([0], 2, [far])]), cache, 1, 0.2)
+    assert_close(got[2], (0.2 * x[2] @ x.T).softmax(0) @ x, dtype)
+    assert_close(cache.keys[far, 1, 0, 0, :, 2].flatten().float(), x[2], dtype)
 
-    def untouched(size):
-        return torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
 
-    cache = KvCache(shape, far + 1, device, untouched if device.type == "cpu" else None)
-    x, kernels = torch.randn(3, 1, 16, device=device), triton_kernels(device, dtype)
-    kernels.attend(x[:2], x[:2], x[:2], Batch([([0, 0], 0, [far])]), cache, 1, 0.2)
-    got = kernels.attend(x[2:], x[2:], x[2:], Batch([([0], 2, [far])]), cache, 1, 0.2)
-    assert_close(got[0], (0.2 * x[2] @ x[:, 0].T).softmax(1) @ x[:, 0], dtype)
-    assert_close(cache.keys[far, 1, 0, 0, :, 2].flatten().float(), x[2, 0], dtype)
-
-
-def test_a_batch_that_would_reach_outside_the_cache_is_refused():
-    x, cache = torch.zeros(1, 1, 16), KvCache(CacheShape(1, 1, 16, 16, torch.float32), 4)
-    with pytest.raises(ValueError, match="cache has 4"):
-        triton_kernels("cpu", torch.float32).attend(x, x, x, Batch([([0], 0, [4])]), cache, 0, 0.2)
+def test_a_batch_for_a_cuda_graph_has_only_its_first_section():
+    batch = StaticBatch(torch.zeros(1), Index.over(torch.zeros(7), 1, 0, 1), 16)
+    assert batch.section(0) is batch
+    with pytest.raises(ValueError, match="section 0 only"):
+        batch.section(1)

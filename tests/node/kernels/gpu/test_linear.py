@@ -38,3 +38,16 @@ def test_a_stray_token_is_refused_before_it_reaches_the_device(token):
     kernels = triton_kernels("cpu", torch.float32)
     with pytest.raises(IndexError, match="there are 50"):
         kernels.embed(kernels.pack(torch.zeros(50, 8)), [token], torch.empty(1, 8))
+
+
+@pytest.mark.parametrize(("device", "dtype"), VARIANTS)
+@pytest.mark.parametrize(("tokens", "count", "fused"), [(1, 5, False), (3, 1, False), (20, 5, True)])
+def test_grouped_linear_equals_the_reference(device, dtype, tokens, count, fused):
+    weight = torch.randn(count, 70 * (1 + fused), 72) * 72**-0.5
+    bias = torch.randn(weight.shape[:2]) if fused else None
+    # With 20 tokens, group 0 takes two tiles. The stack lacks groups -1 and 5, and no row takes group 2.
+    groups = torch.tensor([[0, [4, -1, 5, 1, 0, 3][token % 6]] for token in range(tokens)], device=device)
+    x, outs = torch.randn(tokens, 75, device=device)[:, 3:], torch.ones(2, 2 * tokens, 72, device=device)
+    for kernels, out in zip((triton_kernels(device, dtype), ReferenceKernels(device, dtype)), outs, strict=True):
+        kernels.grouped_linear(x, kernels.pack(weight, bias, gated=fused), groups, out[:, 1:-1])
+    assert_close(*outs, dtype)
