@@ -37,25 +37,34 @@ class _Ask(Struct, frozen=True, tag=True):
 
 
 class Pull(_Ask, frozen=True):
-    """Asks for the blocks from `start` on. The answer comes once some are finished."""
+    """Asks for the full group's pages from `start` on, and then for the tail. The answer comes once some are done."""
 
     start: Count
     inline: bool = True  # the receiver can't read the sender's memory, so the blocks' bytes must follow the chunk
+    tail_start: Count = 0
 
 
 class Release(_Ask, frozen=True):
     """The receiver has copied everything. The sender answers with a `Verdict`, and then frees its blocks."""
 
 
+class Tail(Struct, frozen=True, array_like=True):
+    """A place among the pages of a task's windows and states, which are final only when its prefill has ended."""
+
+    start: Count
+    checkpoint: Count  # an earlier position, from which the tail also lets a later prompt resume
+
+
 class Chunk(Struct, frozen=True, tag=True):
     task: str = field(name="leg")
     start: Count = 0
-    blocks: list[Count] = []  # where they are in the sender's cache
+    blocks: list[Count] = []  # pages of the sender's cache
     tokens: Count = 0  # how many the sequence has, up to the end of these blocks
     stage_output: bytes | None = field(default=None, name="parcel")  # what an image stage hands on, in place of blocks
     last: bool = True
     shards: list[Shard] = []  # which workers hold which layers and KV heads of them
     ticket: bytes = b""  # the secret that lets the receiver read from those workers
+    tail: Tail | None = None  # if the pages are the tail's
 
 
 class Pending(Struct, frozen=True, tag=True):

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Sequence
 from enum import Enum, auto
 
-HINT_TOKENS = 64  # routers hear only of the prefixes whose length is a multiple of this
+HINT_TOKENS = 64  # see `Payload.hint_stride`
 
 
 class HintState(Enum):

@@ -4,6 +4,8 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from adapter.cache_groups import FULL_ONLY, CacheGroup, pages_for
+from adapter.hashes import HINT_TOKENS
 from adapter.roles import Role, Stage
 
 PROTOCOL = 1  # goes up only for a change that an older peer can't ignore
@@ -50,7 +52,10 @@ class Payload(Struct, frozen=True, kw_only=True):
     model: str
     fingerprint: str  # of the weights
     layout: str  # of what it hands off; two ranks pair only if this and the fingerprint are equal
-    block_bytes: int = 0
+    block_bytes: int = 0  # of a page
+    # Only for a cache with windows or states, in which a page is not a block of tokens.
+    cache_groups: tuple[CacheGroup, ...] = ()
+    max_page_num: int = 0
     card_id: str
     handoff_host: str | None = None  # None: the host at which its control socket was reached
     handoff_port: int = 0
@@ -63,7 +68,8 @@ class Payload(Struct, frozen=True, kw_only=True):
     state: State = State.READY
     running_request_num: int = 0
     decoding_request_num: int = 0  # of those running or queued, how many will decode here
-    queued_block_num: int = 0  # blocks that the queued requests will take
+    page_num: int = 0  # free pages, if there are `cache_groups`
+    queued_block_num: int = 0  # pages that the queued requests will take
     # Work is counted in tokens for prefill, latent tokens times steps for denoise, and images for the other image
     # stages. The speed of decode is the steps per second that it would make with nothing in them.
     backlog: dict[Stage, int] = {}
@@ -77,3 +83,16 @@ class Payload(Struct, frozen=True, kw_only=True):
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
+
+    def pages_for(self, tokens: int) -> int:
+        return pages_for(self.cache_groups or FULL_ONLY, self.blocks_for(tokens))
+
+    @property
+    def free_pages(self) -> int:
+        return self.page_num if self.cache_groups else self.block_num
+
+    @property
+    def hint_stride(self) -> int:
+        """Routers hear of the cached prefixes whose length is a multiple of this."""
+        # Windows and states resume only at the ends of earlier texts, so routers must see where those are.
+        return self.block_size if self.cache_groups else max(HINT_TOKENS, self.block_size)

@@ -126,7 +126,7 @@ def measure(plan: Plan, device: torch.device, folder: Path) -> None:
     print("| Requests | Prompt | Prefill tokens/s | x transformers | Decode tokens/s | x transformers | Of the limit |")
     print("|---|---|---|---|---|---|---|")
     weight_bytes = sum(parameter.nbytes for parameter in peer.parameters())
-    token_bytes = runner.cache.shape.block_bytes / runner.cache.shape.block_size
+    token_bytes = runner.cache.layout.page_bytes / runner.cache.layout.block_size
     for rows, length in plan.cases:
         batch, seconds = torch.randint(config.vocab_size, (rows, length)), []
         for run in (partial(run_baton, runner, batch), partial(run_peer, peer, batch)):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from huggingface_hub import snapshot_download
 
-from node.cache.kv_cache import KvCache
+from node.cache.layout import Cache
 from node.kernels.batch import Batch
 from node.settings import ModelSettings
 from node.text.models.decoder import Decoder
@@ -25,11 +25,11 @@ CASES = [Case(1, 1, 64), Case(1, 1, 1024), Case(4, 1, 160), Case(16, 1, 160), Ca
 
 def best_seconds(decoder: Decoder, case: Case, budget: float) -> tuple[float, float]:
     """Wall and CPU time of a step: building the batch, the forward pass, and the logits of each row's last token."""
-    per_row = -(-(case.context + case.tokens) // decoder.cache_shape.block_size)
-    cache = KvCache(decoder.cache_shape, case.rows * per_row, decoder.device)
+    per_row = -(-(case.context + case.tokens) // decoder.cache_layout.block_size)
+    cache = Cache(decoder.cache_layout, case.rows * per_row, decoder.device)
     cache.pages.view(decoder.dtype).fill_(0.1)
     tokens = torch.randint(decoder.vocab_size, (case.rows, case.tokens)).tolist()
-    tables = torch.randperm(cache.blocks).view(case.rows, per_row).tolist()
+    tables = torch.randperm(len(cache.pages)).view(case.rows, per_row).tolist()
     times: list[float] = []
     cpu_times: list[float] = []
     while len(times) < 3 or sum(times) < budget:

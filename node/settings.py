@@ -10,6 +10,8 @@ from node.logs import LogSettings
 Dtype = Literal["auto", "float32", "bfloat16", "float16"]
 Transport = Literal["auto", "tcp", "nixl"]
 Launcher = Literal["local", "ray"]
+ModelImpl = Literal["auto", "baton", "transformers"]
+WindowCache = Literal["window", "full"]
 Kernels = Literal["auto", "avx512", "avx2", "torch"]
 
 
@@ -22,6 +24,8 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
 
     dtype: Dtype = "auto"
     kernels: Kernels = "auto"
+    model_impl: ModelImpl = "auto"
+    window_cache: WindowCache = "window"  # what a sliding-window layer keeps
     kv_blocks: int | None = None  # None sizes the cache from the rank's memory
     commit_cache: bool = False  # otherwise a cache in main memory takes each page when it is first written
     block_size: int = 16

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 
 from adapter.addresses import address_of, reachable
 from adapter.registration import Registration
@@ -11,6 +12,7 @@ from baton.process.lifetime import Lifetime, first_of, run
 from baton.process.listening import url_of
 from node.engine.engine import Engine
 from node.engine.metrics_server import serving
+from node.engine.preflight import preflight
 from node.engine.registration import keep_registering
 from node.process.listeners import bind
 from node.settings import NodeSettings
@@ -19,7 +21,8 @@ from node.weights.checkpoint import Checkpoint, locate
 
 def fetch(settings: NodeSettings) -> Checkpoint:
     print(f"Finding {settings.source}", file=sys.stderr, flush=True)
-    return locate(settings.source, settings.revision, with_code=settings.rank.model.trust_remote_code)
+    with_code, check = settings.rank.model.trust_remote_code, partial(preflight, settings.rank)
+    return locate(settings.source, settings.revision, with_code=with_code, check=check)
 
 
 @asynccontextmanager

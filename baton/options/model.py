@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from baton.options.flags import flag
-from node.settings import Dtype, Kernels, ModelSettings, StartupError
+from node.settings import Dtype, Kernels, ModelImpl, ModelSettings, StartupError, WindowCache
 
 _MODEL = ModelSettings()
 
@@ -17,6 +17,10 @@ class ModelOptions:
     served_model_name: str | None = flag(None, "The name that clients use. The default is MODEL.")
     dtype: Dtype = flag(_MODEL.dtype, "The precision of the weights and the cache.", case_sensitive=False)
     kernels: Kernels = flag(_MODEL.kernels, "Force a set of text kernels.", case_sensitive=False)
+    model_impl: ModelImpl = flag(_MODEL.model_impl, "Whose definition of a text model runs.", case_sensitive=False)
+    window_cache: WindowCache = flag(
+        _MODEL.window_cache, "Whether a sliding-window layer keeps its window, or every token.", case_sensitive=False
+    )
     max_model_len: int | None = flag(None, "Limit the context to this many tokens.", min=2)
     chat_template: str | None = flag(None, "A Jinja chat template, or the file that holds one.")
     trust_remote_code: bool = flag(False, "Run Python code that comes with the checkpoint.")
@@ -38,6 +42,8 @@ class ModelOptions:
         return ModelSettings(
             dtype=self.dtype,
             kernels=self.kernels,
+            model_impl=self.model_impl,
+            window_cache=self.window_cache,
             kv_blocks=self.kv_blocks,
             commit_cache=self.commit_cache,
             block_size=self.block_size,

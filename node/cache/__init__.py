@@ -1,1 +1,1 @@
-"""The paged KV cache: its memory, who holds each block, and the prefix cache."""
+"""The paged cache: its memory, who holds each block, and the prefix cache. docs/cache.md draws it."""

@@ -1,50 +1,56 @@
-"""Allocates the blocks of the KV cache, and counts the references to each."""
+"""Allocates every cache group's blocks from one budget of pages, and counts the references to each block."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable
 
+from node.cache.block import Block
 from node.cache.prefix_cache import PrefixCache
 
 
 class BlockPool:
-    """Each block is in one of three states: held by tasks, evictable from the prefix cache, or blank."""
+    """Each page is in one of three states: in a block that tasks hold, in one that is only cached, or blank."""
 
     def __init__(self, total: int) -> None:
         self.total = total
+        self.num_free = total  # pages that no task holds
         self.prefix_cache = PrefixCache()
-        self._references: Counter[int] = Counter()  # of the held blocks only
-        # A stack, so that recent blocks are reused and the memory behind the rest is never touched.
+        # A stack, so that recent pages are reused and the memory behind the rest is never touched.
         self._blank = list(range(total - 1, -1, -1))
 
-    @property
-    def num_free(self) -> int:
-        return self.total - len(self._references)
+    def fits(self, cached: Iterable[Block], new_pages: int) -> bool:
+        """Whether a task could hold the `cached` blocks of a prefix hit, and this many more pages."""
+        return sum(len(block.pages) for block in cached if not block.references) + new_pages <= self.num_free
 
-    def allocate(self, cached: Sequence[int], num_new: int) -> list[int] | None:
-        """Holds the `cached` blocks of a prefix hit and `num_new` more: all of them, or none."""
-        unheld = [block for block in cached if block not in self._references]
-        if len(unheld) + num_new > self.num_free:
-            return None
-        for block in unheld:
+    def allocate(self, pages: int) -> Block:
+        if pages > self.num_free:
+            raise RuntimeError(f"a block needs {pages} pages, but only {self.num_free} are free")
+        while len(self._blank) < pages:
+            self._blank += self.prefix_cache.evict().pages
+        self.num_free -= pages
+        return Block([self._blank.pop() for _ in range(pages)])
+
+    def hold(self, block: Block) -> None:
+        """Shares a cached block."""
+        block.references += 1
+        if block.references == 1:
+            self.num_free -= len(block.pages)
             self.prefix_cache.hold(block)
-        blocks = [*cached, *(self._blank.pop() if self._blank else self.prefix_cache.evict() for _ in range(num_new))]
-        self._references.update(blocks)
-        return blocks
 
-    def free(self, blocks: Sequence[int]) -> None:
-        for block in reversed(blocks):  # a prefix's tail is no use without its head, so the tail is evicted first
-            if block not in self._references:
-                raise RuntimeError(f"block {block} was freed twice")
-            self._references[block] -= 1
-            if self._references[block]:
-                continue
-            del self._references[block]
-            if not self.prefix_cache.release(block):
-                self._blank.append(block)
+    def free(self, block: Block, *, keep_cached: bool = True) -> None:
+        if not block.references:
+            raise RuntimeError(f"the block of pages {block.pages} was freed twice")
+        block.references -= 1
+        if not block.references:
+            self.num_free += len(block.pages)
+            if not self.prefix_cache.release(block, keep_cached):
+                self._blank += reversed(block.pages)
 
-    def check_invariants(self, references: Counter[int]) -> None:
-        """Takes how often each block appears in the tasks' block tables."""
-        assert references.items() == self._references.items(), "reference counts differ from the block tables"
+    def check_invariants(self, references: Counter[Block]) -> None:
+        """Takes how often each block appears in the tasks' tables."""
+        assert all(block.references == count for block, count in references.items()), "a reference count is wrong"
         evictable = self.prefix_cache.evictable
-        assert len(references) + len(evictable) + len(self._blank) == self.total, "a block is lost, or counted twice"
-        assert evictable.keys().isdisjoint(references), "a held block can be evicted"
+        assert not any(block.references for block in evictable), "a held block can be evicted"
+        held = [page for block in references for page in block.pages]
+        assert len(held) == self.total - self.num_free, "the free pages are miscounted"
+        pages = [*held, *self._blank, *(page for block in evictable for page in block.pages)]
+        assert len(pages) == len(set(pages)) == self.total, "a page is lost, or has two owners"

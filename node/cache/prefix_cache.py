@@ -1,14 +1,13 @@
 """Finds the blocks that already hold a prompt's prefix, and evicts the least recently used."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
-from itertools import takewhile
 
 from adapter.hashes import HintState, hint
+from node.cache.block import Block, Key
 
 
 class PrefixCache:
-    """An index of full blocks, by the digest of all tokens up to a block's end.
+    """An index of finished blocks, by their group and the digest of all tokens up to their end.
 
     Tasks that compute or pull one prefix at the same time each have a copy of it. All copies are indexed while they are
     held, so a running task's whole prefix can always be shared. Only one stays cached afterwards.
@@ -17,70 +16,70 @@ class PrefixCache:
     """
 
     def __init__(self) -> None:
-        self.evictable: OrderedDict[int, None] = OrderedDict()  # blocks that no task holds, least recently used first
-        self._blocks_of: dict[bytes, list[int]] = {}  # oldest first; all but the oldest are held
-        self._digest_of: dict[int, bytes] = {}
-        self._hint_of: dict[bytes, int] = {}
+        self.evictable: OrderedDict[Block, None] = OrderedDict()  # those that no task holds, least recently used first
+        self._copies: dict[Key, list[Block]] = {}  # oldest first; all but the oldest are held
+        self._hint_of: dict[Key, int] = {}
         self._hint_changes: dict[int, HintState] = {}
 
-    def __contains__(self, block: int) -> bool:
-        return block in self._digest_of
+    def __contains__(self, key: Key) -> bool:
+        return key in self._copies
 
-    def match(self, digests: Iterable[bytes]) -> list[int]:
-        """The blocks of the longest cached prefix. Of several copies it takes a held one, which costs no free block."""
-        return [self._blocks_of[digest][-1] for digest in takewhile(self._blocks_of.__contains__, digests)]
+    def __getitem__(self, key: Key) -> Block:
+        """Of several copies it gives a held one, which costs no free page."""
+        return self._copies[key][-1]
 
-    def add(self, block: int, digest: bytes, *, hinted: bool) -> None:
-        """Lets other tasks share a full block, which its task still holds."""
-        self._blocks_of.setdefault(digest, []).append(block)
-        self._digest_of[block] = digest
+    def add(self, block: Block, key: Key, *, hinted: bool = False) -> None:
+        """Lets other tasks share a finished block, which its task still holds."""
+        self._copies.setdefault(key, []).append(block)
+        block.key = key
         if hinted:
-            self._hint_of[digest] = hint(digest)
-        self._note(digest)
+            self._hint_of[key] = hint(key[1])
+        self._note(key)
 
-    def hold(self, block: int) -> None:
+    def hold(self, block: Block) -> None:
         """Keeps a cached block from eviction, until `release`."""
         del self.evictable[block]
-        self._note(self._digest_of[block])
+        self._note(block.key)
 
-    def release(self, block: int) -> bool:
+    def release(self, block: Block, keep: bool) -> bool:
         """For a block that no task holds any more. Returns whether it stays cached."""
-        if (digest := self._digest_of.get(block)) is None:
+        if block.key is None:
             return False
-        copies = self._blocks_of[digest]
-        if len(copies) == 1:
+        copies = self._copies[block.key]
+        if keep and len(copies) == 1:
             self.evictable[block] = None
-            self._note(digest)
+            self._note(block.key)
             return True
         self._remove(block)
-        if copies[0] in self.evictable:
+        if copies and copies[0] in self.evictable:
             self.evictable.move_to_end(copies[0])
         return False
 
-    def evict(self) -> int:
+    def evict(self) -> Block:
         block, _ = self.evictable.popitem(last=False)
         self._remove(block)
         return block
 
-    def _remove(self, block: int) -> None:
-        digest = self._digest_of.pop(block)
-        self._blocks_of[digest].remove(block)
-        self._note(digest)
-        if not self._blocks_of[digest]:
-            del self._blocks_of[digest]
-            self._hint_of.pop(digest, None)
+    def _remove(self, block: Block) -> None:
+        key, block.key = block.key, None
+        assert key is not None
+        self._copies[key].remove(block)
+        self._note(key)
+        if not self._copies[key]:
+            del self._copies[key]
+            self._hint_of.pop(key, None)
 
-    def _note(self, digest: bytes) -> None:
-        if digest in self._hint_of:
-            self._hint_changes[self._hint_of[digest]] = self._state(digest)
+    def _note(self, key: Key | None) -> None:
+        if key is not None and key in self._hint_of:
+            self._hint_changes[self._hint_of[key]] = self._state(key)
 
-    def _state(self, digest: bytes) -> HintState:
-        if not (blocks := self._blocks_of[digest]):
+    def _state(self, key: Key) -> HintState:
+        if not (copies := self._copies[key]):
             return HintState.EVICTED
-        return HintState.EVICTABLE if blocks[-1] in self.evictable else HintState.HELD
+        return HintState.EVICTABLE if copies[-1] in self.evictable else HintState.HELD
 
     def hints(self) -> dict[int, HintState]:
-        return {name: self._state(digest) for digest, name in self._hint_of.items()}
+        return {name: self._state(key) for key, name in self._hint_of.items()}
 
     def take_hint_changes(self) -> dict[int, HintState]:
         changes, self._hint_changes = self._hint_changes, {}

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from adapter.card import ImageCard
-from adapter.handoff import Chunk
+from adapter.handoff import Chunk, Pull
 from adapter.messages import Checkpoint, Offered, Output, Reason, Started, Submit
 from adapter.payload import Payload
 from adapter.roles import TEXT_STAGES, Stage
@@ -146,7 +146,7 @@ class ImageScheduler(Scheduler[ImageTask, ImageStep, ImageResult]):
             task.enter(Phase.HOLDING)
             task.emit(Offered(task.id))
 
-    def next_chunk(self, task: ImageTask, start: int) -> Chunk | None:
+    def next_chunk(self, task: ImageTask, pull: Pull) -> Chunk | None:
         return Chunk(task.id, stage_output=task.stage_output) if task.phase is Phase.HOLDING else None
 
     def destination(self, task: ImageTask, chunk: Chunk) -> list[int] | None:

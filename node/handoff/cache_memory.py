@@ -7,7 +7,7 @@ import torch
 from adapter.handoff import Cells, Shard
 from adapter.payload import Segment
 from node.cache import memory
-from node.cache.kv_cache import KvCache
+from node.cache.layout import Cache
 from node.handoff.pages import Pages
 from node.handoff.store import Store
 from node.process.messages import Boot
@@ -30,7 +30,7 @@ class CacheMemory:
             pages[:: mmap.PAGESIZE] = 0
         return pages
 
-    def store(self, cache: KvCache, cells: Cells) -> Store:
+    def store(self, cache: Cache, cells: Cells) -> Store:
         boot, agent = self._boot, None
         if boot.settings.transport == "nixl":
             try:
@@ -41,4 +41,4 @@ class CacheMemory:
             except (ImportError, OSError) as error:
                 raise StartupError(f"Can't use --transport nixl: {error}. Install Baton's nixl extra.") from None
         shard = Shard(cells, boot.settings.advertise_host, boot.handoff_port, self._segment, nixl=agent is not None)
-        return Store(Pages(cache.pages), cache.blocks, shard, agent)
+        return Store(Pages(cache.pages), len(cache.pages), shard, agent)

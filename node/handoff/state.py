@@ -27,11 +27,17 @@ REMEMBERED_PEERS = 32  # in the payload's `transports`; a peer gets a new id whe
 class IncomingHandoff:
     task: Task
     source: Source
-    next_block: int
+    next_page: int
     heard_at: float
+    next_tail_page: int = 0
     last: Chunk | None = None  # the final chunk, once it has come
     size: int = 0  # in bytes
     transport: str | None = None  # of its last copy
+
+    def expects(self, chunk: Chunk) -> bool:
+        """False for a chunk that is late or repeated."""
+        tail_start = chunk.tail.start if chunk.tail else 0
+        return (chunk.start, tail_start) == (self.next_page, self.next_tail_page) and not self.last
 
 
 @dataclass(slots=True)
@@ -105,16 +111,16 @@ class HandoffState:
         """Answers each waiting pull whose next blocks are ready, or whose task has ended."""
         for task_id, waiting in list(self._waiting_pulls.items()):
             task = self._scheduler.live(task_id)
-            if answer := self._scheduler.next_chunk(task, waiting.pull.start) if task else Verdict(task_id, held=False):
+            if answer := self._scheduler.next_chunk(task, waiting.pull) if task else Verdict(task_id, held=False):
                 del self._waiting_pulls[task_id]
                 self.effects.append(SendAnswer(waiting.peer, answer, waiting.pull.inline))
 
     # The receiver.
 
     def begin(self, task: Task, source: Source, now: float) -> None:
-        start, blocks = self._scheduler.blocks_to_pull(task)
+        start, pages = self._scheduler.pages_to_pull(task)
         self._incoming[source.task] = incoming = IncomingHandoff(task, source, start, now)
-        self._pull(incoming, blocks)
+        self._pull(incoming, pages)
 
     def on_answer(self, answer: Answer, data: Any, now: float) -> None:
         incoming = self._incoming.get(answer.task)
@@ -123,14 +129,17 @@ class HandoffState:
         incoming.heard_at = now
         if isinstance(answer, Verdict):
             self._conclude(incoming, answer.held)
-        elif isinstance(answer, Chunk) and answer.start == incoming.next_block and not incoming.last:
+        elif isinstance(answer, Chunk) and incoming.expects(answer):
             self._on_chunk(incoming, answer, data)
 
     def _on_chunk(self, incoming: IncomingHandoff, chunk: Chunk, data: Any) -> None:
         into = self._scheduler.destination(incoming.task, chunk)
         if into is None:
             return self._abort(incoming, "sent a chunk that doesn't fit")
-        incoming.next_block += len(into)
+        if chunk.tail:
+            incoming.next_tail_page += len(into)
+        else:
+            incoming.next_page += len(into)
         incoming.size += len(chunk.stage_output or b"")
         if chunk.last:
             incoming.last = chunk
@@ -180,7 +189,8 @@ class HandoffState:
 
     def _pull(self, incoming: IncomingHandoff, awaited: Sequence[int] = ()) -> None:
         source = incoming.source
-        pull = Pull(source.task, source.boot_id, incoming.task.order.key, incoming.next_block)
+        key = incoming.task.order.key
+        pull = Pull(source.task, source.boot_id, key, incoming.next_page, tail_start=incoming.next_tail_page)
         self.effects.append(SendAsk(source, pull, awaited))
 
     def _release_if_copied(self, incoming: IncomingHandoff) -> None:
@@ -212,5 +222,5 @@ class HandoffState:
         for task in self._scheduler.tasks.values():
             assert task.copies_in_flight == copies[task], f"task {task.id} miscounts its copies"
         for copy in self._copies:
-            _, own = self._scheduler.blocks_to_pull(copy.incoming.task)
+            _, own = self._scheduler.pages_to_pull(copy.incoming.task)
             assert set(copy.into) <= set(own), "a copy writes to blocks that are freed or shared"

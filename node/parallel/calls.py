@@ -4,10 +4,12 @@ from msgspec import Struct
 
 from adapter.handoff import Shard
 from adapter.payload import Process
+from node.cache.tables import State
 
 
 class Forward(Struct, frozen=True, tag=True, array_like=True):
-    rows: list[tuple[list[int], int, list[int]]]  # tokens, start and block table
+    rows: list[tuple[list[int], int, list[list[int]]]]  # tokens, start and page tables
+    states: list[list[State]]
     wanted: list[int]
 
 

@@ -1,5 +1,6 @@
 """The cores, memory and GPUs that this process may really use."""
 
+import ctypes
 import json
 import os
 import socket
@@ -87,3 +88,9 @@ def _memory_limits(root: Path) -> Iterator[int]:
             # The cgroup's usage includes the page cache, which can be reclaimed, so count only the rest.
             held = sum(stat.get(name, 0) for name in ("anon", "shmem")) if "anon" in stat else stat.get("total_rss", 0)
             yield int(limit[0]) - held
+
+
+def return_freed_memory() -> None:
+    """glibc would otherwise keep the holes that unpacked weights left, for as long as the rank lives."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -52,8 +52,10 @@ class Lease:
             isclose(speed, last.speeds.get(stage, 0), rel_tol=SPEED_TOLERANCE)
             for stage, speed in payload.speeds.items()
         )
-        if isclose(payload.block_num, last.block_num, rel_tol=BLOCK_TOLERANCE):
-            payload = structs.replace(payload, block_num=last.block_num, available_resource=last.available_resource)
+        if isclose(payload.free_pages, last.free_pages, rel_tol=BLOCK_TOLERANCE):
+            payload = structs.replace(
+                payload, block_num=last.block_num, page_num=last.page_num, available_resource=last.available_resource
+            )
         return not same_speeds or structs.replace(payload, speeds=last.speeds) != last
 
     def report(self, payload: Payload | None, lead: bool, *, polled: bool) -> Report:

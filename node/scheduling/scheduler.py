@@ -8,7 +8,7 @@ from typing import Generic, Protocol, TypeVar
 import prometheus_client
 from msgspec import structs
 
-from adapter.handoff import Chunk
+from adapter.handoff import Chunk, Pull
 from adapter.hashes import HintState
 from adapter.messages import Done, Reason, Returned, Submit
 from adapter.payload import Payload
@@ -187,16 +187,16 @@ class Scheduler(ABC, Generic[T, S, R]):
     # For the handoff.
 
     @abstractmethod
-    def next_chunk(self, task: T, start: int) -> Chunk | None:
-        """On the sender: what a receiver that has `start` blocks can pull now."""
+    def next_chunk(self, task: T, pull: Pull) -> Chunk | None:
+        """On the sender: what the receiver can have now."""
 
-    def blocks_to_pull(self, task: T) -> tuple[int, list[int]]:
-        """On the receiver: the index of the first block that the task lacks, and where the rest will go."""
+    def pages_to_pull(self, task: T) -> tuple[int, list[int]]:
+        """On the receiver: the index of the first page that the task lacks, and all the pages that a pull may fill."""
         return 0, []
 
     @abstractmethod
     def destination(self, task: T, chunk: Chunk) -> list[int] | None:
-        """On the receiver: the blocks that a chunk goes into, or None if it doesn't fit this task."""
+        """On the receiver: the pages that a chunk goes into, or None if it doesn't fit this task."""
 
     @abstractmethod
     def pulled(self, task: T, last: Chunk) -> None:

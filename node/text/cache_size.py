@@ -1,9 +1,11 @@
-"""How many blocks a rank's KV cache gets."""
+"""How many pages a rank's cache gets."""
 
 import torch
 
 from adapter.work import Sampling
-from node.cache.kv_cache import KvCache
+from node.cache.layout import Cache
+from node.cache.scratch import Scratch
+from node.cache.task_cache import MAX_STATES
 from node.kernels.batch import Batch
 from node.kernels.reference.backend import ReferenceKernels
 from node.settings import ModelSettings, StartupError
@@ -17,9 +19,9 @@ from node.text.scheduler import MIN_PROMPT_TOKENS
 NON_TORCH_BYTES = 2**30
 
 
-def count_blocks(model: Model, context_length: int, settings: ModelSettings, memory: int) -> int:
-    """`kv_blocks` if given. Else what fits beside weights and activations, up to a whole context for every slot."""
-    shape, tokens, device = model.cache_shape, settings.max_batch_tokens, model.kernels.device
+def count_pages(model: Model, context_length: int, settings: ModelSettings, memory: int) -> int:
+    """Those of `kv_blocks` if given. Else what fits beside weights and activations, up to a context for every slot."""
+    layout, tokens, device = model.cache_layout, settings.max_batch_tokens, model.kernels.device
     if device.type == "cuda":
         activations = _profile(model, context_length, settings) - model.weight_bytes + NON_TORCH_BYTES
         torch.cuda.empty_cache()
@@ -29,23 +31,26 @@ def count_blocks(model: Model, context_length: int, settings: ModelSettings, mem
         # A layer's float32 intermediates are some tens of hidden states wide, and logits exist in a few copies.
         logits = max(settings.max_batch, SCORED_AT_ONCE) * model.vocab_size
         activations = 4 * (32 * tokens * model.hidden_size + 4 * logits)
-    block_bytes = shape.block_bytes
+    page_bytes = layout.page_bytes
     if isinstance(model.kernels, ReferenceKernels):  # these build a mask, and copies of one layer's pages
         activations += 16 * tokens * context_length
-        block_bytes += 3 * shape.block_bytes // shape.layers
-    room = (memory - model.weight_bytes - activations) // block_bytes
-    useful = settings.max_batch * -(-context_length // shape.block_size)
-    blocks = max(min(room, useful), 1) if settings.kv_blocks is None else settings.kv_blocks
-    if blocks < 1:
+        page_bytes += 3 * max((shape.block_bytes // shape.layers for shape in layout.sections), default=0)
+    room = (memory - model.weight_bytes - activations) // page_bytes
+    blocks = settings.max_batch * -(-context_length // layout.block_size)
+    if settings.kv_blocks is not None and (blocks := settings.kv_blocks) < 1:
         raise StartupError(f"--kv-blocks is {blocks}, but must be at least 1.")
-    if blocks > room:
-        fix = f"Use --kv-blocks {room} or fewer" if room > 0 else "Use a smaller model, batch or --max-model-len"
+    # Recurrent states come on top of the blocks: one request's at least, and every slot's if they fit.
+    block_pages, state_pages = len(layout.sections), MAX_STATES * layout.state_pages
+    least = (settings.kv_blocks or 1) * block_pages + state_pages
+    if least > room:
+        fitting = (room - state_pages) // max(block_pages, 1)
+        fix = f"Use --kv-blocks {fitting} or fewer" if fitting > 0 else "Use a smaller model, batch or --max-model-len"
         raise StartupError(
             f"This rank may fill {_mib(memory)}, but needs {_mib(model.weight_bytes)} for weights, "
-            f"{_mib(activations)} for activations and {_mib(blocks * block_bytes)} for a {blocks}-block KV cache. "
-            f"{fix}, or put fewer ranks on the device."
+            f"{_mib(activations)} for activations and {_mib(least * page_bytes)} for a {settings.kv_blocks or 1}-block "
+            f"KV cache. {fix}, or put fewer ranks on the device."
         )
-    return blocks
+    return min(room, blocks * block_pages + min(settings.max_batch, blocks) * state_pages)
 
 
 def _profile(model: Model, context_length: int, settings: ModelSettings) -> int:
@@ -67,16 +72,19 @@ def _profile(model: Model, context_length: int, settings: ModelSettings) -> int:
 @torch.inference_mode()
 def run_largest_step(model: Model, context_length: int, settings: ModelSettings) -> None:
     """A full decode batch beside a full prefill chunk, with logprobs and the costliest sampling, on dummy tokens."""
-    cache = KvCache(model.cache_shape, 1, model.kernels.device)
+    layout = model.cache_layout
+    scratch = Scratch(layout, 1)  # every block of every row is this one
+    cache = Cache(layout, scratch.end, model.kernels.device)
     cache.pages.zero_()
-    table = [0] * -(-context_length // cache.shape.block_size)
+    tables = [table * -(-context_length // layout.block_size) for table in scratch.tables]
     prompt = max(settings.max_batch_tokens - settings.max_batch, MIN_PROMPT_TOKENS)
     lengths = [min(prompt - at, context_length) for at in range(0, prompt, context_length)]
     # A token at the last position makes the model build its whole rotary table now. The reference kernels skip it:
-    # `count_blocks` estimates their memory for a long context instead.
+    # `count_pages` estimates their memory for a long context instead.
     last = 0 if isinstance(model.kernels, ReferenceKernels) else context_length - 1
-    rows = [([0] * length, 0, table) for length in lengths] + [([0], 0, table)] * (settings.max_batch - 1)
-    batch = Batch([*rows, ([0], last, table)])
+    rows = [*((length, 0) for length in lengths), *[(1, 0)] * (settings.max_batch - 1), (1, last)]
+    states = [scratch.states(start, start + length) for length, start in rows]
+    batch = Batch((([0] * length, start, *tables) for length, start in rows), states)
     hidden = model.forward(batch, cache, range(len(batch)))
     if model.has_head and len(hidden):
         logits = model.logits(hidden[: max(settings.max_batch, SCORED_AT_ONCE)])

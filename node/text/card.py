@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from adapter.card import TextCard
 from node.settings import ModelSettings, StartupError
-from node.text.models.model import Model
+from node.text.models.model import Model, text_config
 from node.text.tokenizer import read_vocabulary
 from node.weights.config_files import Json, read_json, read_text
 
@@ -65,8 +65,8 @@ def read_card(folder: Path, config: Json, settings: ModelSettings, model: Model)
 def _read_generation(folder: Path, config: Json) -> _Generation:
     path = folder / "generation_config.json"
     values = read_json(path) if path.exists() else config  # older checkpoints keep these in config.json
-    if values.get("eos_token_id") is None:
-        values = values | {"eos_token_id": config.get("eos_token_id")}
+    ends = (each.get("eos_token_id") for each in (values, config, text_config(config)))
+    values = values | {"eos_token_id": next((end for end in ends if end is not None), None)}
     try:
         return msgspec.convert(values, _Generation, strict=False)
     except msgspec.ValidationError as error:

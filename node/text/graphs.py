@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from node.cache.kv_cache import KvCache
+from node.cache.layout import Cache
 from node.kernels.batch import Batch
 from node.kernels.device import pinned
 from node.kernels.gpu.index import PAD_BLOCK, Index, StaticBatch, pack_index
@@ -49,12 +49,12 @@ class DecodeGraphs:
     """The static buffer holds: last step's sampled tokens | host tokens | each row's offset in those two | `Index`."""
 
     def __init__(
-        self, model: Model, cache: KvCache, context_length: int, largest: int, record: Callable[[Replay], Replay]
+        self, model: Model, cache: Cache, context_length: int, largest: int, record: Callable[[Replay], Replay]
     ) -> None:
         self.largest = largest
         self._model, self._cache, self._context_length, self._record = model, cache, context_length, record
         self._sizes = batch_sizes(largest)
-        table = -(-context_length // cache.shape.block_size)
+        table = -(-context_length // cache.layout.block_size)
         self._buffer = torch.zeros(largest * (9 + table), dtype=torch.int32, device=cache.device)
         self._record_all()
 
@@ -67,7 +67,7 @@ class DecodeGraphs:
         tokens = np.zeros(size, np.int32)
         tokens[:rows] = batch.tokens
         sources = np.where(tokens < 0, ~tokens, np.arange(largest, largest + size, dtype=np.int32))
-        packed = np.concatenate([tokens, sources, pack_index(batch, self._cache, 1, size - rows)[0]])
+        packed = np.concatenate([tokens, sources, pack_index(batch, self._cache.sections[0], 1, size - rows)[0]])
         if picks is not None:
             self._buffer[: len(picks)].copy_(picks)
         # The copy is ordered on the stream, so the previous step still reads its own inputs.

@@ -6,20 +6,21 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from adapter.results import Embedding, Token
 from adapter.work import Sampling, TextWork
-from node.cache.kv_cache import KvCache
-from node.kernels.batch import Batch
-from node.kernels.device import download
+from node.cache.layout import Cache
+from node.kernels.batch import Batch, DeviceTokens
+from node.kernels.device import download, upload
 from node.settings import ModelSettings, WorkerSpec
-from node.text.cache_size import count_blocks
+from node.text.cache_size import count_pages
 from node.text.card import read_card
 from node.text.graphs import CudaRecorder, DecodeGraphs, Replay
+from node.text.layers.part import WHOLE
 from node.text.models.decoder import Decoder
-from node.text.models.decoder_config import parse_config
 from node.text.models.model import Model, load_model
 from node.text.sampling.device_sampler import pick_on_device
 from node.text.sampling.grammar import GrammarCompiler
@@ -68,38 +69,34 @@ class TextRunner:
         spec: WorkerSpec,
         allocate: Callable[[int], Tensor],
         model: Model | None = None,
-        blocks: int | None = None,
+        pages: int | None = None,
     ) -> None:
         config = read_json(folder / "config.json")
-        self._model = model = model or load_model(folder, config, settings, spec.device)
+        self.model = model = model or load_model(folder, settings, spec.device)
         self.card = read_card(folder, config, settings, model)
-        blocks = blocks or count_blocks(model, self.card.context_length, settings, spec.memory)
-        self.cache = KvCache(model.cache_shape, blocks, spec.device, allocate)
+        pages = pages or count_pages(model, self.card.context_length, settings, spec.memory)
+        self.cache = Cache(model.cache_layout, pages, spec.device, allocate)
         self.summary = _summarize(model)
         self._grammars = GrammarCompiler(self.card)
         self._outputs: dict[str, Output] = {}
         self._graphs: DecodeGraphs | None = None
         self._picks: _Picks | None = None
-        self._on_device = spec.device != "cpu"
-        # A sharded model is a subclass, and talks to its workers in each step. Experts are chosen on the host.
-        if self._on_device and type(model) is Decoder and model.kernels.recordable:
-            parsed = parse_config(config)
-            if not any(map(parsed.has_experts, range(parsed.num_hidden_layers))):
-                self.record_graphs(settings.max_batch, CudaRecorder())
+        self._on_device = spec.device != "cpu"  # tokens are sampled there, and stay there for the next step
+        if self._on_device and isinstance(model, Decoder) and model.replayable and model.kernels.recordable:
+            self.record_graphs(settings.max_batch, CudaRecorder())
 
     def record_graphs(self, largest: int, record: Callable[[Replay], Replay]) -> None:
-        self._graphs = DecodeGraphs(self._model, self.cache, self.card.context_length, largest, record)
+        self._graphs = DecodeGraphs(self.model, self.cache, self.card.context_length, largest, record)
         self._on_device = True
         self.summary += ", CUDA graphs"
 
     @property
     def max_in_flight(self) -> int:
-        return 1 if self._graphs is None else 2
+        # A sharded rank's lead sends each step's tokens to its followers, so it needs them on the host.
+        return 2 if self._on_device and self.model.part == WHOLE else 1
 
     def overlaps(self, step: TextStep) -> bool:
         """Whether the step can launch before the previous one is collected, since it needs no token on the host."""
-        if self._graphs is None or len(step.rows) > self._graphs.largest:
-            return False
         for row in step.rows:
             output = self._outputs.get(row.task)
             decodes = row.count == 1 and row.last and not row.work.embed
@@ -174,7 +171,8 @@ class TextRunner:
         return row.tokens or [output.tokens[length - 1]], output
 
     def _feed(self, fed: list[_InputRow]) -> Callable[[], object] | None:
-        batch = Batch((item.tokens, item.row.start, item.row.blocks) for item in fed)
+        rows = ((item.tokens, item.row.start, *item.row.tables) for item in fed)
+        batch = Batch(rows, [item.row.states for item in fed])
         ends = list(zip(fed, batch.last_tokens, strict=True))
         sampled = [(item, index) for item, index in ends if item.row.last and not item.row.work.embed]
         embedded = [(item, index) for item, index in ends if item.row.last and item.row.work.embed]
@@ -187,12 +185,15 @@ class TextRunner:
                 wanted += range(span.first, span.first + len(targets))
 
         only_decodes = len(batch) == len(sampled) == len(wanted)
-        if only_decodes and type(self._model) is Decoder and not self._on_device:
-            return self._sample(fed, self._model.decode(batch, self.cache))
+        if only_decodes and isinstance(self.model, Decoder) and not self._on_device:
+            return self._sample(fed, self.model.decode(batch, self.cache))
         if only_decodes and self._graphs and len(batch) <= self._graphs.largest:
             hidden = self._graphs.forward(batch, self._picks.tokens if self._picks else None)
         else:
-            hidden = self._model.forward(batch, self.cache, wanted)
+            if self._picks and min(batch.tokens) < 0:
+                ids = upload(np.array(batch.tokens), self.cache.device)
+                batch.tokens = DeviceTokens(torch.where(ids < 0, self._picks.tokens[(~ids).clamp(min=0)], ids))
+            hidden = self.model.forward(batch, self.cache, wanted)
         for item, first, targets, top in scored:
             self._score_prompt(item.result, hidden[first : first + len(targets)], targets, top)
         for index, (item, _) in enumerate(embedded, len(sampled)):
@@ -201,14 +202,14 @@ class TextRunner:
             else:
                 item.result.error = _NOT_FINITE
         if sampled:
-            return self._sample([item for item, _ in sampled], self._model.logits(hidden[: len(sampled)]))
+            return self._sample([item for item, _ in sampled], self.model.logits(hidden[: len(sampled)]))
         return download(self.cache.device) if self._on_device else None  # wait until the KV is written
 
     def _score_prompt(self, result: RowResult, hidden: Tensor, targets: list[int], top: int) -> None:
         scores = []
         for first in range(0, len(targets), SCORED_AT_ONCE):
             part = slice(first, first + SCORED_AT_ONCE)
-            logprobs = self._model.logits(hidden[part]).log_softmax(1)
+            logprobs = self.model.logits(hidden[part]).log_softmax(1)
             scores += read_scores(logprobs, targets[part], [top] * len(logprobs))
         if any(math.isnan(score.logprob) for score in scores):
             result.error = _NOT_FINITE
@@ -264,5 +265,5 @@ class TextRunner:
 def _summarize(model: Model) -> str:
     name, reason = model.kernels.name, model.kernels.reason
     kernels = f"{name.upper() if name.startswith('avx') else name} kernels" + (f" ({reason})" if reason else "")
-    layers = "" if isinstance(model, Decoder) else "transformers' layers, attention on "
+    layers = "" if model.definition == "baton" else "transformers' definition on "
     return f"{str(model.dtype).removeprefix('torch.')}, {layers}{kernels}"

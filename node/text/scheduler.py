@@ -1,17 +1,19 @@
-"""Continuous batching over a paged KV cache, with chunked prefill, prefix caching and preemption.
+"""Continuous batching over a paged cache, with chunked prefill, prefix caching and preemption.
 
 A router's `Submit` order starts a task, which runs prefill, decode or both; a task with no stages only holds a cached
 prefix while another rank pulls it. The task's events go back to that router. One such event, `Offered`, says that the
 next rank may start to pull.
 """
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from msgspec import structs
 
-from adapter.handoff import Chunk
-from adapter.hashes import HINT_TOKENS, HintState
+from adapter.cache_groups import blocks_within
+from adapter.handoff import Chunk, Pull
+from adapter.hashes import HintState
 from adapter.messages import Offered, Output, Reason, Started, Submit
 from adapter.payload import Payload
 from adapter.results import Embedding, PromptScores, Token
@@ -21,11 +23,11 @@ from node.cache.block_pool import BlockPool
 from node.scheduling.lease import Lease
 from node.scheduling.scheduler import Scheduler
 from node.scheduling.task import Phase
+from node.text import pulls
 from node.text.step import Row, RowResult, TextStep
 from node.text.step_cost import StepCost
 from node.text.task import RESERVE_TOKENS, TextTask
 
-CHUNK_BYTES = 4 * 2**20  # of a handoff: small enough that reading, sending and writing overlap
 MIN_PROMPT_TOKENS = 8  # prompt tokens that a step may always take, so that no prompt starves
 _VALID_STAGES = ((), (Stage.PREFILL,), (Stage.DECODE,), (Stage.PREFILL, Stage.DECODE))
 
@@ -35,7 +37,8 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         self, identity: Payload, slots: int, speeds: dict[Stage, float], step_tokens: int, eager_seconds: float = 0.0
     ) -> None:
         super().__init__(identity, slots, speeds)
-        self.block_pool = BlockPool(identity.max_block_num)
+        self.block_pool = BlockPool(identity.max_page_num or identity.max_block_num)
+        self.identity = structs.replace(identity, max_block_num=self._free_blocks)
         self._prefix_cache = self.block_pool.prefix_cache
         self._cost = StepCost(self.speeds, step_tokens, eager_seconds)
         self._block_size = identity.block_size
@@ -54,12 +57,12 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         if not order.stages:
             return None  # it holds only blocks that are cached already
         tokens = len(work.prompt) + (work.max_tokens - 1 if Stage.DECODE in order.stages else len(work.output))
-        limit = min(self.identity.max_input_token_num, self.block_pool.total * self._block_size)
+        limit = min(self.identity.max_input_token_num, self.identity.max_block_num * self._block_size)
         return f"the request needs room for {tokens} tokens, and this rank has {limit}" if tokens > limit else None
 
     def _new_task(self, order: Submit, lease: Lease) -> TextTask:
         assert isinstance(order.work, TextWork)
-        return TextTask(order, lease, order.work, self._block_size)
+        return TextTask(order, lease, order.work, self.block_pool, self.identity)
 
     def _add(self, task: TextTask) -> None:
         order = task.order
@@ -67,7 +70,7 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
             return self.give_back(task, Reason.REFUSED)
         if order.source is None and order.stages:
             self._enqueue(task)
-        elif not self._admit(task, self._cached_blocks(task)):
+        elif not self._admit_handoff(task):
             # A handoff never queues: two full ranks that each held blocks for the other would deadlock.
             return self.give_back(task, Reason.REFUSED)
         elif order.source:
@@ -89,18 +92,35 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         if any(role.runs(stage) for stage in TEXT_STAGES):
             self.identity = structs.replace(self.identity, splitwise_role=role)
 
-    def _cached_blocks(self, task: TextTask) -> list[int]:
-        return self._prefix_cache.match(task.hashes.extend(task.tokens)[: task.max_cached_tokens // self._block_size])
+    def _admit_handoff(self, task: TextTask) -> bool:
+        if task.order.source:
+            hit = task.cache.shared_prefix(task.max_cached_tokens)
+            return self._admit(task, hit, task.admission_tokens, pulls=True)
+        return self._admit(task, task.cache.longest_hit(task.max_cached_tokens), 0)
 
-    def _admit(self, task: TextTask, cached: list[int]) -> bool:
-        """Gives the task a slot and its blocks, if there is room."""
-        num_new = self.identity.blocks_for(task.admission_tokens) - len(cached) if task.order.stages else 0
-        if len(self.admitted) >= self.slots or (blocks := self.block_pool.allocate(cached, num_new)) is None:
+    def _admit_prefill(self, task: TextTask, hit: int) -> bool:
+        if not self._admit(task, hit, task.admission_tokens):
+            return False
+        if not task.cache.resumes_anywhere:
+            shared = [self._common_prefix(task, other) for other in self.waiting.values() if other is not task]
+            task.cache.plan_checkpoints(
+                hit, task.prefill_length, [task.cache.shared_prefix(task.prefill_length), *shared]
+            )
+        self._start_prefill(task)
+        return True
+
+    def _admit(self, task: TextTask, hit: int, tokens: int, *, pulls: bool = False) -> bool:
+        """Gives the task a slot, its cached prefix, and room for `tokens` in all, if there is room."""
+        if len(self.admitted) >= self.slots or not task.cache.admit(hit, tokens, pulls=pulls):
             return False
         self.admitted[task.id] = task
-        task.blocks, task.num_cached_blocks = blocks, len(cached)
-        task.num_computed = task.num_scheduled = len(cached) * self._block_size
+        task.num_computed = task.num_scheduled = 0 if pulls else hit
         return True
+
+    def _common_prefix(self, task: TextTask, other: TextTask) -> int:
+        ours, theirs = task.cache.digests, other.cache.digests
+        blocks = bisect_left(range(min(len(ours), len(theirs))), True, key=lambda index: ours[index] != theirs[index])
+        return blocks * self._block_size
 
     def _start_prefill(self, task: TextTask) -> None:
         task.enter(Phase.RUNNING)
@@ -111,8 +131,7 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         self.count(self.metrics.cache_hits, task.num_computed)
 
     def _free(self, task: TextTask) -> None:
-        self.block_pool.free(task.blocks)
-        task.blocks = []
+        task.cache.release()
 
     # Scheduling.
 
@@ -120,12 +139,14 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         """One token for each task that decodes, then chunks of prompts, oldest first, up to the token budget."""
         rows = []
         for task in list(self.admitted.values()):
-            if task.phase is Phase.RUNNING and task.prefill_is_scheduled and task.num_unscheduled and self._grow(task):
+            decodes = task.phase is Phase.RUNNING and task.prefill_is_scheduled and task.num_unscheduled
+            if decodes and self._grow(task, 1):
                 rows.append(self._row(task, 1))
         num_decoding, prompt_tokens = len(rows), 0
         for task in self._prefilling():
             budget = self._prompt_budget(task, num_decoding)
-            if (count := min(task.num_unscheduled, budget - prompt_tokens)) > 0:
+            count = min(task.num_unscheduled, budget - prompt_tokens)
+            if count > 0 and not task.ended and self._grow(task, count):
                 rows.append(self._row(task, count))
                 prompt_tokens += count
             if prompt_tokens >= budget:
@@ -158,37 +179,31 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         for task in list(self.waiting.values()):
             if task.preparing:
                 continue
-            cached = self._cached_blocks(task)
-            if self._is_being_computed(task, len(cached), running):
+            hit = task.cache.longest_hit(task.max_cached_tokens)
+            if any(self._will_cache_more(other, task, hit) for other in running):
                 continue
-            if not self._admit(task, cached):
+            if not self._admit_prefill(task, hit):
                 return
             del self.waiting[task.id]
-            self._start_prefill(task)
             running.append(task)
             yield task
 
-    def _is_being_computed(self, task: TextTask, index: int, running: list[TextTask]) -> bool:
-        """Whether a running task is about to cache this block of the task's prompt, which is then worth waiting for."""
-        if index >= task.max_cached_tokens // self._block_size:
-            return False
-        digest = task.hashes.digests[index]
-        return any(
-            other.num_cached_blocks <= index < len(other.hashes.digests) and other.hashes.digests[index] == digest
-            for other in running
-        )
+    def _will_cache_more(self, other: TextTask, task: TextTask, hit: int) -> bool:
+        """Whether the running `other` is about to cache more of this task's prompt, which is then worth waiting for."""
+        shared = min(self._common_prefix(task, other), task.max_cached_tokens)
+        points = [hit + self._block_size] if other.cache.resumes_anywhere else other.cache.checkpoints
+        return not other.ended and any(max(hit, other.num_computed) < point <= shared for point in points)
 
-    def _grow(self, task: TextTask) -> bool:
-        """Makes room for the task's next token, by preempting others if need be. False if it must skip this step."""
-        while task.num_scheduled >= len(task.blocks) * self._block_size:
-            if block := self.block_pool.allocate((), 1):
-                task.blocks += block
-            elif any(other.ended and not other.copy_is_overdue for other in self.admitted.values()):
+    def _grow(self, task: TextTask, count: int) -> bool:
+        """Makes room for the task's next tokens, by preempting others if need be. False if it must skip this step."""
+        while not task.cache.grow(task.num_scheduled, task.num_scheduled + count):
+            if task.steps_in_flight and not task.cache.resumes_anywhere:
+                return False  # that step lets go of older blocks
+            if any(other.ended and not other.copy_is_overdue for other in self.admitted.values()):
                 return False  # an ended task's blocks come back as soon as the step or copy that uses them returns
-            else:
-                self.give_back(self._preemption_victim(), Reason.PREEMPTED)
-                if task.ended:
-                    return False
+            self.give_back(self._preemption_victim(), Reason.PREEMPTED)
+            if task.ended:
+                return False
         return True
 
     def _preemption_victim(self) -> TextTask:
@@ -200,12 +215,13 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         return max(youngest_first, key=lambda task: task.order.priority)
 
     def _row(self, task: TextTask, count: int) -> Row:
-        start = task.num_scheduled
-        task.num_scheduled += count
+        start, end = task.num_scheduled, task.num_scheduled + count
+        task.num_scheduled = end
         samples = task.prefill_is_scheduled  # a prompt's last chunk, or a decode step
         task.num_placeholders += samples
         task.steps_in_flight += 1
-        return Row(task.id, task.work, task.tokens[start : task.num_scheduled], start, task.blocks, samples)
+        states = task.cache.advance(start, end)
+        return Row(task.id, task.work, task.tokens[start:end], start, task.cache.page_tables, samples, states)
 
     # Results.
 
@@ -221,7 +237,7 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
                 continue
             task.num_computed += row.count
             task.prompt_scores += result.prompt_scores
-            self._cache_full_blocks(task)
+            task.cache.commit(task.num_computed, hands_off=task.order.hands_off)
             if row.last:
                 assert result.value is not None
                 sampled += isinstance(result.value, Token)
@@ -244,43 +260,27 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         elif not task.decodes or value.id in task.work.stop_tokens or position + 1 == task.work.max_tokens:
             self.finish(task)
 
-    def _cache_full_blocks(self, task: TextTask) -> None:
-        for index in range(task.num_cached_blocks, task.num_computed // self._block_size):
-            if index == len(task.hashes.digests):
-                task.hashes.extend(task.tokens)
-            task.num_cached_blocks = index + 1
-            hinted = task.num_cached_blocks * self._block_size % HINT_TOKENS == 0  # routers hear only of these
-            self._prefix_cache.add(task.blocks[index], task.hashes.digests[index], hinted=hinted)
-
     # Handoff.
 
-    def next_chunk(self, task: TextTask, start: int) -> Chunk | None:
-        done = task.phase is Phase.HOLDING  # until then, the last block is still being written
-        ready = self.identity.blocks_for(task.num_computed) if done else task.num_computed // self._block_size
-        if start >= ready and not done:
-            return None
-        end = min(ready, start + max(1, CHUNK_BYTES // max(self.identity.block_bytes, 1)))
-        tokens = min(task.num_computed, end * self._block_size)
-        return Chunk(task.id, start, task.blocks[start:end], tokens, last=done and end == ready)
+    def next_chunk(self, task: TextTask, pull: Pull) -> Chunk | None:
+        return pulls.next_chunk(task, pull, self.identity)
 
-    def blocks_to_pull(self, task: TextTask) -> tuple[int, list[int]]:
-        start = task.num_cached_blocks
-        return start, task.blocks[start : self.identity.blocks_for(task.prefill_length)]
+    def pages_to_pull(self, task: TextTask) -> tuple[int, list[int]]:
+        return task.cache.num_cached_pages, task.cache.unwritten_pages(task.prefill_length)
 
     def destination(self, task: TextTask, chunk: Chunk) -> list[int] | None:
-        end = chunk.start + len(chunk.blocks)
-        fits = chunk.tokens <= end * self._block_size and end <= self.identity.blocks_for(task.prefill_length)
-        # A task that only decodes can't compute what the sender left out.
-        too_short = chunk.last and not task.prefills and chunk.tokens != task.prefill_length
-        return task.blocks[chunk.start : end] if fits and not too_short else None
+        return pulls.destination(task, chunk, self.identity)
 
     def pulled(self, task: TextTask, last: Chunk) -> None:
-        task.num_computed = task.num_scheduled = max(task.num_computed, min(last.tokens, task.max_cached_tokens))
-        self._cache_full_blocks(task)
-        if task.prefills:
-            self._start_prefill(task)
-        else:
-            task.enter(Phase.RUNNING)
+        task.cache.commit(last.tokens)
+        if not task.prefills:
+            task.num_computed = task.num_scheduled = last.tokens
+            return task.enter(Phase.RUNNING)
+        # What it pulled is in the prefix cache now, so the task starts like any other, from the longest hit.
+        task.cache.release()
+        del self.admitted[task.id]
+        if not self._admit_prefill(task, task.cache.longest_hit(task.max_cached_tokens)):
+            self._enqueue(task)
 
     # Accounts.
 
@@ -288,10 +288,23 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         return sum(map(self._cost.upper_bound, self.in_flight))
 
     def hints(self) -> dict[int, HintState]:
-        return self._prefix_cache.hints()
+        return self._as_routers_see(self._prefix_cache.hints())
 
     def take_hint_changes(self) -> dict[int, HintState]:
-        return self._prefix_cache.take_hint_changes()
+        return self._as_routers_see(self._prefix_cache.take_hint_changes())
+
+    def _as_routers_see(self, hints: dict[int, HintState]) -> dict[int, HintState]:
+        """Routers count a held prefix as free room. With windows or states, a task may not be able to use it."""
+        if self.identity.cache_groups:
+            return {name: HintState.EVICTABLE if state is HintState.HELD else state for name, state in hints.items()}
+        return hints
+
+    @property
+    def _free_blocks(self) -> int:
+        """The free pages as blocks of tokens, which is how pollers count."""
+        identity, pages = self.identity, self.block_pool.num_free
+        context = identity.blocks_for(identity.max_input_token_num)
+        return blocks_within(identity.cache_groups, pages, context) if identity.cache_groups else pages
 
     def _backlog(self, without: TextTask | None = None) -> int:
         """Prompt tokens still to compute. Until a task runs, its cache hit is the router's estimate."""
@@ -305,24 +318,26 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
     def _load(self) -> Payload:
         return structs.replace(
             self.identity,
-            block_num=self.block_pool.num_free,
+            block_num=self._free_blocks,
+            page_num=self.block_pool.num_free if self.identity.cache_groups else 0,
             dec_token_num=RESERVE_TOKENS,
             max_batch_size=self._step_tokens,  # a step can start one request for each token
             decoding_request_num=sum(task.decodes for task in self.live_tasks()),
-            queued_block_num=sum(self.identity.blocks_for(task.admission_tokens) for task in self.waiting.values()),
+            queued_block_num=sum(self.identity.pages_for(task.admission_tokens) for task in self.waiting.values()),
             backlog={Stage.PREFILL: self._backlog()},
         )
 
     def check_invariants(self) -> None:
         super().check_invariants()
-        references = Counter(block for task in self.tasks.values() for block in task.blocks)
+        references = Counter(block for task in self.tasks.values() for block in task.cache.held())
         self.block_pool.check_invariants(references)
         for task in self.tasks.values():
-            assert task.id in self.admitted or not task.blocks, f"task {task.id} has blocks without a slot"
-            assert task.num_computed <= task.num_scheduled <= len(task.blocks) * self._block_size
-            cached = task.blocks[: task.num_cached_blocks]
-            assert all(map(self._prefix_cache.__contains__, cached)), "a held prefix can't be shared"
-            for block in task.blocks[task.num_cached_blocks :]:
-                assert references[block] == 1 and block not in self._prefix_cache, "a block being written is shared"
+            assert task.id in self.admitted or not task.cache.held(), f"task {task.id} has blocks without a slot"
+            assert task.num_computed <= task.num_scheduled
+            task.cache.check_invariants(references, task.num_scheduled)
         for row in (row for step in self.in_flight for row in step.rows):
-            assert row.blocks is self.tasks[row.task].blocks, "a step uses blocks that were freed"
+            held = {page for block in self.tasks[row.task].cache.held() for page in block.pages}
+            written = [table[(row.start + row.count - 1) // self._block_size] for table in row.tables]
+            assert held.issuperset([*written, *(p for state in row.states for p in state.pages)]), (
+                "a step uses freed pages"
+            )

@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from adapter.results import Embedding, Score, Token
 from adapter.work import TextWork
+from node.cache.tables import State
 
 
 class Row(Struct):
@@ -13,8 +14,9 @@ class Row(Struct):
     work: TextWork  # the task's output so far is `work.output`, then what this runner has sampled for it
     tokens: list[int]  # empty with overlap scheduling: feed the token that this runner sampled last for the task
     start: int  # the position of the first of them; the cache holds all before it
-    blocks: list[int]  # the block table, which covers these tokens
+    tables: list[list[int]]  # for each section of the cache, the page of each block up to these tokens
     last: bool  # these tokens end the sequence: sample the next one, or embed
+    states: list[State] = []  # for recurrent layers: the one at `start`, if any, and then those to write
 
     @property
     def count(self) -> int:  # of tokens to feed

@@ -1,10 +1,12 @@
-"""A text task: its tokens, its block table, and how many of its tokens are in the KV cache."""
+"""A text task: its tokens, its share of the cache, and how many of its tokens are in there."""
 
-from adapter.hashes import PrefixHashes
 from adapter.messages import Submit
+from adapter.payload import Payload
 from adapter.results import Score
 from adapter.roles import Stage
 from adapter.work import TextWork
+from node.cache.block_pool import BlockPool
+from node.cache.task_cache import TaskCache
 from node.scheduling.lease import Lease
 from node.scheduling.task import Task
 
@@ -12,19 +14,18 @@ RESERVE_TOKENS = 64  # output tokens for which a task gets blocks when it is adm
 
 
 class TextTask(Task):
-    def __init__(self, order: Submit, lease: Lease, work: TextWork, block_size: int) -> None:
+    def __init__(self, order: Submit, lease: Lease, work: TextWork, pool: BlockPool, identity: Payload) -> None:
         super().__init__(order, lease)
         self.work = work
         self.prefills = Stage.PREFILL in order.stages
         self.decodes = Stage.DECODE in order.stages
         self.tokens = work.prompt + work.output
         self.prefill_length = len(self.tokens)  # the prompt, and the output of any earlier attempt
-        self.hashes = PrefixHashes(work.cache_salt, block_size)
-        self.blocks: list[int] = []
-        self.num_cached_blocks = 0  # leading blocks that came from the prefix cache, or were offered to it
+        self.cache = TaskCache(pool, identity, self.tokens, work.cache_salt)
         self.num_computed = 0  # tokens whose KV is in the cache
         self.num_scheduled = 0  # the same, counting the steps in flight
         self.num_placeholders = 0  # tokens that the steps in flight will sample
+        self.tail_tokens: int | None = None  # the position of the windows and states that it is pulling
         self.prompt_scores: list[Score] = []
 
     @property
@@ -57,7 +58,7 @@ class TextTask(Task):
     @property
     def max_cached_tokens(self) -> int:
         """The tokens that may come from a cache. Prefill computes the last one for its logits, or all to score them."""
-        if not self.prefills:
+        if self.decodes and not self.prefills:
             return self.prefill_length
         return 0 if self.work.prompt_logprobs is not None else self.prefill_length - 1
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import struct
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -17,6 +17,8 @@ _SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
 _TEXT_FOLDERS = ("1_Pooling", "additional_chat_templates")
 # Rewritten by every save, whatever the weights.
 _INCIDENTAL_KEYS = ("_name_or_path", "transformers_version", "_diffusers_version")
+
+Check = Callable[[Path], None]  # may refuse a text model from its small files, before its weights are downloaded
 
 
 @dataclass(frozen=True)
@@ -68,14 +70,14 @@ def _samples(path: Path) -> list[bytes]:
         return samples
 
 
-def locate(source: str, revision: str | None, *, with_code: bool) -> Checkpoint:
+def locate(source: str, revision: str | None, *, with_code: bool, check: Check = lambda _: None) -> Checkpoint:
     folder = Path(source).expanduser()
     if folder.is_file():
         raise StartupError(f"{source} is a file. Give the folder with config.json or {PIPELINE_INDEX}, or a hub name.")
     if not folder.is_dir():
         if source.startswith((".", "/", "~")) or source.count("/") > 1:
             raise StartupError(f"There is no folder {source}.")
-        folder = _download(source, revision, with_code)
+        folder = _download(source, revision, with_code, check)
     elif revision:
         raise StartupError(f"--revision picks a version on the hub, but {source} is a folder.")
     if not (folder / "config.json").is_file() and not (folder / PIPELINE_INDEX).is_file():
@@ -83,7 +85,7 @@ def locate(source: str, revision: str | None, *, with_code: bool) -> Checkpoint:
     return Checkpoint(folder.resolve())
 
 
-def _download(name: str, revision: str | None, with_code: bool) -> Path:
+def _download(name: str, revision: str | None, with_code: bool, check: Check) -> Path:
     import huggingface_hub as hub  # slow to import, and a folder doesn't need it
 
     try:
@@ -102,6 +104,11 @@ def _download(name: str, revision: str | None, with_code: bool) -> Path:
         for part in parts:
             refuse_pickles(name, part, [file for file in files if file.startswith(f"{part}/")])
         patterns = files_to_fetch(files, parts) + ["*.py"] * with_code
+        if not parts:
+            small = [pattern for pattern in patterns if not pattern.endswith(".safetensors")]
+            folder = Path(hub.snapshot_download(name, revision=revision, allow_patterns=small))
+            if "config.json" in small and not all((folder / file).exists() for file in {*patterns} - {*small}):
+                check(folder)
         return Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
     except StartupError:
         raise

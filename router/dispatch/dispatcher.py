@@ -219,7 +219,7 @@ class Dispatcher:
         work = state.work
         if not isinstance(work, TextWork):
             return place_image(self._placer, pool, work)
-        block_size = pool.by_stage[work.stages[0]][0].payload.block_size
-        if block_size not in state.hints:
-            state.hints[block_size] = hints_of(work.prompt + work.output, work.cache_salt, block_size)
-        return TextPlacement(self._placer, self.monitor.index, pool, work, state.hints[block_size]).best()
+        stride = pool.by_stage[work.stages[0]][0].payload.hint_stride
+        if stride not in state.hints:
+            state.hints[stride] = hints_of(work.prompt + work.output, work.cache_salt, stride)
+        return TextPlacement(self._placer, self.monitor.index, pool, work, state.hints[stride]).best()

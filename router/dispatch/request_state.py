@@ -41,7 +41,7 @@ class RequestState:
         self.checkpoint: bytes | None = None
         self.checkpoint_steps = 0
         self.fingerprint: str | None = None  # set by the first result: the rest must come from the same weights
-        self.hints: dict[int, list[int]] = {}  # the prefix hints of `work`, by block size
+        self.hints: dict[int, list[int]] = {}  # the prefix hints of `work`, by stride
 
         self.attempts = 0
         self.tasks: list[RemoteTask] = []  # of the current attempt

@@ -43,9 +43,13 @@ class TextPlacement:
         ]
         self._cached_on: dict[RankState, int] = {}
         self._peer_prefix, self._peer = 0, None  # the longest prefix that could be pulled, and the rank that has it
-        for rank in self._holders if self._prefill_length > MIN_PULLED_PREFIX else ():
+        # A window or a state resumes only where an earlier text ended, and the longest holder is where that one was
+        # decoded. What another rank has cached of the prompt may be of no use.
+        self._needs_checkpoint = any(rank.payload.cache_groups for rank in self._holders)
+        self._min_pulled = 1 if self._needs_checkpoint else MIN_PULLED_PREFIX
+        for rank in self._holders if self._prefill_length > self._min_pulled else ():
             prefix = min(cached_tokens(rank, self._hints, soon=False), self._prefill_length - 1)
-            if prefix > self._peer_prefix and rank.fits(self._new_blocks(rank, prefix)):
+            if prefix > self._peer_prefix and rank.fits(self._new_pages(rank, prefix)):
                 self._peer_prefix, self._peer = prefix, rank
 
     def best(self) -> Route | None:
@@ -61,18 +65,18 @@ class TextPlacement:
 
     # Which ranks have room.
 
-    def _blocks(self, rank: RankState, decodes: bool) -> int:
+    def _pages(self, rank: RankState, decodes: bool) -> int:
         reserve = rank.payload.dec_token_num if decodes else 0
-        return self._new_blocks(rank, min(self._prefill_length + reserve, self._max_length))
+        return self._new_pages(rank, min(self._prefill_length + reserve, self._max_length))
 
-    def _new_blocks(self, rank: RankState, tokens: int) -> int:
-        """The free blocks that this many of the request's tokens take. A prefix that other tasks hold takes none."""
+    def _new_pages(self, rank: RankState, tokens: int) -> int:
+        """The free pages that this many of the request's tokens take. A prefix that other tasks hold takes none."""
         reusable = min(self._prefill_length - 1, tokens)  # the last token is always computed
         shared = min(held_tokens(rank, self._hints), reusable)
-        return rank.payload.blocks_for(tokens) - shared // rank.payload.block_size
+        return rank.payload.pages_for(tokens) - shared // rank.payload.block_size
 
     def _fits(self, rank: RankState, decodes: bool) -> bool:
-        return rank.fits(self._blocks(rank, decodes)) and (not decodes or self._max_length <= capacity(rank))
+        return rank.fits(self._pages(rank, decodes)) and (not decodes or self._max_length <= capacity(rank))
 
     def _with_room(self, ranks: list[RankState], decodes: bool) -> list[RankState]:
         if not ranks:
@@ -105,12 +109,12 @@ class TextPlacement:
         return rank.payload.speeds[PREFILL] * share
 
     def _handoff(self, tokens: int, rank: RankState) -> float:
-        return HANDOFF_SECONDS + rank.payload.blocks_for(tokens) * rank.payload.block_bytes / self._placer.handoff_speed
+        return HANDOFF_SECONDS + rank.payload.pages_for(tokens) * rank.payload.block_bytes / self._placer.handoff_speed
 
     def _hop(self, rank: RankState, stages: tuple[Stage, ...], cached: int = 0) -> Hop:
         decodes = DECODE in stages
         work = {PREFILL: self._prefill_length - cached} if PREFILL in stages else {}
-        hop = Hop(rank, stages, Reservation(1, self._blocks(rank, decodes), decodes, work), cached)
+        hop = Hop(rank, stages, Reservation(1, self._pages(rank, decodes), decodes, work), cached)
         # A rank makes a later prompt wait for a prefix that it is computing, but not for one that it is pulling.
         hop.hints = self._hints if PREFILL in stages else []
         if rank.payload.splitwise_role is not Role.MIXED and PREFILL in stages:
@@ -124,15 +128,17 @@ class TextPlacement:
         speed, cached = self._speed(rank), self._cached(rank)
         wait = rank.backlog(PREFILL) / speed
         alone = wait + COMPUTE_WEIGHT * (self._prefill_length - cached) / speed
-        if self._peer is None or self._peer_prefix - cached < MIN_PULLED_PREFIX:
+        if self._peer is None or self._peer_prefix - cached < self._min_pulled:
             return alone, False
+        if self._needs_checkpoint:
+            alone += COMPUTE_WEIGHT * cached / speed
         own = (self._prefill_length - self._peer_prefix) / speed + self._handoff(self._peer_prefix - cached, rank)
         return min((alone, False), (wait + COMPUTE_WEIGHT * own + self._placer.penalty(self._peer, rank), True))
 
     def _prefill(self, rank: RankState, stages: tuple[Stage, ...], pulls_prefix: bool) -> list[Hop]:
         if not pulls_prefix or self._peer is None:
             return [self._hop(rank, stages, self._cached(rank))]
-        source = Hop(self._peer, (), Reservation(1, self._new_blocks(self._peer, self._peer_prefix)))
+        source = Hop(self._peer, (), Reservation(1, self._new_pages(self._peer, self._peer_prefix)))
         return [source, self._hop(rank, stages, self._peer_prefix)]
 
     def _on_one_rank(self, ranks: list[RankState], stages: tuple[Stage, ...]) -> Route | None:

@@ -4,19 +4,15 @@ from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from itertools import islice, takewhile
 
-from adapter.hashes import HINT_TOKENS, PrefixHashes, hint
+from adapter.hashes import PrefixHashes, hint
 from adapter.messages import CacheChanged
 from router.ranks.state import RankState
 
 HOLDERS = 4  # placement compares this many of the ranks that have a prefix cached
 
 
-def hints_of(tokens: Sequence[int], salt: str, block_size: int) -> list[int]:
-    return [hint(digest) for digest in PrefixHashes(salt, stride_of(block_size)).extend(tokens)]
-
-
-def stride_of(block_size: int) -> int:
-    return max(HINT_TOKENS, block_size)  # both are powers of two
+def hints_of(tokens: Sequence[int], salt: str, stride: int) -> list[int]:
+    return [hint(digest) for digest in PrefixHashes(salt, stride).extend(tokens)]
 
 
 class PrefixIndex:
@@ -72,9 +68,9 @@ def cached_tokens(rank: RankState, hints: Sequence[int], *, soon: bool) -> int:
         return 0
     # A rank evicts tails first, so whatever it has cached of a prompt is a prefix.
     count = bisect_left(hints, True, key=lambda name: name not in cached and name not in expected)
-    return count * stride_of(rank.payload.block_size)
+    return count * rank.payload.hint_stride
 
 
 def held_tokens(rank: RankState, hints: Sequence[int]) -> int:
     """The length of the prefix whose blocks the rank's running tasks hold."""
-    return len(list(takewhile(rank.held_hints.__contains__, hints))) * stride_of(rank.payload.block_size)
+    return len(list(takewhile(rank.held_hints.__contains__, hints))) * rank.payload.hint_stride

@@ -24,13 +24,13 @@ class Reservation(Struct):
     """What a task will take from its rank."""
 
     slots: int = 0
-    blocks: int = 0
+    pages: int = 0
     decoding: int = 0
     work: dict[Stage, int] = {}
 
     def add(self, other: "Reservation", sign: int) -> None:
         self.slots += sign * other.slots
-        self.blocks += sign * other.blocks
+        self.pages += sign * other.pages
         self.decoding += sign * other.decoding
         for stage, units in other.work.items():
             self.work[stage] = self.work.get(stage, 0) + sign * units
@@ -134,16 +134,16 @@ class RankState:
 
     @property
     def room(self) -> tuple[int, int]:
-        """The slots and blocks that are neither in use nor promised to a task."""
+        """The slots and pages that are neither in use nor promised to a task."""
         payload = self.payload
         return (
             payload.available_batch - payload.unhandled_request_num - self.reserved.slots,
-            payload.block_num - payload.queued_block_num - self.reserved.blocks,
+            payload.free_pages - payload.queued_block_num - self.reserved.pages,
         )
 
-    def fits(self, blocks: int) -> bool:
+    def fits(self, pages: int) -> bool:
         slots, free = self.room
-        return slots > 0 and blocks <= free
+        return slots > 0 and pages <= free
 
     def backlog(self, stage: Stage) -> int:
         return self.payload.backlog.get(stage, 0) + self.reserved.work.get(stage, 0)

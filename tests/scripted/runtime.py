@@ -11,6 +11,7 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
+from adapter.cache_groups import pages_for
 from adapter.messages import Dispatch, Reply
 from adapter.payload import Payload
 from adapter.results import Picture, Token
@@ -126,7 +127,7 @@ class Cluster:
         """Starts a router and a rank for each role. Use as `a, b = yield from cluster.start("prefill", "decode")`."""
         sizes = {
             name: settings.pop(name)
-            for name in ("blocks", "slots", "depth", "model", "step_tokens")
+            for name in ("blocks", "slots", "depth", "model", "step_tokens", "cache")
             if name in settings
         }
         self.add_router(split=split, **settings)
@@ -146,14 +147,28 @@ class Cluster:
         return self.routers[-1]
 
     def add_rank(
-        self, role, *, model=None, name=None, blocks=128, slots=8, depth=1, weights=0, layout="toy", step_tokens=16
+        self,
+        role,
+        *,
+        model=None,
+        name=None,
+        blocks=128,
+        slots=8,
+        depth=1,
+        weights=0,
+        layout="toy",
+        step_tokens=16,
+        cache="dense",
     ):
+        """`cache` is one of `toys.CACHES`. A text of `blocks` blocks fits, and one more tail for each 64 of them."""
         name, role = name or f"rank-{len(self.ranks)}", Role(role)
         model = model or ("image" if role in (Role.ENCODE, Role.DENOISE, Role.VAE) else "text")
         sizes = {"blocks": blocks, "slots": slots, "depth": depth, "weights": weights, "layout": layout}
         self._recipes[name] = functools.partial(
-            self.add_rank, role, model=model, name=name, step_tokens=step_tokens, **sizes
+            self.add_rank, role, model=model, name=name, step_tokens=step_tokens, cache=cache, **sizes
         )
+        groups = toys.cache_groups(cache, step_tokens) if model == "text" else ()
+        pages = pages_for(groups, blocks) + blocks // 64 * pages_for(groups[1:], blocks) if groups else blocks
         identity = Payload(
             splitwise_role=role,
             block_size=toys.BLOCK_SIZE if model == "text" else 64,
@@ -165,12 +180,14 @@ class Cluster:
             fingerprint=f"weights-{weights}",
             layout=layout,
             block_bytes=1024,
+            cache_groups=groups,
+            max_page_num=pages if groups else 0,
             card_id=model,
             handoff_port=HANDOFF_PORT,
         )
         if model == "text":
             scheduler = TextScheduler(identity, slots, {Stage.PREFILL: 1000.0, Stage.DECODE: 100.0}, step_tokens)
-            rank = VirtualRank(self.world, scheduler, toys.TEXT_CARD, toys.ToyText(weights, blocks), depth)
+            rank = VirtualRank(self.world, scheduler, toys.TEXT_CARD, toys.ToyText(weights, pages, groups), depth)
         else:
             scheduler = ImageScheduler(identity, slots, toys.IMAGE_CARD, step_tokens=256)
             rank = VirtualRank(self.world, scheduler, toys.IMAGE_CARD, toys.ToyImage(weights), depth)
@@ -297,7 +314,7 @@ class Cluster:
         for router in (router for router in self.routers if router.alive):
             ranks = router.dispatcher.registry.ranks.values()
             if router.dispatcher.request_states or any(
-                rank.tasks or rank.reserved.slots or rank.reserved.blocks for rank in ranks
+                rank.tasks or rank.reserved.slots or rank.reserved.pages for rank in ranks
             ):
                 return False
         for rank in (rank for rank in self.ranks.values() if rank.alive):

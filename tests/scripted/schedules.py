@@ -11,6 +11,7 @@ from adapter.results import Preview
 from adapter.roles import Role
 from router.dispatch.request_state import MAX_STRIKES
 from router.request import Outcome, Refusal
+from tests.scripted import toys
 from tests.scripted.runtime import Cluster, parts
 
 LAYOUTS = [
@@ -27,6 +28,7 @@ class Schedule:
     """A few requests, and a few faults at random moments among them."""
 
     def __init__(self, seed):
+        self.cache = toys.CACHES[seed % len(toys.CACHES)]
         self.rng = rng = random.Random(seed)
         self.cluster = Cluster(seed)
         self.roles = rng.choice(LAYOUTS)
@@ -40,7 +42,7 @@ class Schedule:
         sizes = {"blocks": rng.choice([52, 52, 80, 200]), "slots": rng.choice([2, 4, 8]), "depth": rng.choice([1, 2])}
         if rng.random() < 0.5:
             cluster.add_router(**self.settings)
-        yield from cluster.start(*self.roles, **self.settings, **sizes)
+        yield from cluster.start(*self.roles, **self.settings, **sizes, cache=self.cache)
         cluster.weather = self._weather
         faults = [self._kill, self._freeze, self._cut, self._drain, self._lose_router, self._break_step, self._swap]
         faults += [self._cancel, self._upset, self._lapse] * 3
@@ -90,7 +92,11 @@ class Schedule:
                 size, steps = rng.choice([64, 128]), rng.randint(1, 25)
                 cluster.draw(size=size, steps=steps, seed=rng.randrange(99), router=router, **extras)
             else:
-                prompt = (head or rng.choice(self.heads)) + [rng.randrange(50) for _ in range(rng.randrange(12))]
+                earlier = rng.choice(cluster.clients) if cluster.clients and not head and rng.random() < 0.3 else None
+                turn = earlier and (earlier.work.prompt + [token.id for token in earlier.output])[:85]
+                prompt = (head or turn or rng.choice(self.heads)) + [
+                    rng.randrange(50) for _ in range(rng.randrange(12))
+                ]
                 extras = {"stop_tokens": rng.choice([[], [], [7]]), "grammar": rng.choice([None, None, "any"])}
                 length = rng.choice([1, 2, 5, 20, 20, 110])
                 cluster.submit(

@@ -1,8 +1,10 @@
 """Models that are cheap, but whose output goes wrong if any block, stage output or checkpoint is the wrong one."""
 
+from adapter.cache_groups import CacheGroup, Keeps
 from adapter.card import ImageCard, TextCard
 from adapter.results import Picture, Preview, Score, Token
 from adapter.roles import Stage
+from node.cache.task_cache import state_group, window_group
 from node.diffusion.step import ImageResult
 from node.text.step import RowResult
 
@@ -12,6 +14,23 @@ LONG = [token % 47 for token in range(100)]
 OTHER = [token % 43 for token in range(5, 105)]
 TEXT_CARD = TextCard(context_length=1024, vocab_size=VOCABULARY, tokenizer="toy")
 IMAGE_CARD = ImageCard(width=64, height=64, steps=30, size_multiple=8, pixels_per_token=64)
+WINDOW = 10
+CACHES = ["dense", "latent", "window", "windows and full", "state", "hybrid", "everything"]
+
+
+def cache_groups(name, step_tokens):
+    """A latent cache keeps what a full one does, in less room. Here it stands for blocks of several pages."""
+    windows = [window_group(pages, size, BLOCK_SIZE, step_tokens) for pages, size in ((1, WINDOW), (2, WINDOW // 2))]
+    none, one, two = (CacheGroup(Keeps.FULL, pages) for pages in range(3))
+    return {
+        "dense": (),
+        "latent": (two,),
+        "window": (none, windows[0]),
+        "windows and full": (one, *windows),
+        "state": (none, state_group(5)),
+        "hybrid": (one, state_group(5)),
+        "everything": (two, windows[1], state_group(3)),
+    }[name]
 
 
 def _key(token, position, weights):
@@ -49,9 +68,16 @@ class Toy:
 
 
 class ToyText(Toy):
-    def __init__(self, weights, blocks):
+    """A full group holds a key for each token. A window's slot and a state's page each hold all the keys up to there.
+
+    If any two of them disagree, the token is wrong.
+    """
+
+    def __init__(self, weights, pages, groups=()):
         super().__init__(weights)
-        self.memory = [[None] * BLOCK_SIZE for _ in range(blocks)]
+        self.memory = [[None] * BLOCK_SIZE for _ in range(pages)]
+        attention = [group for group in groups if group.keeps is not Keeps.STATE]
+        self._windows = [group.window for group in attention for _ in range(group.pages)] if groups else [0]
         self._sampled = {}
 
     def seconds(self, step):
@@ -60,15 +86,35 @@ class ToyText(Toy):
     def _run_row(self, step, row):
         if not row.tokens and row.task not in self._sampled:
             return RowResult(error="the step before this one failed")
+        keys = self._read(row)
         for position, token in enumerate(row.tokens or [self._sampled[row.task]], row.start):
-            self.memory[row.blocks[position // BLOCK_SIZE]][position % BLOCK_SIZE] = _key(token, position, self.weights)
+            keys += (_key(token, position, self.weights),)
+            for table, window in zip(row.tables, self._windows, strict=True):
+                self.memory[table[position // BLOCK_SIZE]][position % BLOCK_SIZE] = keys if window else keys[-1]
+            for state in row.states:
+                for index, page in enumerate(state.pages if state.position == position + 1 else ()):
+                    self.memory[page] = [(index, keys)] * BLOCK_SIZE
         if not row.last:
             return RowResult()
-        end = row.start + row.count
-        keys = [key for block in row.blocks for key in self.memory[block]][:end]
-        token = _pick(keys, row.work, end - len(row.work.prompt))
+        token = _pick(keys, row.work, row.start + row.count - len(row.work.prompt))
         self._sampled[row.task] = token.id
         return RowResult(token)
+
+    def _read(self, row):
+        """The keys of the tokens before the row."""
+        if not row.start:
+            return ()
+        found = set()
+        for table, window in zip(row.tables, self._windows, strict=True):
+            seen = range(max(row.start + 1 - window, 0) if window else 0, row.start)
+            slots = [self.memory[table[at // BLOCK_SIZE]][at % BLOCK_SIZE] for at in seen]
+            keys = slots[-1] if window else tuple(slots)
+            agree = isinstance(keys, tuple) and (not window or slots == [keys[: at + 1] for at in seen])
+            found.add(keys if agree else None)
+        for index, page in enumerate(row.states[0].pages if row.states else ()):
+            held = self.memory[page][0]
+            found.add(held[1] if isinstance(held, tuple) and held[0] == index else None)
+        return found.pop() if len(found) == 1 and None not in found else ("garbage",)
 
     def copy(self, source, blocks, into):
         for theirs, ours in zip(blocks, into, strict=True):

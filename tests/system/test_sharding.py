@@ -111,13 +111,13 @@ class TestPipelinedPrefillIntoTensorParallelDecode:
 SABOTAGE = """
 import sys
 if "node.rank" in sys.orig_argv:
-    from node.text.models.sharded_decoder import ShardedDecoder
-    enter = ShardedDecoder._fill_input
+    from node.text.models.decoder import Decoder
+    enter = Decoder._fill_input
     def _fill_input(self, tokens, hidden):
-        if self._part.worker == 1 and list(tokens) == [258] * 5:
+        if self.part.worker == 1 and list(tokens) == [258] * 5:
             raise MemoryError("injected")
         enter(self, tokens, hidden)
-    ShardedDecoder._fill_input = _fill_input
+    Decoder._fill_input = _fill_input
 """
 
 

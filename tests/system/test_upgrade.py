@@ -18,9 +18,10 @@ from node.text.card import read_card
 from node.weights.checkpoint import Checkpoint
 from node.weights.config_files import read_json
 from tests.node.diffusion.pipelines import difference, reference
-from tests.node.text.checkpoints import smollm_folder
+from tests.node.text.checkpoints import make_checkpoint, smollm_folder
 from tests.processes import node, route_of, router
 from tests.system.calls import draw, stream
+from tests.system.test_sharding import PROMPTS, unsharded
 
 RELEASE = "882137e"
 VERSIONS = ("released", "current")
@@ -119,3 +120,21 @@ print(card_id(card), Checkpoint(folder).fingerprint())
     released = subprocess.check_output([sys.executable, "-c", script], cwd=run_as["released"]["cwd"], text=True)
     card = read_card(folder, read_json(folder / "config.json"), ModelSettings(), SimpleNamespace(**model))
     assert released.split() == [card_id(card), Checkpoint(folder).fingerprint()]
+
+
+@pytest.mark.parametrize("window_cache", ["window", "full"])
+def test_a_model_with_a_window_is_served_by_a_released_prefill_rank_and_a_new_decode_rank(
+    run_as, tmp_path, window_cache
+):
+    """Released ranks keep every token, so the two pair only if the new one does too. If not, each works alone."""
+    folder = make_checkpoint(tmp_path, "mistral")
+    flags = ("--served-model-name", "tiny", "--kernels", "torch", "--kv-blocks", 64)
+    with (
+        node(folder, "prefill=1", *flags, **run_as["released"]) as old,
+        node(folder, "decode=1", *flags, "--window-cache", window_cache) as new,
+    ):
+        for front in VERSIONS:
+            with router([old.started(), new.started()], "--split", "always", **run_as[front]) as server:
+                given = stream(server.started().until_ranks(2), PROMPTS[1], max_tokens=12, temperature=0)[0]
+                assert given == unsharded(folder, PROMPTS[1])
+                assert server.metric("baton_handoff_seconds_count") == (window_cache == "full")

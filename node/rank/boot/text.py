@@ -6,14 +6,16 @@ from pathlib import Path
 
 from msgspec import structs
 
-from adapter.handoff import Cells
+from adapter.cache_groups import FULL_ONLY, blocks_within
 from adapter.payload import Payload
 from adapter.roles import Stage
 from adapter.work import TextWork
+from node.cache.scratch import Scratch
 from node.handoff.cache_memory import CacheMemory
 from node.process.messages import Boot
 from node.rank.boot.loaded import Loaded, card_id
 from node.settings import StartupError
+from node.text.cache_share import CacheShare
 from node.text.runner import TextRunner
 from node.text.scheduler import TextScheduler
 from node.text.step import Row, TextStep
@@ -27,30 +29,36 @@ def load(boot: Boot, identity: Payload, progress: Callable[[str], None]) -> Load
     if boot.group:
         from node.text.sharded import lead_text
 
-        model, lead, blocks = lead_text(boot)
-        runner = TextRunner(folder, settings, boot.spec, memory.allocate, model, blocks)
-        whole, cells, followers = model.whole_shape, model.cells, lead.followers
+        model, lead, pages = lead_text(boot)
+        runner, followers = TextRunner(folder, settings, boot.spec, memory.allocate, model, pages), lead.followers
     else:
-        runner = TextRunner(folder, settings, boot.spec, memory.allocate)
-        whole, followers = runner.cache.shape, []
-        cells = Cells((0, whole.layers), (0, whole.kv_heads))
-    store, blocks = memory.store(runner.cache, cells), runner.cache.blocks
-    # Peers see the unsharded cache, so that ranks pair however each is split.
+        runner, followers = TextRunner(folder, settings, boot.spec, memory.allocate), []
+    store = memory.store(runner.cache, CacheShare.of(runner.model).cells)
     identity = structs.replace(
-        identity,
-        block_size=settings.block_size,
-        max_block_num=blocks,
-        block_bytes=whole.block_bytes,
-        max_input_token_num=runner.card.context_length,
-        layout=whole.layout,
+        describe_cache(identity, runner),
         card_id=card_id(runner.card),
         segment=None if followers else store.shard.segment,
     )
     progress("warming up")
     speeds, eager_seconds = _warm_up(runner, identity, settings.max_batch_tokens)
     scheduler = TextScheduler(identity, settings.max_batch, speeds, settings.max_batch_tokens, eager_seconds)
-    summary = f"{runner.summary}, cache of {blocks * settings.block_size:,} tokens"
+    summary = f"{runner.summary}, cache of {identity.max_block_num * settings.block_size:,} tokens"
     return Loaded(runner, scheduler, runner.card, summary, store, runner.prepare, followers)
+
+
+def describe_cache(identity: Payload, runner: TextRunner) -> Payload:
+    layout, pages, length = runner.cache.layout, len(runner.cache.pages), runner.card.context_length
+    share, grouped = CacheShare.of(runner.model), layout.groups != FULL_ONLY
+    return structs.replace(
+        identity,
+        block_size=layout.block_size,
+        max_block_num=blocks_within(layout.groups, pages, -(-length // layout.block_size)),
+        max_input_token_num=length,
+        layout=share.layout,
+        block_bytes=share.page_bytes,
+        cache_groups=layout.groups if grouped else (),
+        max_page_num=pages if grouped else 0,
+    )
 
 
 def _warm_up(runner: TextRunner, identity: Payload, step_tokens: int) -> tuple[dict[Stage, float], float]:
@@ -59,19 +67,20 @@ def _warm_up(runner: TextRunner, identity: Payload, step_tokens: int) -> tuple[d
     A GPU computes a short prompt as fast as two tokens, so the prompt doubles until its tokens are most of the step.
     """
     longest = min(step_tokens, identity.max_input_token_num, identity.max_block_num * identity.block_size)
-    decode, shortest = _time_step(runner, identity, 1), _time_step(runner, identity, min(2, longest))
+    decode, shortest = _time_step(runner, 1), _time_step(runner, min(2, longest))
     length = min(WARM_UP_TOKENS, longest)
-    while (seconds := _time_step(runner, identity, length)) < REALISTIC * shortest and length < longest:
+    while (seconds := _time_step(runner, length)) < REALISTIC * shortest and length < longest:
         length = min(2 * length, longest)
     speeds = {Stage.PREFILL: length / max(seconds - shortest, seconds / 4), Stage.DECODE: 1 / decode}
     return speeds, max(shortest - decode, 0.0)
 
 
-def _time_step(runner: TextRunner, identity: Payload, length: int) -> float:
+def _time_step(runner: TextRunner, length: int) -> float:
     """The better of two runs, since the first of each size may compile kernels or fault pages in."""
     prompt = [token % runner.card.vocab_size for token in range(length)]
     work = TextWork(prompt, max_tokens=1, embed=not runner.card.generates)
-    step = TextStep([Row("warm-up", work, prompt, 0, list(range(identity.blocks_for(length))), last=True)])
+    scratch = Scratch(runner.cache.layout, length)
+    step = TextStep([Row("warm-up", work, prompt, 0, scratch.tables, last=True, states=scratch.states(0, length))])
     times = []
     for _ in range(2):
         began = time.perf_counter()

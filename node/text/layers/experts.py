@@ -1,48 +1,63 @@
 """Feed-forward blocks: one gated MLP, or a mixture of them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from node.kernels.interface import Kernels, Matrix, Norm
+from node.kernels.interface import Kernels, Matrix
+from node.text.layers.linear import Linear, RowLinear, as_rows
+from node.text.layers.part import Part
 
 
 @dataclass(frozen=True, slots=True)
 class Mlp:
-    gate_up: Matrix
-    down: Matrix
+    gate_up: Linear
+    down: RowLinear
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down(self.gate_up(x))
 
 
 @dataclass(frozen=True, slots=True)
 class Experts:
-    router: Matrix
-    experts: dict[int, Mlp]  # those that this worker holds, by number
+    """Two grouped products over stacked weights. A worker holds some of the experts, and some channels of each."""
+
+    kernels: Kernels
+    part: Part
+    first: int  # the number of the first expert in the stacks
+    up: Matrix
+    down: Matrix
+    activation: Callable[[Tensor], Tensor] | None = None  # unless `up` is gated, and so has it built in
+    post_norm: Callable[[Tensor, Tensor], Tensor] | None = None  # of each output, given its expert's number
+
+    def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        """`chosen` and `weights` are [tokens, experts for each token]."""
+        groups = (chosen.long() - self.first).contiguous()
+        inner, outputs = x.new_empty(groups.numel(), self.up.outputs), x.new_empty(groups.numel(), self.down.outputs)
+        self.kernels.grouped_linear(as_rows(x, self.up.inputs), self.up, groups, inner)
+        if self.activation:
+            inner = as_rows(self.activation(inner), self.down.inputs)
+        self.kernels.grouped_linear(inner, self.down, groups.view(-1, 1), outputs)
+        if self.post_norm:
+            outputs = self.post_norm(outputs, chosen.flatten())
+        # Summed in each token's own top-k order, so that the result does not depend on the rest of the batch.
+        mixed = outputs.view(*groups.shape, self.down.outputs).mul_(weights[..., None]).sum(1)
+        self.part.sum(mixed)
+        return mixed
+
+
+@dataclass(frozen=True, slots=True)
+class Mixture:
+    """Experts behind a softmax router."""
+
+    router: Linear
+    experts: Experts
     per_token: int
     renormalize: bool  # the chosen experts' routing weights sum to one
 
-    def outputs(self, hidden: Tensor, norm: Norm, kernels: Kernels) -> Tensor:
-        """[tokens, per_token, width], which sum to mixture(norm(hidden)). Another worker's expert gives zeros.
-
-        Each expert runs once, on all the tokens that chose it.
-        """
-        tokens, width = hidden.shape
-        normed, scores = torch.empty_like(hidden), hidden.new_empty(tokens, self.router.outputs)
-        kernels.normalize(hidden, norm, normed)
-        kernels.linear(normed, self.router, scores)
-        weights, chosen = scores.softmax(dim=-1).topk(self.per_token)
+    def __call__(self, x: Tensor) -> Tensor:
+        weights, chosen = self.router(x).softmax(dim=-1).topk(self.per_token)
         if self.renormalize:
             weights /= weights.sum(dim=-1, keepdim=True)
-
-        by_expert, order = chosen.flatten().sort(stable=True)
-        used, counts = (x.tolist() for x in by_expert.unique_consecutive(return_counts=True))
-        routed = normed[order // self.per_token]
-        inner = hidden.new_empty(max(counts), next(iter(self.experts.values())).down.inputs)
-        for number, rows in zip(used, routed.split(counts), strict=True):
-            if expert := self.experts.get(number):
-                kernels.linear(rows, expert.gate_up, inner[: len(rows)])
-                kernels.linear(inner[: len(rows)], expert.down, rows)
-            else:
-                rows.zero_()
-        outputs: Tensor = routed[order.argsort()].view(tokens, self.per_token, width) * weights[..., None]
-        return outputs
+        return self.experts(x, chosen, weights)

@@ -1,12 +1,12 @@
-"""Reads a Llama-like config.json, old or new, and refuses whatever the tuned decoder would not compute exactly."""
+"""Reads a Llama-like config.json, old or new, and refuses whatever Baton's decoder would not compute exactly."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from node.settings import StartupError
+from node.settings import Sharding, StartupError
 from node.text.layers.rope import RopeConfig
 
 Size = Annotated[int, Meta(gt=0)]
@@ -26,7 +26,7 @@ _REFUSED = ("quantization_config", "auto_map", "per_layer_config", "rope_interle
 
 class UnsupportedConfig(StartupError):
     def __init__(self, why: str) -> None:
-        super().__init__(f"The tuned decoder can't run this config.json: {why}.")
+        super().__init__(f"Baton's own decoder can't run this config.json: {why}.")
 
 
 class DecoderConfig(Struct, frozen=True, kw_only=True):
@@ -163,3 +163,29 @@ def _check(config: DecoderConfig) -> None:
             raise UnsupportedConfig(f"layer_types has {len(kinds)} entries for {config.num_hidden_layers} layers")
         if any((kind == "sliding_attention") != bool(config.window(layer)) for layer, kind in enumerate(kinds)):
             raise UnsupportedConfig("layer_types disagrees with the sliding window")
+
+
+def check_sharding(config: DecoderConfig, sharding: Sharding) -> None:
+    heads, kv_heads, layers = config.num_attention_heads, config.kv_heads, config.num_hidden_layers
+    experts = config.num_experts if any(map(config.has_experts, range(layers))) else 0
+
+    def splits_heads(ways: int) -> bool:
+        return heads % ways == 0 and (kv_heads % ways == 0 or ways % kv_heads == 0)
+
+    def fitting(fits: Callable[[int], bool]) -> str:
+        return ", ".join(str(ways) for ways in range(1, heads + 1) if splits_heads(ways) and fits(ways))
+
+    if sharding.ep > 1 and not experts:
+        raise StartupError(f"--ep {sharding.ep} needs a model with experts, and this has none. Use --tp instead.")
+    if experts % sharding.ep or (sharding.ep > 1 and not splits_heads(sharding.ep)):
+        raise StartupError(
+            f"--ep {sharding.ep} doesn't divide the model's {experts} experts, {heads} heads and {kv_heads} KV heads. "
+            f"These would: --ep {fitting(lambda ways: experts % ways == 0)}."
+        )
+    if not splits_heads(sharding.tp):
+        raise StartupError(
+            f"--tp {sharding.tp} doesn't divide the model's {heads} heads and {kv_heads} KV heads. "
+            f"These would: --tp {fitting(lambda ways: ways % sharding.ep == 0)}, with any --pp up to {layers}."
+        )
+    if sharding.pp > layers:
+        raise StartupError(f"--pp {sharding.pp} is more than the model's {layers} layers. Use --pp 1 to {layers}.")

@@ -1,6 +1,5 @@
 """Turns a checkpoint's tensors into the decoder's packed layers: all of them, or one worker's part."""
 
-import ctypes
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -9,23 +8,25 @@ import torch
 from torch import Tensor
 
 from node.kernels.interface import Kernels, Matrix, Norm
-from node.text.layers.experts import Experts, Mlp
+from node.process.machine import return_freed_memory
+from node.text.layers.attention import Attention
+from node.text.layers.experts import Experts, Mixture, Mlp
+from node.text.layers.linear import Embedding, GatheredLinear, Linear, RowLinear
+from node.text.layers.part import WHOLE, Part
 from node.text.models.decoder_config import DecoderConfig
-from node.text.models.part import WHOLE, Part
 from node.weights.tensor_files import TensorFiles
 
 
 @dataclass(frozen=True, slots=True)
 class Layer:
-    index: int  # in the cache of the worker that holds it
-    window: int | None
     attention_norm: Norm
-    qkv: Matrix
+    qkv: Linear
     query_norm: Norm | None
     key_norm: Norm | None
-    output: Matrix
+    attention: Attention
+    output: RowLinear
     mlp_norm: Norm
-    mlp: Mlp | Experts
+    mlp: Mlp | Mixture
 
 
 class _Channels(NamedTuple):
@@ -34,7 +35,7 @@ class _Channels(NamedTuple):
 
     def cut(self, tensor: Tensor) -> Tensor:
         """This worker's channels, along the second axis."""
-        return tensor[:, self.own.start : self.own.stop].contiguous()
+        return tensor[:, self.own.start : self.own.stop]
 
 
 class DecoderWeights:
@@ -47,10 +48,12 @@ class DecoderWeights:
         # A checkpoint saved from the bare model, as embedding models are, has no prefix and no head.
         bare = "embed_tokens.weight" in self._files
         root = "" if bare else "model."
-        self.embedding: Matrix | None = None
-        self.head: Matrix | None = None
+        self.embedding: Embedding | None = None
+        self.head: GatheredLinear | None = None
         if part.first:
-            self.embedding, self.head = self._vocabulary(f"{root}embed_tokens.weight", bare)
+            table, head = self._vocabulary(f"{root}embed_tokens.weight", bare)
+            self.embedding = Embedding(kernels, table, part, config.vocab_size)
+            self.head = GatheredLinear(kernels, head, part, config.vocab_size) if head else None
         layers = part.layers(config.num_hidden_layers)
         self.layers = [self._layer(f"{root}layers.{number}", number, index) for index, number in enumerate(layers)]
         self.norm = self._norm(f"{root}norm", config.hidden_size) if part.last else None
@@ -58,7 +61,7 @@ class DecoderWeights:
         elsewhere += [f"{root}embed_tokens.", "lm_head."] * (not part.first) + [f"{root}norm."] * (not part.last)
         self._files.skip(*elsewhere)
         self._files.check_all_taken()
-        _return_freed_memory()
+        return_freed_memory()
 
     def _vocabulary(self, name: str, bare: bool) -> tuple[Matrix, Matrix | None]:
         files, tied, head_name = self._files, self._config.tie_word_embeddings, "lm_head.weight"
@@ -77,15 +80,14 @@ class DecoderWeights:
         queries = _Channels(config.num_attention_heads * size, range(heads.start * size, heads.stop * size))
         keys = _Channels(config.kv_heads * size, range(kv_heads.start * size, kv_heads.stop * size))
         return Layer(
-            index=index,
-            window=config.window(number),
             attention_norm=self._norm(f"{path}.input_layernorm", hidden),
             qkv=self._from_hidden(attention, {"q_proj": queries, "k_proj": keys, "v_proj": keys}),
             query_norm=self._norm(f"{attention}.q_norm", size) if config.has_head_norms else None,
             key_norm=self._norm(f"{attention}.k_norm", size) if config.has_head_norms else None,
+            attention=Attention(self._kernels, index, size**-0.5, config.window(number)),
             output=self._to_hidden(attention, "o_proj", queries),
             mlp_norm=self._norm(f"{path}.post_attention_layernorm", hidden),
-            mlp=self._experts(f"{path}.mlp")
+            mlp=self._mixture(f"{path}.mlp")
             if config.has_experts(number)
             else self._mlp(f"{path}.mlp", _Channels(inner, part.share(inner))),
         )
@@ -94,27 +96,27 @@ class DecoderWeights:
         gate_up = self._from_hidden(path, {"gate_proj": inner, "up_proj": inner}, gated=True)
         return Mlp(gate_up, self._to_hidden(path, "down_proj", inner))
 
-    def _experts(self, path: str) -> Experts:
-        config, files = self._config, self._files
+    def _mixture(self, path: str) -> Mixture:
+        config, files, kernels = self._config, self._files, self._kernels
         count, hidden, width = config.num_experts, config.hidden_size, config.moe_intermediate_size
         held, inner = self._part.experts(count), _Channels(width, self._part.expert_channels(width))
-        router = self._pack(files.take(f"{path}.gate.weight", count, hidden))
-        if f"{path}.experts.gate_up_proj" in files:
-            gate_ups = files.take(f"{path}.experts.gate_up_proj", count, 2 * width, hidden, rows=held)
-            downs = files.take(f"{path}.experts.down_proj", count, hidden, width, rows=held)
-            experts = [
-                Mlp(
-                    self._pack(inner.cut(gate_up.unflatten(0, (2, width))).flatten(0, 1), gated=True),
-                    self._pack(inner.cut(down)),
-                )
-                for gate_up, down in zip(gate_ups, downs, strict=True)
-            ]
-        else:
-            experts = [self._mlp(f"{path}.experts.{number}", inner) for number in held]
-            files.skip(*(f"{path}.experts.{number}." for number in range(count) if number not in held))
-        return Experts(router, dict(zip(held, experts, strict=True)), config.num_experts_per_tok, config.norm_topk_prob)
+        router = Linear(kernels, self._pack(files.take(f"{path}.gate.weight", count, hidden)))
 
-    def _from_hidden(self, path: str, outputs: dict[str, _Channels], *, gated: bool = False) -> Matrix:
+        def stacked(name: str, *shape: int) -> Tensor:
+            return torch.stack([files.take(f"{path}.experts.{number}.{name}.weight", *shape) for number in held])
+
+        if f"{path}.experts.gate_up_proj" in files:
+            gate, up = files.take(f"{path}.experts.gate_up_proj", count, 2 * width, hidden, rows=held).chunk(2, dim=1)
+            down = files.take(f"{path}.experts.down_proj", count, hidden, width, rows=held)
+        else:
+            gate, up = stacked("gate_proj", width, hidden), stacked("up_proj", width, hidden)
+            down = stacked("down_proj", hidden, width)
+            files.skip(*(f"{path}.experts.{number}." for number in range(count) if number not in held))
+        gate_up = self._pack(torch.cat([inner.cut(gate), inner.cut(up)], dim=1), gated=True)
+        experts = Experts(kernels, self._part, held.start, gate_up, self._pack(inner.cut(down.mT).mT))
+        return Mixture(router, experts, config.num_experts_per_tok, config.norm_topk_prob)
+
+    def _from_hidden(self, path: str, outputs: dict[str, _Channels], *, gated: bool = False) -> Linear:
         """Stack the column-parallel projections that read the hidden state."""
         files, hidden = self._files, self._config.hidden_size
         weights = [
@@ -125,14 +127,13 @@ class DecoderWeights:
             for name, (count, own) in outputs.items()
             if self._config.has_bias(name)
         ]
-        return self._pack(torch.cat(weights), torch.cat(biases) if biases else None, gated=gated)
+        return Linear(self._kernels, self._pack(torch.cat(weights), torch.cat(biases) if biases else None, gated=gated))
 
-    def _to_hidden(self, path: str, name: str, inputs: _Channels) -> Matrix:
-        """A row-parallel projection. The workers' products are summed, so only the first adds the bias."""
+    def _to_hidden(self, path: str, name: str, inputs: _Channels) -> RowLinear:
         hidden = self._config.hidden_size
         weight = inputs.cut(self._files.take(f"{path}.{name}.weight", hidden, inputs.total))
         bias = self._files.take(f"{path}.{name}.bias", hidden) if self._config.has_bias(name) else None
-        return self._pack(weight, None if inputs.own.start else bias)
+        return RowLinear(self._kernels, self._pack(weight, None if inputs.own.start else bias), self._part)
 
     def _pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         matrix = self._kernels.pack(weight, bias, gated=gated)
@@ -143,9 +144,3 @@ class DecoderWeights:
         weight = self._files.take(f"{path}.weight", width).to(self._kernels.device, torch.float32)
         self.nbytes += weight.nbytes
         return Norm(weight, self._config.rms_norm_eps)
-
-
-def _return_freed_memory() -> None:
-    """glibc would otherwise keep the holes that the unpacked tensors left, for as long as the rank lives."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

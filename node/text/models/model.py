@@ -7,53 +7,89 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from node.cache.kv_cache import TILE, CacheShape, KvCache
+from node.cache.kv_cache import TILE
+from node.cache.layout import Cache, CacheLayout
 from node.kernels.batch import Batch
 from node.kernels.interface import Kernels
-from node.settings import ModelSettings, StartupError
+from node.settings import ModelSettings, Sharding, StartupError
+from node.text.layers.part import WHOLE, Part
 from node.text.models.decoder import Decoder, supports
-from node.weights.config_files import Json
+from node.text.models.decoder_config import check_sharding, parse_config
+from node.text.models.pipelined_decoder import PipelinedDecoder
+from node.weights.config_files import Json, read_json
 
 
 class Model(Protocol):
+    definition: str  # whose: a value of --model-impl
     dtype: torch.dtype
     kernels: Kernels
-    cache_shape: CacheShape
+    part: Part
+    cache_layout: CacheLayout  # of this worker's share
+    whole_layout: CacheLayout  # as it would be with one worker
     vocab_size: int
     hidden_size: int
     context_length: int
     weight_bytes: int
     has_head: bool
 
-    def forward(self, batch: Batch, cache: KvCache, wanted: Sequence[int]) -> Tensor:
-        """Writes the batch's KV, and gives the `wanted` tokens' final hidden states, float32 [wanted, hidden_size]."""
+    def forward(self, batch: Batch, cache: Cache, wanted: Sequence[int]) -> Tensor:
+        """Writes to the cache, and gives the `wanted` tokens' final hidden states, float32 [wanted, hidden_size]."""
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Float32 [rows, vocab_size], which the caller may overwrite."""
 
 
-def load_model(folder: Path, config: Json, settings: ModelSettings, device: str) -> Model:
-    check_checkpoint(folder, config, settings)
-    if supports(config):
-        return Decoder(folder, settings, device)
-    from node.text.models.transformers_model import TransformersModel  # importing transformers takes seconds
-
-    return TransformersModel(folder, settings, device)
-
-
-def check_checkpoint(folder: Path, config: Json, settings: ModelSettings) -> None:
-    if not isinstance(config.get("model_type"), str):
-        raise StartupError(f"{folder / 'config.json'} has no model_type. Name a checkpoint that transformers saved.")
-    if quantization := config.get("quantization_config") or config.get("quantization"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise StartupError(
-            f"{folder} is quantized ({method or 'see its config.json'}), which Baton can't serve. "
-            "Use the model's 16-bit checkpoint."
-        )
+def load_model(folder: Path, settings: ModelSettings, device: str, part: Part = WHOLE) -> Model:
+    own = _runs_on_decoder(folder, settings, part.sharding)
     if not any(folder.glob("*.safetensors")):
         raise StartupError(
             f"{folder} has no safetensors weights. Pickled ones (.bin, .pt) can run code, so Baton never loads them. "
             "Convert them with transformers' save_pretrained."
         )
+    if own:
+        return (PipelinedDecoder if part.sharding.pp > 1 else Decoder)(folder, settings, device, part)
+    from node.text.models.transformers.model import TransformersModel  # importing transformers takes seconds
+
+    return TransformersModel(folder, settings, device, part)
+
+
+def check_config(folder: Path, settings: ModelSettings, sharding: Sharding) -> None:
+    """Raises StartupError if the model can't run. It needs no weights."""
+    if not _runs_on_decoder(folder, settings, sharding):
+        from node.text.models.transformers.definition import read_definition
+        from node.text.models.transformers.dry_run import dry_run
+
+        dry_run(read_definition(folder, settings), Part(sharding, 0))
+
+
+def _runs_on_decoder(folder: Path, settings: ModelSettings, sharding: Sharding) -> bool:
+    config = read_json(folder / "config.json")
+    _check_basics(folder, config, settings)
+    if settings.model_impl == "transformers" or (settings.model_impl == "auto" and not supports(config)):
+        return False
+    check_sharding(parse_config(config), sharding)
+    return True
+
+
+def _check_basics(folder: Path, config: Json, settings: ModelSettings) -> None:
+    if not isinstance(config.get("model_type"), str):
+        raise StartupError(f"{folder / 'config.json'} has no model_type. Name a checkpoint that transformers saved.")
+    text = text_config(config)
+    if (
+        quantization := config.get("quantization_config")
+        or text.get("quantization_config")
+        or config.get("quantization")
+    ):
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        raise StartupError(
+            f"{folder} is quantized ({method or 'see its config.json'}), which Baton can't serve. "
+            "Use the model's 16-bit checkpoint."
+        )
     if settings.block_size <= 0 or settings.block_size % TILE:
         raise StartupError(f"The block size is {settings.block_size}. Use a positive multiple of {TILE}.")
+
+
+def text_config(config: Json) -> Json:
+    """The text model's part of a multimodal config.json, or else all of it."""
+    text = config.get("text_config")
+    return text if isinstance(text, dict) else config

@@ -8,6 +8,7 @@ import torch
 from adapter.results import Token
 from adapter.roles import Role
 from adapter.work import TextWork
+from node.cache.scratch import Scratch
 from node.settings import ModelSettings, WorkerSpec
 from node.text.runner import TextRunner
 from node.text.step import Row, RowResult, TextStep
@@ -28,12 +29,15 @@ def drive(runner: TextRunner, *works: TextWork, chunk: int = 1000, start: int = 
     """Runs the works together, each up to `max_tokens`, a stop token or an error. Gives each one's results."""
     results: list[list[RowResult]] = [[] for _ in works]
     fed = dict.fromkeys(range(len(works)), start)
+    layout = runner.cache.layout
+    stride = Scratch(layout, TABLE * layout.block_size).end
     while fed:
         rows = []
         for index, at in fed.items():
             given = works[index].prompt + works[index].output
-            blocks = list(range(index * TABLE, (index + 1) * TABLE))
-            rows.append(Row(str(index), works[index], given[at : at + chunk], at, blocks, at + chunk >= len(given)))
+            tokens, pages = given[at : at + chunk], Scratch(layout, TABLE * layout.block_size, index * stride)
+            states = pages.states(at, at + max(len(tokens), 1))
+            rows.append(Row(str(index), works[index], tokens, at, pages.tables, at + chunk >= len(given), states))
         for row, result in zip(rows, runner.run(TextStep(rows)), strict=True):
             index = int(row.task)
             results[index].append(result)

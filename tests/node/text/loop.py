@@ -9,6 +9,7 @@ from adapter.payload import Payload
 from adapter.results import Token
 from adapter.roles import Role, Stage
 from adapter.work import TextWork
+from node.rank.boot.text import describe_cache
 from node.rank.core import RankCore
 from node.rank.locked_core import LockedCore
 from node.rank.step_loop import StepLoop
@@ -39,12 +40,13 @@ def serve(runner: TextRunner, *works: TextWork, slots: int = 64, step_tokens: in
     """Returns when the loop has nothing left to do, by which time every block must be free again."""
     identity = Payload(
         splitwise_role=Role.MIXED,
-        block_size=runner.cache.shape.block_size,
-        max_block_num=runner.cache.blocks,
-        max_input_token_num=runner.card.context_length,
+        block_size=0,
+        max_block_num=0,
+        max_input_token_num=0,
         **dict.fromkeys(["rank_id", "boot_id", "model", "fingerprint", "layout", "card_id"], "test"),
     )
-    scheduler = TextScheduler(identity, slots, {Stage.PREFILL: 1.0, Stage.DECODE: 1.0}, step_tokens)
+    speeds = {Stage.PREFILL: 1.0, Stage.DECODE: 1.0}
+    scheduler = TextScheduler(describe_cache(identity, runner), slots, speeds, step_tokens)
     locked = LockedCore(RankCore(scheduler), runner.prepare)
     locked.changed = _NeverWaits()
     with locked.acquire() as (core, now):
@@ -57,7 +59,7 @@ def serve(runner: TextRunner, *works: TextWork, slots: int = 64, step_tokens: in
             scheduler.prepared(task, None)
     with contextlib.suppress(_Idle):
         StepLoop(locked, runner).run()
-    assert (scheduler.tasks, scheduler.block_pool.num_free, locked.step_began) == ({}, runner.cache.blocks, None)
+    assert (scheduler.tasks, scheduler.block_pool.num_free, locked.step_began) == ({}, len(runner.cache.pages), None)
 
     answers = [Answer() for _ in works]
     for event in (event for _, reply in locked.replies.take() for event in reply.report.events):

@@ -1,6 +1,6 @@
 import pytest
 
-from node.cache.kv_cache import KvCache
+from node.cache.layout import Cache
 from node.kernels.batch import Batch
 from node.settings import ModelSettings
 from node.text.cache_size import run_largest_step
@@ -15,5 +15,5 @@ def test_after_the_profiled_step_no_step_makes_the_model_reserve_more(tmp_path, 
     model = Decoder(make_checkpoint(tmp_path), settings)
     run_largest_step(model, 512, settings)
     invalidations, largest = model.kernels.invalidations, max(tokens, slots + MIN_PROMPT_TOKENS)
-    model.forward(Batch([([0], 511, [0] * 32)] * largest), KvCache(model.cache_shape, 1), [])
+    model.forward(Batch([([0], 511, [0] * 32)] * largest), Cache(model.cache_layout, 1), [])
     assert model.kernels.invalidations == invalidations

@@ -108,13 +108,13 @@ def test_neither_recording_nor_padding_writes_to_the_cache(folder, device):
     runner = graphed(folder, device, 4)
 
     def feed(tokens, start, *blocks):
-        rows = [Row(str(block), TextWork(tokens, 1), tokens, start, [block] * 2, True) for block in blocks]
+        rows = [Row(str(block), TextWork(tokens, 1), tokens, start, [[block] * 2], True) for block in blocks]
         assert not any(result.error for result in runner.run(TextStep(rows)))
 
     feed([7], 0, 0, 1, 2, 3)
     runner.cache.pages.fill_(255)
     feed([8], 0, 4, 5, 6)  # on the same graph, whose last row held block 3
-    runner._model.kernels.invalidate_recordings()
+    runner.model.kernels.invalidate_recordings()
     feed([9], 0, 4)
     assert (runner.cache.pages != 255).any(1).tolist() == [block in (4, 5, 6) for block in range(8)]
 
@@ -123,7 +123,7 @@ def test_neither_recording_nor_padding_writes_to_the_cache(folder, device):
 def test_graphs_stop_writing_to_buffers_that_the_model_has_replaced(folder, plain, device):
     runner, work = graphed(folder, device), TextWork(list(range(3, 40)), 3)
     with torch.inference_mode():
-        replaced = runner._model._reserved.hidden.fill_(7)
+        replaced = runner.model._reserved.hidden.fill_(7)
     assert len(work.prompt) > len(replaced)
     assert ids(serve(runner, work)) == ids(serve(plain, work))
     assert (replaced == 7).all()  # a stale graph would write here, into memory that the model has given up
@@ -186,17 +186,17 @@ def test_an_error_that_the_device_keeps_raising_ends_the_loop(folder, monkeypatc
 def test_every_family_gives_the_cpus_float32_tokens(tmp_path, family, kernels):
     works = [TextWork(list(range(3, 3 + 11 * count)), 4 + count) for count in range(1, 8)]
     runner = gpu_runner(make_checkpoint(tmp_path, family), kernels=kernels, max_batch=8, max_batch_tokens=32)
-    assert (runner.max_in_flight == 2) == (kernels == "auto" and family != "qwen3_moe"), runner.summary
+    assert ("CUDA graphs" in runner.summary) == (kernels == "auto" and family != "qwen3_moe"), runner.summary
     assert ids(serve(runner, *works, slots=8, step_tokens=32)) == ids(serve(make_runner(tmp_path), *works))
 
 
 @pytest.mark.gpu
 def test_launching_a_decode_step_never_waits_for_the_gpu(folder):
     runner, work = graphed(folder, "cuda:0"), TextWork([9, 8], 5, sampling=Sampling(1.0, top_k=9, top_p=0.9))
-    first = runner.launch(TextStep([Row("0", work, work.prompt, 0, [0], True)]))
+    first = runner.launch(TextStep([Row("0", work, work.prompt, 0, [[0]], True)]))
     torch.cuda.set_sync_debug_mode("error")
     try:
-        second = runner.launch(TextStep([Row("0", work, [], 2, [0], True)]))
+        second = runner.launch(TextStep([Row("0", work, [], 2, [[0]], True)]))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert [result.error for result in first() + second()] == [None, None]

@@ -144,7 +144,7 @@ def test_a_task_that_starts_again_forgets_the_tokens_sampled_ahead(runner):
     work = TextWork(PROMPT, 60, stop_tokens=[END], sampling=BUSY)
     [whole] = generate(runner, work)
     for at in [0, *range(len(PROMPT), len(PROMPT) + 22)]:
-        runner.run(TextStep([Row("0", work, [] if at else PROMPT, at, list(range(8)), True)]))
+        runner.run(TextStep([Row("0", work, [] if at else PROMPT, at, [list(range(8))], True)]))
     assert generate(runner, structs.replace(work, output=whole[:5])) == [whole[5:]]
 
 
@@ -190,10 +190,10 @@ def test_a_bad_row_fails_alone(runner, work, message):
 
 def test_a_row_planned_ahead_of_a_released_task_fails(runner):
     work = TextWork(PROMPT, 5)
-    runner.run(TextStep([Row("gone", work, PROMPT, 0, [0, 1, 2], True)]))
+    runner.run(TextStep([Row("gone", work, PROMPT, 0, [[0, 1, 2]], True)]))
     runner.release("gone")
     runner.release("never seen")
-    [result] = runner.run(TextStep([Row("gone", work, [], len(PROMPT), [0, 1, 2], True)]))
+    [result] = runner.run(TextStep([Row("gone", work, [], len(PROMPT), [[0, 1, 2]], True)]))
     assert "No token was sampled" in result.error
 
 
@@ -211,7 +211,7 @@ def test_nan_in_the_model_fails_only_the_rows_that_meet_it(tmp_path):
 def test_the_cache_fills_the_memory_up_to_what_could_be_used(folder):
     roomy = make_runner(folder, kv_blocks=None, max_batch=1000, max_model_len=500)
     tight = make_runner(folder, 100 * 2**20, kv_blocks=None, max_batch=1000, max_model_len=500)
-    assert roomy.cache.blocks == 1000 * 32
+    assert len(roomy.cache.pages) == 1000 * 32
     assert 25 * 2**20 < tight.cache.pages.nbytes < 100 * 2**20
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from node.cache.kv_cache import KvCache
+from node.cache.layout import Cache
 from node.kernels.batch import Batch
 from node.kernels.cpu.library import Level
 from node.settings import ModelSettings
@@ -19,7 +19,7 @@ QUESTION = "Explain in three sentences why the sky is blue, and then name two ot
 
 
 def stale_cache(decoder):
-    cache = KvCache(decoder.cache_shape, 12)
+    cache = Cache(decoder.cache_layout, 12)
     cache.pages.fill_(255)  # NaN in every dtype
     return cache
 
@@ -85,7 +85,7 @@ def test_any_choice_of_tokens_may_be_wanted_and_the_cache_is_the_same(folder, wa
 def test_a_long_sequence_stays_right_as_tables_and_buffers_grow(tmp_path, kernels):
     make_checkpoint(tmp_path, "qwen2", max_position_embeddings=4096)
     decoder = Decoder(tmp_path, ModelSettings(kernels=kernels, block_size=32, max_batch_tokens=100))
-    prompt, cache, start, logits = PROMPTS[0] * 25, KvCache(decoder.cache_shape, 71), 0, []
+    prompt, cache, start, logits = PROMPTS[0] * 25, Cache(decoder.cache_layout, 71), 0, []
     for count in (100, 700, 100, 100, 100, 1050, 100):
         batch = Batch([(prompt[start : start + count], start, range(70, -1, -1))])
         logits.append(decoder.logits(decoder.forward(batch, cache, range(count))))

@@ -60,7 +60,7 @@ def test_a_float16_checkpoint_with_saved_frequencies_runs_in_either_precision(tm
     edit_tensors(tmp_path, lambda t: t.update({"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(6)}))
     assert_matches_transformers(tmp_path)
     half = Decoder(tmp_path, ModelSettings())
-    assert half.cache_shape.dtype == torch.float16
+    assert half.cache_layout.sections[0].dtype == torch.float16
     torch.testing.assert_close(logits_in_steps(half, [50, 41, 5]), reference_logits(tmp_path), atol=3e-2, rtol=0)
 
 

@@ -7,13 +7,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from node.cache.kv_cache import KvCache
+from node.cache.layout import Cache
 from node.kernels.batch import Batch
 from node.settings import ModelSettings, Sharding, StartupError
+from node.text.layers.part import Part
 from node.text.models.decoder import Decoder
-from node.text.models.decoder_config import parse_config
-from node.text.models.part import Part, check_sharding
-from node.text.models.sharded_decoder import ShardedDecoder
+from node.text.models.decoder_config import check_sharding, parse_config
+from node.text.models.model import load_model
 from node.weights.config_files import read_json
 from tests.processes import PATIENCE
 
@@ -31,7 +31,7 @@ SETTINGS = ModelSettings(dtype="float32")
 
 def run(model):
     """A step long enough to be cut into micro-batches, one that wants no token, and one that decodes."""
-    cache, table = KvCache(model.cache_shape, 32), list(range(24))
+    cache, table = Cache(model.cache_layout, 32), list(range(24))
     prompt = [index * 7 % 259 for index in range(300)]
     steps = [
         ([(prompt[:290], 0, table), ([258, 0, 3], 0, [30])], [292, 289, 0, 200]),
@@ -47,7 +47,7 @@ def work(worker, root):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{root}/rendezvous", rank=worker, world_size=WORKERS)
     for name, (family, sharding) in CASES.items():
-        model = ShardedDecoder(root / family, SETTINGS, "cpu", Part(sharding, worker))
+        model = load_model(root / family, SETTINGS, "cpu", Part.joined(sharding, worker))
         torch.save((run(model), model.weight_bytes), root / f"{name}-{worker}")
     dist.barrier()
 

@@ -7,10 +7,11 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, AutoTokenizer
-from transformers.models.gpt2.modeling_gpt2 import GPT2Model
+from transformers.models.olmo2 import modeling_olmo2
 
 from adapter.work import TextWork
-from node.settings import StartupError
+from node.settings import ModelSettings, Sharding, StartupError
+from node.text.models.model import check_config
 from tests.node.text.checkpoints import edit_config, save_tokenizer
 from tests.node.text.driver import drive, generate, make_runner, own_logits
 
@@ -62,7 +63,7 @@ def assert_scores_match(runner, model, tolerance=1e-4):
 def test_a_family_matches_transformers(tmp_path, model_type):
     model = save(tmp_path, model_type)
     runner = make_runner(tmp_path)
-    assert "transformers' layers" in runner.summary
+    assert "transformers' definition" in runner.summary
     assert_scores_match(runner, model)
 
 
@@ -115,9 +116,12 @@ def test_longrope_is_served_only_below_the_length_at_which_it_changes(tmp_path):
         ({"model_type": "bert"}, "encoder-only"),
         ({"model_type": "t5"}, "encoder-decoder"),
         ({"model_type": "vit"}, "not a causal language model"),
-        ({"model_type": "llava"}, "multimodal"),
-        ({"model_type": "mamba"}, "state-space"),
-        ({"model_type": "jamba"}, "hybrid"),
+        ({"model_type": "llava", "text_config": {"quantization_config": {"quant_method": "fp8"}}}, "quantized"),
+        ({"model_type": "deepseek_v32"}, "sparse attention"),
+        ({"model_type": "xglm"}, "AttentionInterface"),
+        ({"model_type": "doge"}, "mask is neither causal nor a sliding window"),
+        ({"model_type": "minimax"}, "mixes tokens in a way of its own"),
+        ({"model_type": "pegasus", "is_encoder_decoder": False}, "ignores the positions"),
         ({"model_type": "bloom"}, "ALiBi"),
         ({"model_type": "falcon", "alibi": True}, "ALiBi"),
         ({"model_type": "llama4_text"}, "chunked attention"),
@@ -137,27 +141,31 @@ def test_a_config_that_cannot_be_served_is_refused_before_its_weights_are_read(t
     refusal.match(why)
 
 
-@pytest.mark.parametrize(
-    ("model_type", "fields", "why"),
-    [
-        ("gemma2", LLAMA_LIKE, "uses soft-capping"),
-        ("gpt_oss", LLAMA_LIKE | {"num_local_experts": 4}, "uses sinks"),
-        ("xglm", {"ffn_dim": 40}, "AttentionInterface"),
-        ("deepseek_v3", LLAMA_LIKE | {"num_key_value_heads": 4, "q_lora_rank": 8, "kv_lora_rank": 8}, "one shape"),
-    ],
-)
-def test_unusual_attention_is_refused(tmp_path, model_type, fields, why):
-    save(tmp_path, model_type, **fields)
-    with pytest.raises(StartupError, match=why):
-        make_runner(tmp_path)
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "qwen3_5_moe", "gpt_oss", "gemma4", "nemotron_h"])
+def test_a_config_of_full_size_is_accepted_without_its_weights(tmp_path, model_type):
+    AutoConfig.for_model(model_type).save_pretrained(tmp_path)
+    check_config(tmp_path, ModelSettings(), Sharding(tp=2))
+    with pytest.raises(StartupError, match="--pp works only with Baton's own decoder"):
+        check_config(tmp_path, ModelSettings(), Sharding(pp=2))
 
 
-def test_a_model_that_ignores_positions_fails_the_start_up_check(tmp_path, monkeypatch):
-    save(tmp_path, "gpt2")
-    forward = GPT2Model.forward
-    monkeypatch.setattr(GPT2Model, "forward", lambda *args, position_ids=None, **options: forward(*args, **options))
+def test_a_model_whose_own_attention_does_more_than_it_says_fails_the_start_up_check(tmp_path, monkeypatch):
+    save(tmp_path, "olmo2")
+    attend = modeling_olmo2.eager_attention_forward
+    monkeypatch.setattr(modeling_olmo2, "eager_attention_forward", lambda m, q, *a, **o: attend(m, 2 * q, *a, **o))
     with pytest.raises(StartupError, match="differ from its own"):
         make_runner(tmp_path)
+
+
+def test_model_impl_chooses_whose_definition_runs(tmp_path):
+    model = save(tmp_path / "llama", "llama", hidden_act="silu", rope_parameters={"rope_type": "default"})
+    for choice, definition in {"auto": "baton", "baton": "baton", "transformers": "transformers"}.items():
+        runner = make_runner(tmp_path / "llama", model_impl=choice)
+        assert runner.model.definition == definition
+        assert_scores_match(runner, model)
+    save(tmp_path / "gpt2", "gpt2")
+    with pytest.raises(StartupError, match="own decoder can't run this config.json: model_type is 'gpt2'"):
+        make_runner(tmp_path / "gpt2", model_impl="baton")
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,130 @@
+"""Sorts a model's layers into cache groups, and packs every group into pages of one size."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import torch
+from msgspec import Struct, structs
+from torch import Tensor
+
+from adapter.cache_groups import FULL_ONLY, CacheGroup, Keeps
+from node.cache.kv_cache import CacheShape, KvCache
+from node.cache.state_cache import StateCache, StateShape
+from node.cache.task_cache import state_group, window_group
+from node.settings import ModelSettings
+
+TOLERATED_WASTE = 1.1  # a group may take this much more than it needs, for the sake of fewer and larger pages
+STATE_PAGE_BYTES = 2**20  # the most, in a model with no attention
+
+
+class KvShape(Struct, frozen=True):
+    """What one attention layer keeps of a token."""
+
+    kv_heads: int
+    head_dim: int
+    window: int = 0
+    latent: int = 0  # see `CacheShape`
+
+
+Need = KvShape | StateShape
+
+
+class CacheLayout:
+    """Attention layers that share a page are a *section*. A group's block has one page for each of its sections."""
+
+    def __init__(self, needs: Sequence[Need], dtype: torch.dtype, settings: ModelSettings, context_length: int) -> None:
+        self.block_size = settings.block_size
+        context_length = min(settings.max_model_len or context_length, context_length)
+        self.states = {index: need for index, need in enumerate(needs) if isinstance(need, StateShape)}
+        # By window, then by the shape of one layer's block: the indices of the needs.
+        self._kinds: dict[int, dict[CacheShape, list[int]]] = {0: {}}
+        for index, need in enumerate(needs):
+            if isinstance(need, KvShape):
+                window = need.window if need.window < context_length and settings.window_cache == "window" else 0
+                shape = CacheShape(1, need.kv_heads, need.head_dim, self.block_size, dtype, need.latent)
+                self._kinds.setdefault(window, {}).setdefault(shape, []).append(index)
+        self.page_bytes = self._choose_page_bytes()
+
+        self.sections: list[CacheShape] = []
+        self.slots: dict[int, tuple[int, int]] = {}  # for an attention layer: its section, and its layer in there
+        groups = []
+        for window, kinds in self._kinds.items():
+            before = len(self.sections)
+            for shape, indices in kinds.items():
+                layers = self.page_bytes // shape.block_bytes
+                self.slots |= {index: (len(self.sections) + i // layers, i % layers) for i, index in enumerate(indices)}
+                self.sections += [structs.replace(shape, layers=layers)] * -(-len(indices) // layers)
+            pages = len(self.sections) - before
+            windowed = window_group(pages, window, self.block_size, settings.max_batch_tokens)
+            groups.append(windowed if window else CacheGroup(Keeps.FULL, pages))
+        self.places, self.state_pages = self._place_states(self.page_bytes)
+        self.groups = (*groups, *[state_group(self.state_pages)] * bool(self.states))
+
+    @property
+    def name(self) -> str:
+        """Two ranks may swap raw pages if and only if these are equal."""
+        if self.groups == FULL_ONLY:
+            return self.sections[0].layout
+        groups = "-".join(f"{group.keeps}{group.window or ''}x{group.pages}" for group in self.groups if group.pages)
+        details = repr(([shape.layout for shape in self.sections], self.slots, self.states, self.places))
+        return f"{groups}-b{self.block_size}-{hashlib.sha256(details.encode()).hexdigest()[:8]}"
+
+    @property
+    def is_grid(self) -> bool:
+        """Whether every page is the same grid of layers and KV heads, which a handoff can slice in any way."""
+        return not self.states and len(set(self.sections)) == 1
+
+    def _choose_page_bytes(self) -> int:
+        layers = [(shape.block_bytes, len(each)) for kinds in self._kinds.values() for shape, each in kinds.items()]
+        least = max([size for size, _ in layers] + [state.head_bytes for state in self.states.values()])
+        if len(layers) == 1 and not self.states:
+            return layers[0][0] * layers[0][1]
+        sizes = {size * count for size, most in layers for count in range(1, most + 1)}
+        sizes = sizes or {least << doublings for doublings in range((STATE_PAGE_BYTES // least).bit_length())}
+        waste = {size: self._waste(size) for size in {least, *sizes} if size >= least}
+        return max(size for size in waste if waste[size] <= max(min(waste.values()), TOLERATED_WASTE))
+
+    def _waste(self, page_bytes: int) -> float:
+        """What the worst group takes with pages of this size, over what it needs."""
+        taken, needed = defaultdict[int | None, int](int), defaultdict[int | None, int](int)
+        for window, kinds in self._kinds.items():
+            for shape, indices in kinds.items():
+                taken[window] += -(-len(indices) // (page_bytes // shape.block_bytes))
+                needed[window] += len(indices) * shape.block_bytes
+        if self.states:
+            taken[None] = self._place_states(page_bytes)[1]
+            needed[None] = sum(state.heads * state.head_bytes for state in self.states.values())
+        return max(taken[group] * page_bytes / needed[group] for group in taken)
+
+    def _place_states(self, page_bytes: int) -> tuple[dict[int, list[tuple[int, int]]], int]:
+        """Each head's page and offset, and the pages in all. The largest heads go first, since they pack worst."""
+        places, page, offset = defaultdict(list), -1, page_bytes
+        for index, state in sorted(self.states.items(), key=lambda item: -item[1].head_bytes):
+            for _ in range(state.heads):
+                if offset + state.head_bytes > page_bytes:
+                    page, offset = page + 1, 0
+                places[index].append((page, offset))
+                offset += state.head_bytes
+        return dict(places), page + 1
+
+
+class Cache:
+    """The pages themselves, one after another, and each layer's view of them."""
+
+    def __init__(
+        self,
+        layout: CacheLayout,
+        pages: int,
+        device: str | torch.device = "cpu",
+        allocate: Callable[[int], Tensor] | None = None,
+    ) -> None:
+        nbytes = pages * layout.page_bytes
+        memory = allocate(nbytes) if allocate else torch.empty(nbytes, dtype=torch.uint8, device=device)
+        self.layout, self.device = layout, torch.device(device)
+        self.pages = memory[:nbytes].view(pages, layout.page_bytes)
+        self.sections = [KvCache(shape, self.pages) for shape in layout.sections]
+        self.states = {
+            index: StateCache(shape, self.pages, layout.places[index], layout.state_pages)
+            for index, shape in layout.states.items()
+        }

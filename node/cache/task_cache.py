@@ -1,0 +1,182 @@
+"""All that one task holds of the cache: a table for each group, which move together."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from adapter.cache_groups import FULL_ONLY, CacheGroup, Keeps
+from adapter.hashes import PrefixHashes
+from adapter.payload import Payload
+from node.cache.block import Block
+from node.cache.block_pool import BlockPool
+from node.cache.tables import State, StateTable, TokenTable
+
+# A chat template may end a prompt with a few tokens that it leaves out of the next turn's, such as an opening <think>.
+# The prompt's checkpoint lies before this many.
+TEMPLATE_TOKENS = 8
+MAX_STATES = 3  # the snapshot that a task resumed from, the one at its checkpoint, and its running state
+
+
+def window_group(pages: int, window: int, block_size: int, step_tokens: int) -> CacheGroup:
+    # A task keeps the window of its last checkpoint or block boundary, beside the tokens of a step.
+    return CacheGroup(Keeps.WINDOW, pages, window, -(-(window + step_tokens + TEMPLATE_TOKENS) // block_size) + 2)
+
+
+def state_group(pages: int) -> CacheGroup:
+    return CacheGroup(Keeps.STATE, pages, max_blocks=MAX_STATES)
+
+
+class TaskCache:
+    def __init__(self, pool: BlockPool, identity: Payload, tokens: list[int], salt: str) -> None:
+        """`tokens` is the task's own list, which grows."""
+        self._pool, self._tokens, self._block_size = pool, tokens, (size := identity.block_size)
+        self._hashes = PrefixHashes(salt, size)
+        groups = list(enumerate(identity.cache_groups or FULL_ONLY))
+        attention = [
+            TokenTable(group, number, pool, size, identity.hint_stride)
+            for number, group in groups
+            if group.keeps is not Keeps.STATE
+        ]
+        self._states = [StateTable(group, number, pool, size) for number, group in groups if group.keeps is Keeps.STATE]
+        self._full = attention[0]
+        self._moving: list[TokenTable | StateTable] = [*attention[1:], *self._states]
+        self._tables = [self._full, *self._moving]
+        self.page_tables = [table for each in attention for table in each.page_tables]
+        self.checkpoints: set[int] = set()
+        self.prompt_checkpoint = 0  # the one that a handoff carries
+
+    @property
+    def digests(self) -> list[bytes]:
+        return self._hashes.extend(self._tokens)
+
+    @property
+    def resumes_anywhere(self) -> bool:
+        return not self._moving
+
+    # Admission.
+
+    def shared_prefix(self, limit: int) -> int:
+        """The tokens, up to `limit`, that some earlier text was seen to share with this one."""
+        return self._full.longest_hit(self.digests, limit // self._block_size) * self._block_size
+
+    def longest_hit(self, limit: int) -> int:
+        """The last position, up to `limit`, from which every group can resume."""
+        digests, hit, before = self.digests, self.shared_prefix(limit) // self._block_size, None
+        while hit != before:
+            before = hit
+            for table in self._moving:
+                hit = table.longest_hit(digests, hit)
+        return hit * self._block_size
+
+    def admit(self, hit: int, tokens: int, *, pulls: bool = False) -> bool:
+        """Holds the cached prefix of `hit` tokens, and room for `tokens` in all: everything, or nothing.
+
+        A task that `pulls` gets its windows and states from another rank, so only its full group uses the hit.
+        """
+        digests, blocks = self.digests, -(-tokens // self._block_size)
+        hits = [0 if pulls and table is not self._full else hit // self._block_size for table in self._tables]
+        cached = [table.cached(digests, at) for table, at in zip(self._tables, hits, strict=True)]
+        wanted = [table.wanted(at, blocks) if tokens else 0 for table, at in zip(self._tables, hits, strict=True)]
+        if not self._pool.fits((block for found in cached for block in found), self._pages(wanted)):
+            return False
+        for table, found, at in zip(self._tables, cached, hits, strict=True):
+            for block in found:
+                self._pool.hold(block)
+            table.resume(found, at)
+        self._allocate(wanted)
+        self.prompt_checkpoint = hit
+        return True
+
+    def plan_checkpoints(self, hit: int, prompt_length: int, shared: Iterable[int]) -> None:
+        """One at the prompt's end, for the conversation's next turn, and one where it parts from other prompts."""
+        size = self._block_size
+        self.prompt_checkpoint = max((prompt_length - TEMPLATE_TOKENS) // size * size, hit)
+        self.checkpoints = {self.prompt_checkpoint}
+        parting = max((at for at in shared if hit + size < at < self.prompt_checkpoint), default=None)
+        extra = [int(table in self._states) for table in self._tables]
+        if parting and self._pool.fits((), self._pages(extra)):
+            self._allocate(extra)
+            self.checkpoints.add(parting)
+
+    # Steps.
+
+    def grow(self, start: int, end: int) -> bool:
+        """Makes room to compute these tokens, if there is any."""
+        missing = [table.missing(start, end, self.checkpoints) for table in self._tables]
+        if any(missing):
+            if not self._pool.fits((), self._pages(missing)):
+                return False
+            self._allocate(missing)
+        return True
+
+    def advance(self, start: int, end: int) -> list[State]:
+        """The recurrent states for a row of these tokens."""
+        return [state for table in self._states for state in table.advance(start, end, self.checkpoints)]
+
+    def commit(self, position: int, *, hands_off: bool = False) -> None:
+        """The tokens up to `position` are computed. The last block boundary stays held, since the text may end soon."""
+        boundary = position // self._block_size * self._block_size
+        keep_from = min(boundary, self.prompt_checkpoint) if hands_off else boundary
+        digests = self._hashes.digests if boundary <= len(self._hashes.digests) * self._block_size else self.digests
+        for table in self._tables:
+            table.commit(digests, position, keep_from, self.checkpoints)
+
+    def release(self) -> None:
+        for table in reversed(self._tables):
+            table.release()
+
+    def _pages(self, blocks: Sequence[int]) -> int:
+        return sum(count * table.group.pages for table, count in zip(self._tables, blocks, strict=True))
+
+    def _allocate(self, blocks: Sequence[int]) -> None:
+        for table, count in zip(self._tables, blocks, strict=True):
+            for _ in range(count):
+                table.add(self._pool.allocate(table.group.pages))
+
+    # A handoff moves the full group's pages in order, and then the tail: the pages of the other groups.
+
+    @property
+    def pages_per_block(self) -> int:
+        return self._full.group.pages
+
+    @property
+    def num_cached_pages(self) -> int:
+        return self._full.num_cached * self.pages_per_block
+
+    def full_pages(self, start: int, end: int) -> list[int]:
+        if start >= end:
+            return []
+        first, skipped = divmod(start, self.pages_per_block)
+        blocks = self._full.between(first, -(-end // self.pages_per_block))
+        return _pages_of(blocks)[skipped : skipped + end - start]
+
+    def tail_pages(self, end: int) -> list[int]:
+        return _pages_of(block for table in self._moving for block in table.tail(self.prompt_checkpoint, end))
+
+    def expect_tail(self, checkpoint: int, end: int, tokens: int) -> bool:
+        """On the receiver, which was admitted for `tokens`. False if such a tail can't be this task's."""
+        if checkpoint > end or checkpoint % self._block_size:
+            return False
+        self.prompt_checkpoint, self.checkpoints = checkpoint, {checkpoint}
+        return all(table.expect_tail(checkpoint, end, -(-tokens // self._block_size)) for table in self._moving)
+
+    def unwritten_pages(self, tokens: int) -> list[int]:
+        """All that a pull of this many tokens may write to."""
+        full = self._full.between(self._full.num_cached, -(-tokens // self._block_size))
+        return _pages_of([*full, *(block for table in self._moving for block in table.held())])
+
+    # Accounts.
+
+    def held(self) -> list[Block]:
+        return [block for table in self._tables for block in table.held()]
+
+    def check_invariants(self, references: Counter[Block], num_scheduled: int) -> None:
+        for table in self._tables:
+            if isinstance(table, TokenTable):
+                assert all(block.key for block in table.between(table.first, table.num_cached)), "a prefix is unshared"
+                assert not any(block.key for block in table.between(table.num_cached, table.end)), "cached too early"
+                assert num_scheduled <= table.end * self._block_size, "a step writes beyond its task's blocks"
+        assert all(block.key or references[block] == 1 for block in self.held()), "a block being written is shared"
+
+
+def _pages_of(blocks: Iterable[Block]) -> list[int]:
+    return [page for block in blocks for page in block.pages]

@@ -1,0 +1,58 @@
+"""Paged attention. A worker holds whole heads, so sharding needs nothing here."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from node.cache.layout import Cache
+from node.kernels.batch import Batch
+from node.kernels.interface import Kernels, Matrix, Rotary
+from node.text.layers.linear import as_rows
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    kernels: Kernels
+    index: int  # among the needs of the cache's layout. Layers that share their keys and values have the same.
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None
+
+    def into(
+        self, query: Tensor, key: Tensor, value: Tensor, out: Tensor, batch: Batch, cache: Cache,
+        rotary: Rotary | None = None,
+    ) -> None:  # fmt: skip
+        section, layer = cache.layout.slots[self.index]
+        self.kernels.attend_into(
+            query, key, value, out, batch.section(section), cache.sections[section], layer,
+            self.scale, self.window, rotary, softcap=self.softcap, sinks=self.sinks,
+        )  # fmt: skip
+
+
+@dataclass(frozen=True, slots=True)
+class Latent:
+    """Lets latent attention (MLA) run on the compressed vectors themselves, as one KV head that all heads share.
+
+    The projection that would expand a latent into keys moves to the queries, and that for values moves to the result.
+    """
+
+    kernels: Kernels
+    keys: Matrix  # for each head, from its unrotated query channels to the latent's
+    values: Matrix  # for each head, from the latent's channels to its value's
+
+    def absorb(self, query: Tensor) -> Tensor:
+        """[tokens, heads, unrotated + rotated] to [tokens, heads, latent + rotated]."""
+        plain = self.keys.inputs
+        return torch.cat([self._by_head(query[..., :plain], self.keys), query[..., plain:]], dim=2)
+
+    def expand(self, attended: Tensor) -> Tensor:
+        return self._by_head(attended, self.values)
+
+    def _by_head(self, x: Tensor, stack: Matrix) -> Tensor:
+        tokens, heads, width = x.shape
+        out = x.new_empty(tokens * heads, stack.outputs)
+        groups = torch.arange(heads, device=x.device).repeat(tokens)[:, None]
+        self.kernels.grouped_linear(as_rows(x, width), stack, groups, out)
+        return out.view(tokens, heads, stack.outputs)

@@ -1,0 +1,79 @@
+"""Linear layers, and the embedding, which shares its matrix with a tied output head."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from node.kernels.interface import Kernels, Matrix, Norm
+from node.text.layers.part import Part
+
+
+def as_rows(x: Tensor, width: int) -> Tensor:
+    """[rows, width], as kernels take it. It is a view wherever it can be."""
+    rows = x.reshape(-1, width)
+    return rows if rows.stride(1) == 1 else rows.contiguous()
+
+
+@dataclass(frozen=True, slots=True)
+class Linear:
+    """Whole, or column-parallel: it gives only this worker's outputs."""
+
+    kernels: Kernels
+    matrix: Matrix
+
+    def __call__(self, x: Tensor) -> Tensor:
+        rows = as_rows(x, x.shape[-1])
+        out = rows.new_empty(rows.shape[0], self.matrix.outputs)
+        self.into(rows, out)
+        return out.view(*x.shape[:-1], self.matrix.outputs)
+
+    def into(self, x: Tensor, out: Tensor, *, norm: Norm | None = None, add: bool = False) -> None:
+        self.kernels.linear(x, self.matrix, out, norm=norm, add=add)
+
+
+@dataclass(frozen=True, slots=True)
+class RowLinear(Linear):
+    """Row-parallel: it has this worker's inputs. The workers' products are summed, so only the first has the bias."""
+
+    part: Part
+
+    def into(self, x: Tensor, out: Tensor, *, norm: Norm | None = None, add: bool = False) -> None:
+        if x.shape[1] != self.matrix.inputs:  # the layer before it gave every worker's channels
+            own = self.part.share(x.shape[1])
+            x = x[:, own.start : own.stop]
+        # The sum must count the residual once, so all workers but the first overwrite it.
+        self.kernels.linear(x, self.matrix, out, norm=norm, add=add and self.part.tp_rank == 0)
+        self.part.sum(out)
+
+
+@dataclass(frozen=True, slots=True)
+class GatheredLinear(Linear):
+    """Column-parallel, and a call gives every worker all the outputs."""
+
+    part: Part
+    outputs: int
+
+    def __call__(self, x: Tensor) -> Tensor:
+        own = Linear.__call__(self, x.flatten(0, -2))
+        return self.part.gather(own, self.outputs).view(*x.shape[:-1], self.outputs)
+
+
+@dataclass(frozen=True, slots=True)
+class Embedding:
+    """A worker holds its share of the vocabulary, and gives zeros for the rest."""
+
+    kernels: Kernels
+    matrix: Matrix
+    part: Part
+    vocab_size: int
+
+    def into(self, tokens: Sequence[int], out: Tensor) -> None:
+        if self.part.sharding.tp == 1:
+            self.kernels.embed(self.matrix, tokens, out)
+            return
+        held = self.part.share(self.vocab_size)
+        self.kernels.embed(self.matrix, [token - held.start if token in held else 0 for token in tokens], out)
+        out.masked_fill_(torch.tensor([token not in held for token in tokens], device=out.device)[:, None], 0)
+        self.part.sum(out)

@@ -1,0 +1,54 @@
+"""Baton's decoder in pipeline stages. All workers make the same calls.
+
+A stage is the `tp` workers that share consecutive layers. The first stage holds both the embedding and the output head,
+so the final hidden state comes back to that stage, and the logits end on the lead.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from node.cache.layout import Cache
+from node.kernels.batch import Batch
+from node.text.models.decoder import Decoder
+
+MICRO_BATCH_TOKENS = 128  # the least in a micro-batch, since each one reads the weights again
+
+
+class PipelinedDecoder(Decoder):
+    @torch.inference_mode()
+    def forward(self, batch: Batch, cache: Cache, wanted: Sequence[int]) -> Tensor:
+        """Workers outside the first pipeline stage get no rows back."""
+        part, tp, pp = self.part, self.part.sharding.tp, self.part.sharding.pp
+        final = torch.empty(len(wanted), self.hidden_size, device=self.device)
+        # While one stage runs a micro-batch, the stage before it runs the next.
+        for first, piece in _micro_batches(batch, pp):
+            rows = [row for row, token in enumerate(wanted) if first <= token < first + len(piece)]
+            hidden = super().forward(piece, cache, [wanted[row] - first for row in rows])
+            if part.last:
+                final[rows] = hidden
+            else:
+                dist.send(hidden, part.worker + tp)
+        if wanted and part.last:
+            dist.send(final, part.worker - (pp - 1) * tp)
+        elif wanted and part.first:
+            dist.recv(final, part.worker + (pp - 1) * tp)
+        return final if part.first else final[:0]
+
+    def _fill_input(self, tokens: Sequence[int], hidden: Tensor) -> None:
+        if self.part.first:
+            super()._fill_input(tokens, hidden)
+        else:
+            dist.recv(hidden, self.part.worker - self.part.sharding.tp)
+
+
+def _micro_batches(batch: Batch, most: int) -> Iterator[tuple[int, Batch]]:
+    """Consecutive slices of the batch, each with the index of its first token. A row may span two slices."""
+    count = max(1, min(most, len(batch) // MICRO_BATCH_TOKENS))
+    for index in range(count):
+        first, end = index * len(batch) // count, (index + 1) * len(batch) // count
+        cuts = ((span, max(first, span.first), min(end, span.first + span.length)) for span in batch.spans)
+        rows = ((batch.tokens[a:b], span.start + a - span.first, span.blocks) for span, a, b in cuts if a < b)
+        yield first, Batch(rows)

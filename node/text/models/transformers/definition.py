@@ -1,0 +1,150 @@
+"""Finds transformers' class for a checkpoint, and builds it: empty from the config, or with its weights."""
+
+import copy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+from node.settings import ModelSettings, StartupError
+from node.weights.config_files import Json, read_json, without_bom
+
+_LENGTH_KEYS = "max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length"
+_SPARSE_KEYS = "index_topk", "index_topk_blocks", "indexer_budget"
+_BUFFERS = ".inv_freq", ".masked_bias", ".attn.bias", ".attention.bias"  # constants that old checkpoints saved
+_HEADS = "CausalLM", "LMHeadModel", "ConditionalGeneration"
+
+
+class Unsupported(Exception):
+    """The model asks for something that Baton's layers do not compute. The message completes "Can't serve it: "."""
+
+
+@dataclass(frozen=True)
+class Definition:
+    folder: Path
+    config: Any
+    auto: Any  # the class of transformers that picks the model's class
+    remote: bool  # the checkpoint's own code may run
+    context_length: int  # the longest sequence that it computes exactly
+
+    @property
+    def has_head(self) -> bool:
+        return self.auto is not transformers.AutoModel
+
+    @property
+    def dtype(self) -> torch.dtype:
+        given = self.config.dtype or self.config.get_text_config().dtype
+        return given if given in (torch.bfloat16, torch.float16) else torch.float32
+
+    def refusal(self, why: object) -> StartupError:
+        return _refusal(self.folder, self.config.model_type, why)
+
+    def build_empty(self) -> Any:
+        """On the meta device, where tensors have a shape and no memory."""
+        with torch.device("meta"):
+            config = copy.deepcopy(self.config)
+            return self.auto.from_config(config, attn_implementation="eager", trust_remote_code=self.remote).eval()
+
+    def load(self, dtype: torch.dtype) -> Any:
+        with without_bom(self.folder) as readable:
+            try:
+                model, report = self.auto.from_pretrained(
+                    readable,
+                    config=self.config,
+                    dtype=dtype,
+                    attn_implementation="eager",
+                    use_safetensors=True,
+                    trust_remote_code=self.remote,
+                    output_loading_info=True,
+                )
+            except Exception as error:  # damaged files, wrong shapes and missing packages share no type
+                raise StartupError(f"Can't load the weights in {self.folder}: {error}") from error
+        # transformers fills in what is missing with random numbers, and skips what it does not expect.
+        if missing := sorted(report["missing_keys"]):
+            raise self.refusal(f"weights that its config.json calls for are missing, such as {missing[0]}")
+        if extra := sorted(name for name in report["unexpected_keys"] if not name.endswith(_BUFFERS)):
+            raise self.refusal(f"it has weights that its config.json does not explain, such as {extra[0]}")
+        return model.eval()
+
+
+def read_definition(folder: Path, settings: ModelSettings) -> Definition:
+    raw = read_json(folder / "config.json")
+    kind = raw["model_type"]
+    remote = settings.trust_remote_code and bool(raw.get("auto_map"))
+    if not remote and kind not in transformers.CONFIG_MAPPING:
+        hint = "; if you trust the checkpoint's own code, pass --trust-remote-code" if raw.get("auto_map") else ""
+        raise _refusal(folder, kind, f"transformers {transformers.__version__} does not know this model type{hint}")
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()  # it warns of slow kernels, which Baton replaces
+    with without_bom(folder) as readable:
+        try:
+            config = transformers.AutoConfig.from_pretrained(readable, trust_remote_code=remote)
+        except Exception as error:  # each config class validates in its own way
+            raise StartupError(f"{folder / 'config.json'} is not a valid {kind} config: {error}") from error
+    try:
+        text = config.get_text_config(decoder=True) if not config.is_encoder_decoder else config
+        _check_layers(text)
+        auto = _auto_class(config, remote)
+        length = _context_length(text.to_dict() | {key: getattr(text, key, None) for key in _LENGTH_KEYS}, settings)
+    except Unsupported as why:
+        raise _refusal(folder, kind, why) from None
+    return Definition(folder, config, auto, remote, length)
+
+
+def _refusal(folder: Path, model_type: str, why: object) -> StartupError:
+    return StartupError(f"Can't serve {folder} ({model_type}): {why}. docs/text-models.md lists what Baton can serve.")
+
+
+def _check_layers(config: Any) -> None:
+    """Names the common causes plainly. The dry run finds the rest."""
+    causes = {
+        "it is an encoder-decoder model": config.is_encoder_decoder,
+        "it is an encoder-only model": config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+        # Gemma 4 has the value "vision", with which only pictures attend both ways.
+        "its attention is bidirectional": getattr(config, "use_bidirectional_attention", None) in (True, "all")
+        or not getattr(config, "is_causal", True),
+        "it uses ALiBi": config.model_type in ("bloom", "mpt") or getattr(config, "alibi", False),
+        "it uses chunked attention": getattr(config, "attention_chunk_size", None),
+        "it uses sparse attention": any(getattr(config, key, None) for key in _SPARSE_KEYS),
+    }
+    for cause, holds in causes.items():
+        if holds:
+            raise Unsupported(cause)
+
+
+def _auto_class(config: Any, remote: bool) -> Any:
+    names = config.architectures or []
+    if remote:
+        return transformers.AutoModelForCausalLM if all(n.endswith(_HEADS) for n in names) else transformers.AutoModel
+    mappings: dict[Any, Any] = {
+        transformers.AutoModelForCausalLM: modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        transformers.AutoModelForImageTextToText: modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+        transformers.AutoModel: modeling_auto.MODEL_MAPPING_NAMES,
+    }
+    known = {auto: str(each[config.model_type]) for auto, each in mappings.items() if config.model_type in each}
+    if known.keys() <= {transformers.AutoModel}:
+        raise Unsupported("it is not a causal language model")
+    for auto, name in known.items():
+        if all(given.lower() == name.lower() for given in names):
+            return auto
+    hint = "; if you trust its own code, pass --trust-remote-code" if getattr(config, "auto_map", None) else ""
+    raise Unsupported(f"its architecture is {names[0]}, not {next(iter(known.values()))}{hint}")
+
+
+def _context_length(config: Json, settings: ModelSettings) -> int:
+    length: int | None = next((config[key] for key in _LENGTH_KEYS if config[key]), settings.max_model_len)
+    if length is None:
+        raise Unsupported("its config.json gives no context length; pass --max-model-len")
+    rope = config.get("rope_parameters") or {}
+    # Some models have a set of parameters for each kind of layer. Dynamic rope changes only past `length`.
+    for part in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        trained = config.get("original_max_position_embeddings") or part.get("original_max_position_embeddings")
+        if part.get("rope_type") == "longrope" and trained and (settings.max_model_len or length) > trained:
+            why = f"past {trained} tokens its rope (longrope) depends on the length; pass --max-model-len {trained}"
+            raise Unsupported(why)
+    if rope.get("rope_type") == "yarn":  # turned on by hand, it stretches a length that the config may still give
+        return max(length, int(rope.get("original_max_position_embeddings", length) * (rope.get("factor") or 1)))
+    return length

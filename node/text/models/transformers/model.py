@@ -1,0 +1,173 @@
+"""A model as transformers defines it, on Baton's layers and its paged cache."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from node.cache.layout import Cache, CacheLayout, KvShape
+from node.cache.scratch import Scratch
+from node.cache.state_cache import StateShape
+from node.kernels.batch import Batch, DeviceTokens
+from node.kernels.choice import choose_kernels
+from node.kernels.device import upload
+from node.kernels.interface import Convolution, Kernels, Recurrence
+from node.process.machine import return_freed_memory
+from node.settings import ModelSettings
+from node.text.layers.attention import Attention
+from node.text.layers.linear import as_rows
+from node.text.layers.part import WHOLE, Part
+from node.text.models.transformers.definition import Unsupported, read_definition
+from node.text.models.transformers.dry_run import Plan, dry_run
+from node.text.models.transformers.hooks import Pass, install_hooks
+from node.text.models.transformers.swap import Swap
+
+_CHECKED_TOKENS, _CHECKED_CHUNK = 12, 5
+
+
+class _PagedPass(Pass):
+    def __init__(self, kernels: Kernels, plan: Plan, batch: Batch, cache: Cache) -> None:
+        self._kernels, self._needs, self._batch, self._cache = kernels, plan.needs, batch, cache
+        self._calls = iter(plan.calls)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, latent: int, options: dict[str, Any]) -> Tensor:
+        need = self._needs[index := next(self._calls)]
+        assert isinstance(need, KvShape)
+        extras = options["scaling"], need.window or None, options.get("softcap"), options.get("s_aux")
+        out = query.new_empty(*query.shape[:2], value.shape[2])
+        q, k, v = (as_rows(x, x.shape[1] * x.shape[2]) for x in (query, key, value))
+        Attention(self._kernels, index, *extras).into(q, k, v, out.flatten(1), self._batch, self._cache)
+        return out
+
+    def convolve(self, x: Tensor, convolution: Convolution) -> Tensor:
+        out = x.new_empty(x.shape)
+        self._kernels.convolve(x, convolution, out, self._batch, self._cache.states[next(self._calls)])
+        return out
+
+    def recur(self, inputs: Recurrence, shape: StateShape) -> Tensor:
+        out = inputs.value.new_empty(inputs.value.shape)
+        self._kernels.recur(inputs, out, self._batch, self._cache.states[next(self._calls)])
+        return out
+
+
+class _Output:
+    """What a trunk gives, with only its last hidden state."""
+
+    def __init__(self, hidden: Tensor) -> None:
+        self.last_hidden_state = hidden
+
+    def __getitem__(self, index: int) -> Tensor:
+        return (self.last_hidden_state,)[index]
+
+    def __getattr__(self, name: str) -> None:
+        return None
+
+
+class _IdentityTrunk(torch.nn.Module):
+    """Replaces the trunk, so that the model's own `forward` runs only its head, logit scaling and soft-capping."""
+
+    def __init__(self, trunk: torch.nn.Module) -> None:
+        super().__init__()
+        vars(self).update((name, value) for name, value in vars(trunk).items() if not name.startswith("_"))
+
+    def forward(self, *_: Any, inputs_embeds: Tensor, **__: Any) -> _Output:
+        return _Output(inputs_embeds)
+
+
+class TransformersModel:
+    definition = "transformers"
+
+    def __init__(self, folder: Path, settings: ModelSettings, device: str = "cpu", part: Part = WHOLE) -> None:
+        definition = read_definition(folder, settings)
+        self.part, self.has_head, self.context_length = part, definition.has_head, definition.context_length
+        self.dtype: torch.dtype = definition.dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
+        self.kernels = choose_kernels(settings.kernels, device, self.dtype)
+        self._plan = dry_run(definition, part)
+        self.cache_layout, self.whole_layout = (
+            CacheLayout(plan.needs, self.dtype, settings, self.context_length)
+            for plan in (self._plan, self._plan if part == WHOLE else dry_run(definition, WHOLE))
+        )
+
+        self._model = model = definition.load(self.dtype)
+        self._trunk = model.base_model.get_decoder()
+        self.vocab_size: int = self._trunk.get_input_embeddings().num_embeddings
+        swap = Swap(self.kernels, part)
+        swap.apply(self._trunk, model.get_output_embeddings() if self.has_head else None)
+        # A multimodal model holds its text trunk and its towers side by side. The towers stay unread, and are dropped.
+        self._holder = model.base_model if model.config.get_text_config() is not model.config else self._trunk
+        kept = [self._trunk, *(child for child in model.children() if child is not model.base_model and self.has_head)]
+        for module in kept:
+            module.to(self.kernels.device, torch.float32).requires_grad_(False)
+        tensors = {tensor for module in kept for tensor in (*module.parameters(), *module.buffers())}
+        self.weight_bytes: int = swap.packed_bytes + sum(tensor.nbytes for tensor in tensors)
+        try:
+            self._switch_to_cache()
+        except Unsupported as why:
+            raise definition.refusal(why) from None
+        except (TypeError, ValueError, LookupError, AttributeError, RuntimeError) as error:
+            raise definition.refusal(f"its layers fail on a paged cache, with {error!r}") from error
+        return_freed_memory()
+
+    @torch.inference_mode()
+    def forward(self, batch: Batch, cache: Cache, wanted: Sequence[int]) -> Tensor:
+        device = self.kernels.device
+        tokens, positions, rows = (
+            upload(np.array(x, np.int64), device) for x in (batch.tokens, batch.positions, wanted)
+        )
+        if isinstance(batch.tokens, DeviceTokens):
+            tokens = batch.tokens.ids
+        with self.kernels.beside_torch():
+            paged = _PagedPass(self.kernels, self._plan, batch, cache)
+            hidden: Tensor = paged.run(self._trunk, tokens, positions, self._plan.mask)[0][0, rows]
+        return hidden
+
+    @torch.inference_mode()
+    def logits(self, hidden: Tensor) -> Tensor:
+        with self.kernels.beside_torch():
+            logits: Tensor = self._model(inputs_embeds=hidden[None], use_cache=False).logits
+        return logits[0]
+
+    @torch.inference_mode()
+    def _switch_to_cache(self) -> None:
+        """Installs the hooks, and checks that the model still computes what its own attention and recurrences did."""
+        model, count = self._model, min(_CHECKED_TOKENS, self.context_length)
+        tokens = [(7919 * index + 13) % min(self.vocab_size // 2, 10_000) for index in range(count)]
+        outputs: list[Any] = []
+        with (
+            self._trunk.register_forward_hook(lambda _, __, output: outputs.append(output)),
+            self.kernels.beside_torch(),
+        ):
+            own = model(input_ids=torch.tensor([tokens], device=self.kernels.device), use_cache=False)
+        own_hidden = outputs[0][0][0]
+        self.hidden_size: int = own_hidden.shape[1]
+
+        install_hooks(self._trunk)
+        self._compare(self._run_in_chunks(tokens), own_hidden)
+        if self.has_head:
+            path = next(name for name, module in model.named_modules() if module is self._holder)
+            model.set_submodule(path, _IdentityTrunk(self._holder))
+            self._compare(self.logits(own_hidden), own.logits[0])
+            self.vocab_size = own.logits.shape[2]
+        del self._holder
+
+    def _run_in_chunks(self, tokens: list[int]) -> Tensor:
+        """Runs short chunks, each behind an unrelated row, to expose any state or position kept outside the cache."""
+        own = Scratch(self.cache_layout, len(tokens))
+        other = Scratch(self.cache_layout, 2, own.end)
+        cache, pieces = Cache(self.cache_layout, other.end, self.kernels.device), []
+        for start in range(0, len(tokens), _CHECKED_CHUNK):
+            chunk = tokens[start : start + _CHECKED_CHUNK]
+            rows = (tokens[-2:], 0, *other.tables), (chunk, start, *own.tables)
+            batch = Batch(rows, [other.states(0, 2), own.states(start, start + len(chunk))])
+            pieces.append(self.forward(batch, cache, range(2, len(batch))))
+        return torch.cat(pieces)
+
+    def _compare(self, ours: Tensor, own: Tensor) -> None:
+        # The median ignores the odd token for which rounding picks another expert.
+        error = ((ours - own).norm(dim=1) / own.norm(dim=1).clamp_min(1e-12)).median().item()
+        if not error <= (1e-3 if self.dtype == torch.float32 else 0.1):
+            hint = "" if self.dtype == torch.float32 else "; if rounding is the cause, --dtype float32 will pass"
+            raise Unsupported(f"on a paged cache its outputs differ from its own by {error:.1%}{hint}")

@@ -1,0 +1,238 @@
+"""Puts Baton's stateless layers into one of transformers' models.
+
+A module keeps its place and its attributes, and gets a layer as its `forward`. Modules are recognized by what they
+hold and what they compute, never by their family. Whatever is not recognized stays as it is, and runs in torch.
+"""
+
+import copy
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
+
+from node.kernels.interface import Kernels, Matrix, Norm
+from node.text.layers.attention import Latent
+from node.text.layers.experts import Experts, Mlp
+from node.text.layers.linear import Embedding, GatheredLinear, Linear, RowLinear
+from node.text.layers.norm import RmsNorm
+from node.text.layers.part import Part
+from node.text.models.transformers.definition import Unsupported
+from node.text.models.transformers.hooks import keep_latent
+from node.text.models.transformers.packed_weight import PackedWeight
+
+_PROBE_WIDTH = 32
+_PROJECTIONS = "gate_proj", "up_proj", "down_proj"
+
+
+class Swap:
+    def __init__(self, kernels: Kernels, part: Part) -> None:
+        self.packed_bytes = 0
+        self.experts = 0  # in the last layer that has any
+        self._kernels, self._part = kernels, part
+        self._done: set[nn.Module] = set()
+
+    @torch.no_grad()
+    def apply(self, trunk: Any, head: nn.Module | None) -> None:
+        """Afterwards the trunk and the head hold only packed weights, and float32 tensors on the kernels' device."""
+        self._vocabulary(trunk, head)
+        plan = (getattr(trunk.config, "base_model_tp_plan", None) or {}) if self._part.sharding.tp > 1 else {}
+        for path, module in trunk.named_modules():
+            if module in self._done:
+                continue
+            if type(module) in (nn.Linear, Conv1D):
+                style = plan.get(re.sub(r"\.\d+\.", ".*.", path))
+                self._linear(module, trunk.get_submodule(path.rpartition(".")[0]), style)
+            elif hasattr(module, "has_gate"):  # it offers transformers' ExpertsInterface
+                self._experts(module, trunk.get_submodule(path.rpartition(".")[0]))
+            elif hasattr(module, "expand_kv"):
+                self._latent(module, plan.get(re.sub(r"\.\d+\.", ".*.", f"{path}.kv_b_proj")) == "colwise")
+            elif isinstance(module, nn.Conv1d):  # the kernel reads [taps, channels]
+                module.weight.data = module.weight.permute(2, 1, 0).contiguous().permute(2, 1, 0)
+            elif _is_gated_mlp(module):
+                self._mlp(module)
+            elif norm := _as_rms_norm(module):
+                module.forward = RmsNorm(self._kernels, replace(norm, weight=norm.weight.to(self._kernels.device)))
+
+    def _vocabulary(self, trunk: Any, head: Any) -> None:
+        table, matrices = trunk.get_input_embeddings(), {}
+        tied = head is not None and head.weight is table.weight and getattr(head, "bias", None) is None
+        for module in trunk.modules():  # some models have a second table, with an input for each layer
+            if module is table or (isinstance(module, nn.Embedding) and module.num_embeddings == table.num_embeddings):
+                size = len(module.weight)
+                matrices[module] = self._pack(_cut(module.weight, self._part.share(size)))
+                _set_weight(module, PackedWeight(Embedding(self._kernels, matrices[module], self._part, size)))
+        if type(head) is nn.Linear:
+            own = self._part.share(head.out_features)
+            matrix = matrices[table] if tied else self._pack(_cut(head.weight, own), _cut_bias(head.bias, own))
+            self._install(head, GatheredLinear(self._kernels, matrix, self._part, head.out_features))
+
+    def _linear(self, module: Any, parent: Any, style: str | None) -> None:
+        """`style` is from transformers' tensor-parallel plan. Without one, every worker holds the whole layer."""
+        weight, part = module.weight.T if isinstance(module, Conv1D) else module.weight, self._part
+        if style in ("rowwise", "rowwise_split_input"):
+            layer: Linear = self._row_linear(module)
+        elif style == "colwise_gather_output":
+            own = part.share(len(weight))
+            matrix = self._pack(_cut(weight, own), _cut_bias(module.bias, own))
+            layer = GatheredLinear(self._kernels, matrix, part, len(weight))
+        else:
+            own = self._columns(len(weight), parent) if style == "colwise" else range(len(weight))
+            layer = Linear(self._kernels, self._pack(_cut(weight, own), _cut_bias(module.bias, own)))
+        self._install(module, layer)
+
+    def _columns(self, outputs: int, parent: Any) -> range:
+        """Whole heads, if the layer is in an attention block."""
+        tp = self._part.sharding.tp
+        if not hasattr(parent, "num_key_value_groups") or outputs % (size := getattr(parent, "head_dim", 1)):
+            return self._part.share(outputs)
+        heads = outputs // size
+        if heads % tp and tp % heads:
+            raise Unsupported(f"--tp {tp} doesn't divide the {heads} heads of one of its projections")
+        if heads < tp:  # each worker gets a replica of one KV head, which all its queries read
+            parent.num_key_value_groups = parent.config.num_attention_heads // tp
+        own = self._part.kv_heads(heads)
+        return range(own.start * size, own.stop * size)
+
+    def _row_linear(self, module: Any) -> RowLinear:
+        own = self._part.share(module.in_features)
+        matrix = self._pack(_cut(module.weight, own, 1), None if own.start else module.bias)
+        return RowLinear(self._kernels, matrix, self._part)
+
+    def _mlp(self, module: Any) -> None:
+        gate, up, own = module.gate_proj, module.up_proj, self._part.share(module.up_proj.out_features)
+        bias = None if up.bias is None else torch.cat([_cut(gate.bias, own), _cut(up.bias, own)])
+        matrix = self._pack(torch.cat([_cut(gate.weight, own), _cut(up.weight, own)]), bias, gated=True)
+        module.forward = mlp = Mlp(Linear(self._kernels, matrix), self._row_linear(module.down_proj))
+        self._install(gate, mlp.gate_up, up)
+        self._install(module.down_proj, mlp.down)
+
+    def _experts(self, module: Any, parent: nn.Module) -> None:
+        post_norm, sharding = (
+            module._apply_post_expert_norm if module.has_post_expert_norm else None,
+            self._part.sharding,
+        )
+        if post_norm and sharding.ep < sharding.tp:
+            raise Unsupported(f"it normalizes each expert's output, so experts must stay whole; use --ep {sharding.tp}")
+        name = "gate_up_proj" if module.has_gate else "up_proj"
+        up, down = (_take(module, each) for each in (name, "down_proj"))
+        up, down = (up.mT, down.mT) if module.is_transposed else (up, down)
+        self.experts, _, width = down.shape
+        held, channels = self._part.experts(self.experts), self._part.expert_channels(width)
+
+        def own_rows(stack: Tensor) -> Tensor:
+            halves = (2, width) if module.has_gate and module.is_concatenated else (1, width)
+            return _cut(_cut(stack, held).unflatten(1, (*halves, -1)), channels, 2).flatten(1, 3)
+
+        up_bias = own_rows(_take(module, f"{name}_bias")) if module.has_bias else None
+        down_bias = _cut(_take(module, "down_proj_bias"), held) if module.has_bias else None
+        activation = module._apply_gate if module.has_gate else module.act_fn
+        gated = module.has_gate and _is_silu_gate(activation, 2 * width)
+        stacks = (
+            self._pack(own_rows(up), up_bias, gated=gated),
+            self._pack(_cut(_cut(down, held), channels, 2), None if channels.start else down_bias),
+        )
+        module.forward = Experts(
+            self._kernels, self._part, held.start, *stacks, None if gated else activation, post_norm
+        )
+        # A router multiplies by a weight of its own. torch's product would round differently in each size of batch.
+        for router in parent.children():
+            weight = getattr(router, "weight", None)
+            if (
+                type(router) is not nn.Linear
+                and isinstance(weight, Tensor)
+                and weight.shape == (self.experts, up.shape[2])
+            ):
+                _set_weight(router, PackedWeight(Linear(self._kernels, self._pack(weight))))
+
+    def _latent(self, module: Any, sharded: bool) -> None:
+        sizes = module.qk_nope_head_dim, module.v_head_dim
+        by_head = module.kv_b_proj.weight.unflatten(0, (-1, sum(sizes)))
+        if sharded and len(by_head) % (tp := self._part.sharding.tp):
+            raise Unsupported(f"--tp {tp} doesn't divide its {len(by_head)} heads")
+        keys, values = (_cut(by_head, self._part.share(len(by_head))) if sharded else by_head).split(sizes, dim=1)
+        keep_latent(module, Latent(self._kernels, self._pack(keys.mT), self._pack(values)))
+
+    def _install(self, module: Any, layer: Linear, *fused: nn.Module) -> None:
+        module.forward = layer
+        for each in (module, *fused):
+            _set_weight(each, PackedWeight(layer))
+            self._done.add(each)
+
+    def _pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        matrix = self._kernels.pack(weight.detach(), None if bias is None else bias.detach(), gated=gated)
+        self.packed_bytes += matrix.nbytes
+        return matrix
+
+
+def _cut(x: Tensor, own: range, dim: int = 0) -> Tensor:
+    return x.narrow(dim, own.start, len(own))
+
+
+def _cut_bias(bias: Tensor | None, own: range) -> Tensor | None:
+    return None if bias is None else _cut(bias, own)
+
+
+def _take(module: nn.Module, name: str) -> Tensor:
+    tensor: Tensor = getattr(module, name)
+    delattr(module, name)
+    return tensor
+
+
+def _set_weight(module: Any, weight: PackedWeight) -> None:
+    del module.weight
+    module.weight = weight
+
+
+def _probe(*shape: int) -> Tensor:
+    """Large enough to show a clamp."""
+    return 20 * torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def _gives(function: Callable[[Tensor], Tensor], x: Tensor, expected: Tensor) -> bool:
+    try:
+        torch.testing.assert_close(function(x.clone()), expected, rtol=1e-4, atol=1e-5)
+    except Exception:  # whatever goes wrong, it is not that function
+        return False
+    return True
+
+
+def _takes_one_tensor(module: nn.Module) -> bool:
+    return len(inspect.signature(module.forward).parameters) == 1
+
+
+def _is_silu_gate(activation: Any, width: int) -> bool:
+    x = _probe(2, width)
+    return _gives(activation, x, functional.silu(x[:, : width // 2]) * x[:, width // 2 :])
+
+
+def _is_gated_mlp(module: nn.Module) -> bool:
+    """Whether it computes down(silu(gate(x)) * up(x)). A copy with other projections shows it."""
+    if not all(type(getattr(module, name, None)) is nn.Linear for name in _PROJECTIONS) or not _takes_one_tensor(
+        module
+    ):
+        return False
+    if any(not name.startswith(_PROJECTIONS) for name, _ in module.named_parameters()):
+        return False
+    trial, x = copy.copy(module), _probe(1, 2, _PROBE_WIDTH)
+    stand_ins: Any = {"gate_proj": lambda x: x.flip(-1), "up_proj": lambda x: x + 1, "down_proj": lambda x: 2 * x - 1}
+    trial._modules = module._modules | stand_ins
+    return _gives(trial.forward, x, 2 * functional.silu(x.flip(-1)) * (x + 1) - 1)
+
+
+def _as_rms_norm(module: Any) -> Norm | None:
+    """Some families multiply by their weight, and some by one more."""
+    weight, eps = getattr(module, "weight", None), getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    if not isinstance(weight, nn.Parameter) or weight.dim() != 1 or not eps or not _takes_one_tensor(module):
+        return None
+    x = _probe(1, 2, len(weight)) * torch.tensor([[1.0], [eps**0.5]])  # the second row is small enough to show eps
+    module.float()
+    for scale in (module.weight.detach(), module.weight + 1):
+        if _gives(module, x, functional.rms_norm(x, scale.shape, scale, eps)):
+            return Norm(scale, eps)
+    return None

@@ -1,0 +1,86 @@
+"""The part of the census that every test run repeats, and what else must hold for the deployed families."""
+
+import pytest
+import torch
+
+from adapter.work import Sampling, TextWork
+from node.cache.layout import Cache, KvShape
+from node.cache.scratch import Scratch
+from node.kernels.batch import Batch
+from node.settings import ModelSettings
+from node.text.models.model import load_model
+from tests.census.verdict import DEPLOYED, LONG, MULTIMODAL, PROMPTS, SETTINGS, STEP_TOKENS, judge, save_small
+from tests.node.text.driver import make_runner, own_logits
+from tests.node.text.loop import serve
+
+# No code names these: short convolutions, Mamba, Mamba-2 beside attention, and Kimi's delta rule beside a latent cache.
+OTHERS = ["lfm2", "jamba", "mamba2", "falcon_h1", "kimi_linear", "mimo_v2_flash", "ergo"]
+
+
+@pytest.fixture(scope="module", params=DEPLOYED)
+def saved(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    return folder, save_small(folder, request.param)
+
+
+def all_logits(model, chunk, beside=()):
+    """Of `LONG`, fed in chunks, each behind a row of other tokens."""
+    own = Scratch(model.cache_layout, len(LONG))
+    other = Scratch(model.cache_layout, len(beside), own.end)
+    cache, pieces = Cache(model.cache_layout, other.end), []
+    cache.pages.fill_(255)  # NaN in every dtype
+    for start in range(0, len(LONG), chunk):
+        rows = [(list(beside), 0, other), (LONG[start : start + chunk], start, own)][not beside :]
+        states = [pages.states(at, at + len(tokens)) for tokens, at, pages in rows]
+        batch = Batch(((tokens, at, *pages.tables) for tokens, at, pages in rows), states)
+        pieces.append(model.logits(model.forward(batch, cache, range(len(beside), len(batch)))))
+    return torch.cat(pieces)
+
+
+@pytest.mark.parametrize("model_type", DEPLOYED + MULTIMODAL + OTHERS)
+def test_a_family_gives_transformers_greedy_tokens(tmp_path, model_type):
+    assert judge(model_type, tmp_path)[0] == "equal"
+
+
+def test_the_census_calls_a_wrong_model_wrong(tmp_path, monkeypatch):
+    monkeypatch.setattr("node.text.models.transformers.dry_run.KvShape", lambda h, d, _, latent: KvShape(h, d))
+    assert judge("gemma2", tmp_path).outcome == "wrong"  # it has lost its window, which the start-up check is within
+
+
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+def test_bfloat16_is_about_as_close_to_float32_as_transformers_own(saved, kernels):
+    folder, model = saved
+    exact = own_logits(model, LONG)
+    theirs = own_logits(type(model).from_pretrained(folder, dtype=torch.bfloat16, attn_implementation="eager"), LONG)
+    ours = all_logits(load_model(folder, ModelSettings(**SETTINGS, dtype="bfloat16", kernels=kernels), "cpu"), 48)
+    # Medians, since rounding sends the odd token to another expert.
+    errors = [(logits - exact).norm(dim=1).median() for logits in (ours, theirs.float())]
+    assert errors[0] <= 1.25 * errors[1]
+
+
+def test_a_tokens_logits_are_the_same_bits_in_any_batch(saved):
+    model = load_model(saved[0], ModelSettings(**SETTINGS), "cpu")
+    whole = all_logits(model, len(LONG))
+    assert torch.equal(all_logits(model, 1), whole)
+    assert torch.equal(all_logits(model, 23, beside=[9, 8, 7]), whole)
+
+
+def test_overlapped_steps_in_a_tight_cache_change_no_token(saved):
+    works = [TextWork(prompt, 100, sampling=Sampling(1.0, seed=seed)) for seed, prompt in enumerate(PROMPTS[:3])]
+    plain, tight = make_runner(saved[0], **SETTINGS), make_runner(saved[0], **SETTINGS, kv_blocks=15)
+    plain._on_device = tight._on_device = True  # as on a GPU, where a step's tokens stay for the next
+    overlaps, plain.overlaps = tight.overlaps, lambda step: False
+    seen = []
+    tight.overlaps = lambda step: seen.append(overlaps(step)) or seen[-1]
+    first, second = ([each.ids for each in serve(runner, *works, step_tokens=STEP_TOKENS)] for runner in (plain, tight))
+    assert first == second
+    assert [len(ids) for ids in first] == [100] * 3
+    assert sum(seen) > 50
+
+
+def test_weights_keep_their_16_bits(saved):
+    folder = saved[0]
+    sizes = (
+        load_model(folder, ModelSettings(**SETTINGS, dtype=d), "cpu").weight_bytes for d in ("bfloat16", "float32")
+    )
+    assert next(sizes) < 0.65 * next(sizes)
