@@ -11,7 +11,7 @@ class Scratch:
         blocks = -(-tokens // layout.block_size)
         states = first + blocks * len(layout.sections)
         self.end = states + layout.state_pages
-        self.tables = [list(range(at, at + blocks)) for at in range(first, states, blocks)]
+        self.tables = [list(range(first + i * blocks, first + (i + 1) * blocks)) for i in range(len(layout.sections))]
         self._state = list(range(states, self.end))
 
     def states(self, start: int, end: int) -> list[State]:

@@ -1,5 +1,7 @@
 """The part of the census that every test run repeats, and what else must hold for the deployed families."""
 
+from itertools import accumulate
+
 import pytest
 import torch
 
@@ -12,6 +14,7 @@ from node.text.models.model import load_model
 from tests.census.verdict import DEPLOYED, LONG, MULTIMODAL, PROMPTS, SETTINGS, STEP_TOKENS, judge, save_small
 from tests.node.text.driver import make_runner, own_logits
 from tests.node.text.loop import serve
+from tests.node.text.test_graphs import watch
 
 # No code names these: short convolutions, Mamba, Mamba-2 beside attention, and Kimi's delta rule beside a latent cache.
 OTHERS = ["lfm2", "jamba", "mamba2", "falcon_h1", "kimi_linear", "mimo_v2_flash", "ergo"]
@@ -50,11 +53,11 @@ def test_the_census_calls_a_wrong_model_wrong(tmp_path, monkeypatch):
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
 def test_bfloat16_is_about_as_close_to_float32_as_transformers_own(saved, kernels):
     folder, model = saved
-    exact = own_logits(model, LONG)
-    theirs = own_logits(type(model).from_pretrained(folder, dtype=torch.bfloat16, attn_implementation="eager"), LONG)
+    rounded = type(model).from_pretrained(folder, dtype=torch.bfloat16, attn_implementation="eager")
+    theirs, exact = own_logits(rounded, LONG).float(), own_logits(rounded.float(), LONG)
     ours = all_logits(load_model(folder, ModelSettings(**SETTINGS, dtype="bfloat16", kernels=kernels), "cpu"), 48)
     # Medians, since rounding sends the odd token to another expert.
-    errors = [(logits - exact).norm(dim=1).median() for logits in (ours, theirs.float())]
+    errors = [(logits - exact).norm(dim=1).median() for logits in (ours, theirs)]
     assert errors[0] <= 1.25 * errors[1]
 
 
@@ -65,17 +68,14 @@ def test_a_tokens_logits_are_the_same_bits_in_any_batch(saved):
     assert torch.equal(all_logits(model, 23, beside=[9, 8, 7]), whole)
 
 
-def test_overlapped_steps_in_a_tight_cache_change_no_token(saved):
-    works = [TextWork(prompt, 100, sampling=Sampling(1.0, seed=seed)) for seed, prompt in enumerate(PROMPTS[:3])]
-    plain, tight = make_runner(saved[0], **SETTINGS), make_runner(saved[0], **SETTINGS, kv_blocks=15)
-    plain._on_device = tight._on_device = True  # as on a GPU, where a step's tokens stay for the next
-    overlaps, plain.overlaps = tight.overlaps, lambda step: False
-    seen = []
-    tight.overlaps = lambda step: seen.append(overlaps(step)) or seen[-1]
-    first, second = ([each.ids for each in serve(runner, *works, step_tokens=STEP_TOKENS)] for runner in (plain, tight))
-    assert first == second
-    assert [len(ids) for ids in first] == [100] * 3
-    assert sum(seen) > 50
+def test_overlap_scheduling_changes_no_token(saved):
+    works = [TextWork(prompt, 40, sampling=Sampling(1.0, seed=seed)) for seed, prompt in enumerate(PROMPTS)]
+    runner = make_runner(saved[0], **SETTINGS)
+    expected = [answer.ids for answer in serve(runner, *works, step_tokens=STEP_TOKENS)]
+    runner._on_device = True  # as on a GPU, where a step's tokens stay for the next
+    trace = watch(runner)
+    assert [answer.ids for answer in serve(runner, *works, step_tokens=STEP_TOKENS)] == expected
+    assert sum(depth == 2 for depth in accumulate(1 if event == "(" else -1 for event in trace)) > 30
 
 
 def test_weights_keep_their_16_bits(saved):

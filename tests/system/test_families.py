@@ -32,10 +32,12 @@ def test_a_family_is_right_when_split_after_a_cache_hit_and_after_a_kill(tmp_pat
         history = LONG + greedy(server, model, LONG, 60)
         assert server.metric("baton_handoff_seconds_count") == 3
 
-        # The answer was decoded on another rank than the one that prefills the next turn.
+        # A hybrid's next turn resumes from the rank that decoded. With full attention alone, so short an answer is
+        # quicker to compute again.
+        reused = history if server.ranks()[0]["payload"]["cache_groups"] else LONG
         before = server.metric("baton_cached_prompt_tokens_total")
         greedy(server, model, [*history, 5, 6, 7])
-        assert server.metric("baton_cached_prompt_tokens_total") - before >= len(history) - 16
+        assert server.metric("baton_cached_prompt_tokens_total") - before >= len(reused) - 16
 
         with faults.planted("hold", at=20):
             answer = later(greedy, server, model, LONG[::-1], 40)

@@ -122,9 +122,9 @@ print(card_id(card), Checkpoint(folder).fingerprint())
     assert released.split() == [card_id(card), Checkpoint(folder).fingerprint()]
 
 
-@pytest.mark.parametrize("window_cache", ["window", "full"])
+@pytest.mark.parametrize(("window_cache", "split"), [("window", "auto"), ("full", "always")])
 def test_a_model_with_a_window_is_served_by_a_released_prefill_rank_and_a_new_decode_rank(
-    run_as, tmp_path, window_cache
+    run_as, tmp_path, window_cache, split
 ):
     """Released ranks keep every token, so the two pair only if the new one does too. If not, each works alone."""
     folder = make_checkpoint(tmp_path, "mistral")
@@ -134,7 +134,7 @@ def test_a_model_with_a_window_is_served_by_a_released_prefill_rank_and_a_new_de
         node(folder, "decode=1", *flags, "--window-cache", window_cache) as new,
     ):
         for front in VERSIONS:
-            with router([old.started(), new.started()], "--split", "always", **run_as[front]) as server:
+            with router([old.started(), new.started()], "--split", split, **run_as[front]) as server:
                 given = stream(server.started().until_ranks(2), PROMPTS[1], max_tokens=12, temperature=0)[0]
                 assert given == unsharded(folder, PROMPTS[1])
                 assert server.metric("baton_handoff_seconds_count") == (window_cache == "full")

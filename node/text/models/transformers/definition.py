@@ -13,6 +13,7 @@ from node.settings import ModelSettings, StartupError
 from node.weights.config_files import Json, read_json, without_bom
 
 _LENGTH_KEYS = "max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length"
+_RECURRENT_LENGTH = 2**17  # for a state-space model, which has no limit of its own
 _SPARSE_KEYS = "index_topk", "index_topk_blocks", "indexer_budget"
 _BUFFERS = ".inv_freq", ".masked_bias", ".attn.bias", ".attention.bias"  # constants that old checkpoints saved
 _HEADS = "CausalLM", "LMHeadModel", "ConditionalGeneration"
@@ -136,6 +137,8 @@ def _auto_class(config: Any, remote: bool) -> Any:
 
 def _context_length(config: Json, settings: ModelSettings) -> int:
     length: int | None = next((config[key] for key in _LENGTH_KEYS if config[key]), settings.max_model_len)
+    if length is None and "state_size" in config:
+        return _RECURRENT_LENGTH
     if length is None:
         raise Unsupported("its config.json gives no context length; pass --max-model-len")
     rope = config.get("rope_parameters") or {}

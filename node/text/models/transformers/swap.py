@@ -94,8 +94,8 @@ class Swap:
         heads = outputs // size
         if heads % tp and tp % heads:
             raise Unsupported(f"--tp {tp} doesn't divide the {heads} heads of one of its projections")
-        if heads < tp:  # each worker gets a replica of one KV head, which all its queries read
-            parent.num_key_value_groups = parent.config.num_attention_heads // tp
+        # With fewer KV heads than workers, each worker has a replica of one, which all its queries read.
+        parent.num_key_value_groups = min(parent.num_key_value_groups, parent.config.num_attention_heads // tp)
         own = self._part.kv_heads(heads)
         return range(own.start * size, own.stop * size)
 
@@ -143,11 +143,7 @@ class Swap:
         # A router multiplies by a weight of its own. torch's product would round differently in each size of batch.
         for router in parent.children():
             weight = getattr(router, "weight", None)
-            if (
-                type(router) is not nn.Linear
-                and isinstance(weight, Tensor)
-                and weight.shape == (self.experts, up.shape[2])
-            ):
+            if type(router) is not nn.Linear and isinstance(weight, Tensor) and weight.shape[:-1] == (self.experts,):
                 _set_weight(router, PackedWeight(Linear(self._kernels, self._pack(weight))))
 
     def _latent(self, module: Any, sharded: bool) -> None:

@@ -164,7 +164,7 @@ def test_model_impl_chooses_whose_definition_runs(tmp_path):
         assert runner.model.definition == definition
         assert_scores_match(runner, model)
     save(tmp_path / "gpt2", "gpt2")
-    with pytest.raises(StartupError, match="own decoder can't run this config.json: model_type is 'gpt2'"):
+    with pytest.raises(StartupError, match=r"own decoder can't run this config\.json: model_type is 'gpt2'"):
         make_runner(tmp_path / "gpt2", model_impl="baton")
 
 
