@@ -17,7 +17,7 @@ from node.cache.state_cache import StateCache
 from node.kernels.batch import Batch
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
 class Matrix:
     """A linear layer, or a stack of them, in the layout of the back end that packed it."""
 
@@ -33,7 +33,7 @@ class Matrix:
         return self.data.nbytes + (0 if self.bias is None else self.bias.nbytes)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, weakref_slot=True, eq=False)
 class Norm:
     """An RMS norm."""
 
@@ -78,6 +78,12 @@ class Recurrence:
     rates: Tensor | None = None  # [heads, rows, columns], the same for every token
     normalize: bool = False  # scale queries and keys to a length of one first
     scale: float = 1.0  # of the queries
+
+
+def as_rows(x: Tensor, width: int) -> Tensor:
+    """[rows, width], as kernels take it. It is a view wherever it can be."""
+    rows = x.reshape(-1, width)
+    return rows if rows.stride(1) == 1 else rows.contiguous()
 
 
 class Kernels(ABC):
@@ -146,6 +152,20 @@ class Kernels(ABC):
         Tensors are [tokens, heads * head_dim]. With a window, a token sees that many tokens, itself included.
         `softcap` bounds the scores by a tanh. `sinks` gives each head one more score, which has no value.
         """
+
+    # These two serve a model's own code, which makes hundreds of small calls in a step, on tensors of any shape.
+
+    def product(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """matrix(x), along the last axis."""
+        rows = as_rows(x, x.shape[-1])
+        self.linear(rows, matrix, out := rows.new_empty(len(rows), matrix.outputs))
+        return out.view(*x.shape[:-1], matrix.outputs)
+
+    def normalized(self, x: Tensor, norm: Norm) -> Tensor:
+        """norm(x), along the last axis."""
+        rows = as_rows(x, x.shape[-1])
+        self.normalize(rows, norm, out := rows.new_empty(rows.shape))
+        return out.view(x.shape)
 
     def beside_torch(self) -> AbstractContextManager[None]:
         """For a forward pass in which torch's own operations run between these kernels."""

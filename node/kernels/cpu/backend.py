@@ -1,9 +1,11 @@
 """The CPU back end. It checks every shape and index, since the C behind it trusts what it is given."""
 
 import ctypes
+import math
 from array import array
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -53,6 +55,7 @@ class NativeKernels(Kernels):
         self._recording: list[Op] | None = None
         # The token count and the cache's shape are in the key because the recorded checks hold only for them.
         self._recordings: dict[tuple[Hashable, int, CacheShape], ctypes.Array[Op]] = {}
+        self._prepared: WeakKeyDictionary[Matrix | Norm, Op] = WeakKeyDictionary()  # all but the rows filled in
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         shapes.check_pack(weight, bias, gated)
@@ -80,6 +83,28 @@ class NativeKernels(Kernels):
         tokens = x.shape[0]
         rows = _rows(x, tokens, matrix.inputs), _rows(out, tokens, matrix.outputs)
         self._submit(Op(Kind.LINEAR, tokens, *rows, _norm(norm, matrix.inputs), _matrix(matrix), add))
+
+    def product(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if (op := self._prepared.get(matrix)) is None:
+            shapes.check_single(matrix)
+            rows = Rows(None, matrix.inputs), Rows(None, matrix.outputs)
+            op = self._prepared[matrix] = Op(Kind.LINEAR, 0, *rows, matrix=_matrix(matrix))
+        return self._run_prepared(op, x, matrix.inputs, matrix.outputs)
+
+    def normalized(self, x: Tensor, norm: Norm) -> Tensor:
+        if (op := self._prepared.get(norm)) is None:
+            rows = Rows(None, width := len(norm.weight))
+            op = self._prepared[norm] = Op(Kind.NORMALIZE, 0, rows, rows, _norm(norm, width), width=width)
+        return self._run_prepared(op, x, op.width, op.width)
+
+    def _run_prepared(self, op: Op, x: Tensor, inputs: int, outputs: int) -> Tensor:
+        *outer, width = x.shape
+        if width != inputs or x.dtype is not torch.float32 or not x.is_cpu:
+            raise ValueError(f"Got {x.dtype} {list(x.shape)} on {x.device}, not float32 rows of {inputs} on the CPU.")
+        x, out = x.contiguous(), x.new_empty((*outer, outputs))
+        op.tokens, op.x.data, op.out.data = math.prod(outer), x.data_ptr(), out.data_ptr()
+        self._library.run(self._level, op)
+        return out
 
     def grouped_linear(self, x: Tensor, stack: Matrix, groups: Tensor, out: Tensor) -> None:
         shapes.check_grouped(x, stack, groups, out)

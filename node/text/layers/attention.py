@@ -7,8 +7,7 @@ from torch import Tensor
 
 from node.cache.layout import Cache
 from node.kernels.batch import Batch
-from node.kernels.interface import Kernels, Matrix, Rotary
-from node.text.layers.linear import as_rows
+from node.kernels.interface import Kernels, Matrix, Rotary, as_rows
 
 
 @dataclass(frozen=True, slots=True)

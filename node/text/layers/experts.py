@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from node.kernels.interface import Kernels, Matrix
-from node.text.layers.linear import Linear, RowLinear, as_rows
+from node.kernels.interface import Kernels, Matrix, as_rows
+from node.text.layers.linear import Linear, RowLinear
 from node.text.layers.part import Part
 
 

@@ -10,12 +10,6 @@ from node.kernels.interface import Kernels, Matrix, Norm
 from node.text.layers.part import Part
 
 
-def as_rows(x: Tensor, width: int) -> Tensor:
-    """[rows, width], as kernels take it. It is a view wherever it can be."""
-    rows = x.reshape(-1, width)
-    return rows if rows.stride(1) == 1 else rows.contiguous()
-
-
 @dataclass(frozen=True, slots=True)
 class Linear:
     """Whole, or column-parallel: it gives only this worker's outputs."""
@@ -24,10 +18,7 @@ class Linear:
     matrix: Matrix
 
     def __call__(self, x: Tensor) -> Tensor:
-        rows = as_rows(x, x.shape[-1])
-        out = rows.new_empty(rows.shape[0], self.matrix.outputs)
-        self.into(rows, out)
-        return out.view(*x.shape[:-1], self.matrix.outputs)
+        return self.kernels.product(x, self.matrix)
 
     def into(self, x: Tensor, out: Tensor, *, norm: Norm | None = None, add: bool = False) -> None:
         self.kernels.linear(x, self.matrix, out, norm=norm, add=add)
@@ -39,10 +30,14 @@ class RowLinear(Linear):
 
     part: Part
 
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.shape[-1] != self.matrix.inputs:  # the layer before it gave every worker's channels
+            own = self.part.share(x.shape[-1])
+            x = x[..., own.start : own.stop]
+        self.part.sum(out := self.kernels.product(x, self.matrix))
+        return out
+
     def into(self, x: Tensor, out: Tensor, *, norm: Norm | None = None, add: bool = False) -> None:
-        if x.shape[1] != self.matrix.inputs:  # the layer before it gave every worker's channels
-            own = self.part.share(x.shape[1])
-            x = x[:, own.start : own.stop]
         # The sum must count the residual once, so all workers but the first overwrite it.
         self.kernels.linear(x, self.matrix, out, norm=norm, add=add and self.part.tp_rank == 0)
         self.part.sum(out)
@@ -56,7 +51,7 @@ class GatheredLinear(Linear):
     outputs: int
 
     def __call__(self, x: Tensor) -> Tensor:
-        own = Linear.__call__(self, x.flatten(0, -2))
+        own = self.kernels.product(x.flatten(0, -2), self.matrix)
         return self.part.gather(own, self.outputs).view(*x.shape[:-1], self.outputs)
 
 

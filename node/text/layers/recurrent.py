@@ -5,8 +5,7 @@ import math
 from torch import Tensor
 
 from node.cache.state_cache import StateShape
-from node.kernels.interface import Convolution, Recurrence
-from node.text.layers.linear import as_rows
+from node.kernels.interface import Convolution, Recurrence, as_rows
 
 HEAD_CHANNELS = 128  # where a layer has no heads of its own, its state is cut into heads of at most this many channels
 

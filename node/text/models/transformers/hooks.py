@@ -18,10 +18,9 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.activations import ACT2FN
 
 from node.cache.state_cache import StateShape
-from node.kernels.interface import Convolution, Recurrence
+from node.kernels.interface import Convolution, Recurrence, as_rows
 from node.text.layers import recurrent
 from node.text.layers.attention import Latent
-from node.text.layers.linear import as_rows
 from node.text.models.transformers.definition import Unsupported
 
 _NAME = "baton"

@@ -14,11 +14,10 @@ from node.cache.state_cache import StateShape
 from node.kernels.batch import Batch, DeviceTokens
 from node.kernels.choice import choose_kernels
 from node.kernels.device import upload
-from node.kernels.interface import Convolution, Kernels, Recurrence
+from node.kernels.interface import Convolution, Kernels, Recurrence, as_rows
 from node.process.machine import return_freed_memory
 from node.settings import ModelSettings
 from node.text.layers.attention import Attention
-from node.text.layers.linear import as_rows
 from node.text.layers.part import WHOLE, Part
 from node.text.models.transformers.definition import Unsupported, read_definition
 from node.text.models.transformers.dry_run import Plan, dry_run

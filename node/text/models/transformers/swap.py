@@ -9,6 +9,7 @@ import inspect
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -58,6 +59,8 @@ class Swap:
                 self._mlp(module)
             elif norm := _as_rms_norm(module):
                 module.forward = RmsNorm(self._kernels, replace(norm, weight=norm.weight.to(self._kernels.device)))
+        for parent in trunk.modules():
+            vars(parent).update((name, _direct(child)) for name, child in parent.named_children())
 
     def _vocabulary(self, trunk: Any, head: Any) -> None:
         table, matrices = trunk.get_input_embeddings(), {}
@@ -164,6 +167,24 @@ class Swap:
         matrix = self._kernels.pack(weight.detach(), None if bias is None else bias.detach(), gated=gated)
         self.packed_bytes += matrix.nbytes
         return matrix
+
+
+class _Direct(partial[Tensor]):
+    """Calls a module's layer, and has the module's attributes."""
+
+    module: nn.Module
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.module, name)
+
+
+def _direct(module: nn.Module) -> nn.Module | _Direct:
+    """What a parent keeps as a plain attribute. torch's ways to find and call a child add up to milliseconds a step."""
+    if "forward" not in vars(module):
+        return module
+    direct = _Direct(module.forward)
+    direct.module = module
+    return direct
 
 
 def _cut(x: Tensor, own: range, dim: int = 0) -> Tensor:
