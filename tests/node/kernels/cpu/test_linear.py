@@ -66,6 +66,21 @@ def test_normalize_equals_the_reference(level):
     torch.testing.assert_close(got, expected)
 
 
+@pytest.mark.parametrize(("level", "dtype"), VARIANTS)
+def test_a_tensor_of_any_shape_gets_the_bits_that_its_rows_would(level, dtype):
+    kernels, norm = native_kernels(level, dtype), Norm(torch.rand(45), 0.1)
+    matrix = kernels.pack(torch.randn(74, 45), torch.randn(74), gated=True)
+    for x in (torch.randn(45), torch.randn(1, 3, 2, 50)[..., :45], torch.randn(2, 45, 7).mT, torch.randn(0, 45)):
+        rows = x.reshape(-1, 45).contiguous()
+        kernels.linear(rows, matrix, product := torch.empty(len(rows), 37))
+        kernels.normalize(rows, norm, normalized := torch.empty_like(rows))
+        assert torch.equal(kernels.product(x, matrix), product.view(*x.shape[:-1], 37))
+        assert torch.equal(kernels.normalized(x, norm), normalized.view(x.shape))
+    for bad in (torch.randn(2, 44), torch.randn(2, 45).half()):
+        with pytest.raises(ValueError, match="not float32 rows of 45"):
+            kernels.product(bad, matrix)
+
+
 def test_arguments_that_would_reach_outside_a_tensor_are_refused():
     kernels = native_kernels(Level.AVX2, torch.float32)
     matrix, x, out = kernels.pack(torch.randn(8, 4)), torch.randn(2, 4), torch.empty(2, 8)
