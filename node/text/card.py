@@ -77,10 +77,13 @@ def _chat_template(folder: Path, options: Json) -> str | None:
     files = {"default": folder / "chat_template.jinja", "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
     templates = {name: read_text(path) for name, path in files.items() if path.exists()}
     if not templates:
+        path = folder / "tokenizer_config.json"
+        if options.get("chat_template") is None:  # a multimodal checkpoint may have only its processor's
+            options = read_json(path := folder / "chat_template.json", optional=True)
         try:
             given = msgspec.convert(options.get("chat_template"), str | list[_NamedTemplate] | dict[str, str] | None)
         except msgspec.ValidationError as error:
-            raise StartupError(f"{folder / 'tokenizer_config.json'} has a bad chat_template: {error}.") from error
+            raise StartupError(f"{path} has a bad chat_template: {error}.") from error
         if given is None or isinstance(given, str):
             return given
         templates = given if isinstance(given, dict) else {entry.name: entry.template for entry in given}

@@ -1,23 +1,27 @@
 """The part of the census that every test run repeats, and what else must hold for the deployed families."""
 
+import re
 from itertools import accumulate
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from adapter.work import Sampling, TextWork
 from node.cache.layout import Cache, KvShape
 from node.cache.scratch import Scratch
 from node.kernels.batch import Batch
-from node.settings import ModelSettings
+from node.settings import ModelSettings, StartupError
 from node.text.models.model import load_model
 from tests.census.verdict import DEPLOYED, LONG, MULTIMODAL, PROMPTS, SETTINGS, STEP_TOKENS, judge, save_small
+from tests.node.text.checkpoints import edit_config
 from tests.node.text.driver import make_runner, own_logits
 from tests.node.text.loop import serve
 from tests.node.text.test_graphs import watch
 
 # No code names these: short convolutions, Mamba, Mamba-2 beside attention, and Kimi's delta rule beside a latent cache.
 OTHERS = ["lfm2", "jamba", "mamba2", "falcon_h1", "kimi_linear", "mimo_v2_flash", "ergo"]
+OTHERS += ["minimax_m3_vl_text"]  # its config has the sizes of sparse attention, which none of its layers uses
 
 
 @pytest.fixture(scope="module", params=DEPLOYED)
@@ -84,3 +88,38 @@ def test_weights_keep_their_16_bits(saved):
         load_model(folder, ModelSettings(**SETTINGS, dtype=d), "cpu").weight_bytes for d in ("bfloat16", "float32")
     )
     assert next(sizes) < 0.65 * next(sizes)
+
+
+def test_a_familys_own_kind_of_linear_layer_is_packed_too(tmp_path):
+    test_weights_keep_their_16_bits((tmp_path, save_small(tmp_path, "falcon")))
+
+
+def edit_weights(folder, edit):
+    path = folder / "model.safetensors"
+    save_file({name: x.clone() for name, x in edit(load_file(path)).items()}, path, {"format": "pt"})
+
+
+def assert_loads_as(model, folder):
+    loaded = load_model(folder, ModelSettings(**SETTINGS), "cpu")
+    torch.testing.assert_close(all_logits(loaded, 48), own_logits(model, LONG), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "glm4_moe"])
+def test_the_layer_for_multi_token_prediction_is_skipped(tmp_path, model_type):
+    model = save_small(tmp_path, model_type)
+    name = f"model.layers.{model.config.num_hidden_layers}.eh_proj.weight"
+    edit_weights(tmp_path, lambda weights: weights | {name: torch.zeros(4, 8)})
+    edit_config(tmp_path, num_nextn_predict_layers=1)
+    assert_loads_as(model, tmp_path)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5", "gemma4", "mistral3"])
+def test_a_multimodal_checkpoint_needs_only_its_text_weights(tmp_path, model_type):
+    model = save_small(tmp_path, model_type)
+    edit_weights(
+        tmp_path, lambda weights: {k: x for k, x in weights.items() if not re.search("vis[iu]|multi_modal|audio", k)}
+    )
+    assert_loads_as(model, tmp_path)
+    edit_weights(tmp_path, lambda weights: {k: x for k, x in weights.items() if "layers.0.mlp.down_proj" not in k})
+    with pytest.raises(StartupError, match=r"missing, such as .*layers\.0\.mlp\.down_proj"):
+        assert_loads_as(model, tmp_path)

@@ -16,7 +16,9 @@ from tests.node.text.driver import own_logits
 from tests.processes import PATIENCE
 
 WORKERS = 4  # the small models have four heads, and two KV heads
-CASES = [(model_type, 1) for model_type in [*DEPLOYED, "phi3", "gpt2"]] + [("gpt_oss", 2), ("deepseek_v3", 4)]
+# Fused projections, no plan, an MLP that looks across its channels, sinks, and a plan in units of heads.
+OTHERS = ["phi3", "gpt2", "gemma3n_text", "granite_swa", "minicpm5_moe"]
+CASES = [(model_type, 1) for model_type in DEPLOYED + OTHERS] + [("gpt_oss", 2), ("deepseek_v3", 4)]
 
 
 def work(worker, root):

@@ -48,6 +48,13 @@ def test_the_flag_beats_the_template_file_which_beats_the_tokenizer_config(folde
     assert make_runner(folder, chat_template="mine").card.chat_template == "mine"
 
 
+def test_a_processors_template_serves_where_the_tokenizer_has_none(folder):
+    write(folder / "chat_template.json", {"chat_template": "the processor's"})
+    assert make_runner(folder).card.chat_template == CHAT_TEMPLATE
+    write(folder / "tokenizer_config.json", {})
+    assert make_runner(folder).card.chat_template == "the processor's"
+
+
 def test_named_templates_are_chosen_by_whether_there_are_tools(folder):
     named = {"rag": "no", "tool_use": "\n{{ tools[0] }}\n  ", "default": "\nplain\n"}
     write(folder / "tokenizer_config.json", {"chat_template": [{"name": n, "template": t} for n, t in named.items()]})

@@ -41,7 +41,9 @@ class Definition:
         return given if given in (torch.bfloat16, torch.float16) else torch.float32
 
     def refusal(self, why: object) -> StartupError:
-        return _refusal(self.folder, self.config.model_type, why)
+        built_in = self.remote and self.config.model_type in transformers.CONFIG_MAPPING
+        hint = "; transformers also defines this model, so try without --trust-remote-code" if built_in else ""
+        return _refusal(self.folder, self.config.model_type, f"{why}{hint}")
 
     def build_empty(self) -> Any:
         """On the meta device, where tensors have a shape and no memory."""
@@ -64,11 +66,26 @@ class Definition:
             except Exception as error:  # damaged files, wrong shapes and missing packages share no type
                 raise StartupError(f"Can't load the weights in {self.folder}: {error}") from error
         # transformers fills in what is missing with random numbers, and skips what it does not expect.
-        if missing := sorted(report["missing_keys"]):
+        if missing := sorted(name for name in report["missing_keys"] if not name.startswith(_towers(model))):
             raise self.refusal(f"weights that its config.json calls for are missing, such as {missing[0]}")
-        if extra := sorted(name for name in report["unexpected_keys"] if not name.endswith(_BUFFERS)):
+        if extra := sorted(name for name in report["unexpected_keys"] if not self._is_spare(name)):
             raise self.refusal(f"it has weights that its config.json does not explain, such as {extra[0]}")
         return model.eval()
+
+    def _is_spare(self, name: str) -> bool:
+        """An old checkpoint's constant, or a weight of the multi-token prediction layers that follow the last layer."""
+        text = self.config.get_text_config()
+        drafts = range(getattr(text, "num_nextn_predict_layers", None) or 0)
+        return name.endswith(_BUFFERS) or any(f"layers.{text.num_hidden_layers + i}." in name for i in drafts)
+
+
+def _towers(model: Any) -> tuple[str, ...]:
+    """How the names begin of what a multimodal model holds beside its text trunk, all of which Baton drops."""
+    trunk = model.base_model.get_decoder()
+    if model.config.get_text_config() is model.config or trunk is model.base_model:
+        return ()
+    towers = [child for child in model.base_model.children() if trunk not in child.modules()]
+    return tuple(f"{path}." for path, module in model.named_modules() if module in towers)
 
 
 def read_definition(folder: Path, settings: ModelSettings) -> Definition:
@@ -109,7 +126,8 @@ def _check_layers(config: Any) -> None:
         or not getattr(config, "is_causal", True),
         "it uses ALiBi": config.model_type in ("bloom", "mpt") or getattr(config, "alibi", False),
         "it uses chunked attention": getattr(config, "attention_chunk_size", None),
-        "it uses sparse attention": any(getattr(config, key, None) for key in _SPARSE_KEYS),
+        "it uses sparse attention": any(getattr(config, key, None) for key in _SPARSE_KEYS)
+        and set(getattr(config, "layer_types", None) or ()) != {"full_attention"},
     }
     for cause, holds in causes.items():
         if holds:

@@ -4,31 +4,25 @@ A module keeps its place and its attributes, and gets a layer as its `forward`. 
 hold and what they compute, never by their family. Whatever is not recognized stays as it is, and runs in torch.
 """
 
-import copy
-import inspect
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
-from node.kernels.interface import Kernels, Matrix, Norm
+from node.kernels.interface import Kernels, Matrix
 from node.text.layers.attention import Latent
 from node.text.layers.experts import Experts, Mlp
 from node.text.layers.linear import Embedding, GatheredLinear, Linear, RowLinear
 from node.text.layers.norm import RmsNorm
 from node.text.layers.part import Part
+from node.text.models.transformers import probes
 from node.text.models.transformers.definition import Unsupported
 from node.text.models.transformers.hooks import keep_latent
 from node.text.models.transformers.packed_weight import PackedWeight
-
-_PROBE_WIDTH = 32
-_PROJECTIONS = "gate_proj", "up_proj", "down_proj"
 
 
 class Swap:
@@ -42,22 +36,24 @@ class Swap:
     def apply(self, trunk: Any, head: nn.Module | None) -> None:
         """Afterwards the trunk and the head hold only packed weights, and float32 tensors on the kernels' device."""
         self._vocabulary(trunk, head)
-        plan = (getattr(trunk.config, "base_model_tp_plan", None) or {}) if self._part.sharding.tp > 1 else {}
+        styles = _styles(trunk) if self._part.sharding.tp > 1 else {}
         for path, module in trunk.named_modules():
             if module in self._done:
                 continue
-            if type(module) in (nn.Linear, Conv1D):
-                style = plan.get(re.sub(r"\.\d+\.", ".*.", path))
-                self._linear(module, trunk.get_submodule(path.rpartition(".")[0]), style)
+            for name, vector in list(module.named_parameters(recurse=False)):
+                if styles.get(f"{path}.{name}") == "colwise":  # a value for each head, such as its attention sink
+                    setattr(module, name, nn.Parameter(_cut(vector, self._part.share(len(vector))), False))
+            if probes.is_linear(module):
+                self._linear(module, trunk.get_submodule(path.rpartition(".")[0]), styles.get(path))
             elif hasattr(module, "has_gate"):  # it offers transformers' ExpertsInterface
                 self._experts(module, trunk.get_submodule(path.rpartition(".")[0]))
             elif hasattr(module, "expand_kv"):
-                self._latent(module, plan.get(re.sub(r"\.\d+\.", ".*.", f"{path}.kv_b_proj")) == "colwise")
+                self._latent(module, styles.get(f"{path}.kv_b_proj") == "colwise")
             elif isinstance(module, nn.Conv1d):  # the kernel reads [taps, channels]
                 module.weight.data = module.weight.permute(2, 1, 0).contiguous().permute(2, 1, 0)
-            elif _is_gated_mlp(module):
+            elif probes.is_gated_mlp(module):
                 self._mlp(module)
-            elif norm := _as_rms_norm(module):
+            elif norm := probes.as_rms_norm(module):
                 module.forward = RmsNorm(self._kernels, replace(norm, weight=norm.weight.to(self._kernels.device)))
         for parent in trunk.modules():
             vars(parent).update((name, _direct(child)) for name, child in parent.named_children())
@@ -65,8 +61,8 @@ class Swap:
     def _vocabulary(self, trunk: Any, head: Any) -> None:
         table, matrices = trunk.get_input_embeddings(), {}
         tied = head is not None and head.weight is table.weight and getattr(head, "bias", None) is None
-        for module in trunk.modules():  # some models have a second table, with an input for each layer
-            if module is table or (isinstance(module, nn.Embedding) and module.num_embeddings == table.num_embeddings):
+        for name, module in trunk.named_modules():  # some models have a second table, with an input for each layer
+            if module is table or (isinstance(module, nn.Embedding) and name.startswith("embed_tokens")):
                 size = len(module.weight)
                 matrices[module] = self._pack(_cut(module.weight, self._part.share(size)))
                 _set_weight(module, PackedWeight(Embedding(self._kernels, matrices[module], self._part, size)))
@@ -135,7 +131,7 @@ class Swap:
         up_bias = own_rows(_take(module, f"{name}_bias")) if module.has_bias else None
         down_bias = _cut(_take(module, "down_proj_bias"), held) if module.has_bias else None
         activation = module._apply_gate if module.has_gate else module.act_fn
-        gated = module.has_gate and _is_silu_gate(activation, 2 * width)
+        gated = module.has_gate and probes.is_silu_gate(activation, 2 * width)
         stacks = (
             self._pack(own_rows(up), up_bias, gated=gated),
             self._pack(_cut(_cut(down, held), channels, 2), None if channels.start else down_bias),
@@ -167,6 +163,18 @@ class Swap:
         matrix = self._kernels.pack(weight.detach(), None if bias is None else bias.detach(), gated=gated)
         self.packed_bytes += matrix.nbytes
         return matrix
+
+
+def _styles(trunk: Any) -> dict[str, str]:
+    """How transformers' tensor-parallel plan splits each module or parameter, by its path."""
+    plan, styles = getattr(trunk.config, "base_model_tp_plan", None) or {}, {}
+    for path, module in trunk.named_modules():
+        pattern = re.sub(r"\.\d+\.", ".*.", f"{path}.")
+        names = (name for name in (*module._modules, *module._parameters) if pattern + name in plan)
+        own = {name: plan[pattern + name].removeprefix("unit_") for name in names}  # heads always stay whole here
+        if probes.can_split(module, own):
+            styles |= {f"{path}.{name}": style for name, style in own.items()}
+    return styles
 
 
 class _Direct(partial[Tensor]):
@@ -204,52 +212,3 @@ def _take(module: nn.Module, name: str) -> Tensor:
 def _set_weight(module: Any, weight: PackedWeight) -> None:
     del module.weight
     module.weight = weight
-
-
-def _probe(*shape: int) -> Tensor:
-    """Large enough to show a clamp."""
-    return 20 * torch.randn(shape, generator=torch.Generator().manual_seed(0))
-
-
-def _gives(function: Callable[[Tensor], Tensor], x: Tensor, expected: Tensor) -> bool:
-    try:
-        torch.testing.assert_close(function(x.clone()), expected, rtol=1e-4, atol=1e-5)
-    except Exception:  # whatever goes wrong, it is not that function
-        return False
-    return True
-
-
-def _takes_one_tensor(module: nn.Module) -> bool:
-    return len(inspect.signature(module.forward).parameters) == 1
-
-
-def _is_silu_gate(activation: Any, width: int) -> bool:
-    x = _probe(2, width)
-    return _gives(activation, x, functional.silu(x[:, : width // 2]) * x[:, width // 2 :])
-
-
-def _is_gated_mlp(module: nn.Module) -> bool:
-    """Whether it computes down(silu(gate(x)) * up(x)). A copy with other projections shows it."""
-    if not all(type(getattr(module, name, None)) is nn.Linear for name in _PROJECTIONS) or not _takes_one_tensor(
-        module
-    ):
-        return False
-    if any(not name.startswith(_PROJECTIONS) for name, _ in module.named_parameters()):
-        return False
-    trial, x = copy.copy(module), _probe(1, 2, _PROBE_WIDTH)
-    stand_ins: Any = {"gate_proj": lambda x: x.flip(-1), "up_proj": lambda x: x + 1, "down_proj": lambda x: 2 * x - 1}
-    trial._modules = module._modules | stand_ins
-    return _gives(trial.forward, x, 2 * functional.silu(x.flip(-1)) * (x + 1) - 1)
-
-
-def _as_rms_norm(module: Any) -> Norm | None:
-    """Some families multiply by their weight, and some by one more."""
-    weight, eps = getattr(module, "weight", None), getattr(module, "variance_epsilon", getattr(module, "eps", None))
-    if not isinstance(weight, nn.Parameter) or weight.dim() != 1 or not eps or not _takes_one_tensor(module):
-        return None
-    x = _probe(1, 2, len(weight)) * torch.tensor([[1.0], [eps**0.5]])  # the second row is small enough to show eps
-    module.float()
-    for scale in (module.weight.detach(), module.weight + 1):
-        if _gives(module, x, functional.rms_norm(x, scale.shape, scale, eps)):
-            return Norm(scale, eps)
-    return None

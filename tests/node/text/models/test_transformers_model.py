@@ -211,3 +211,17 @@ def test_a_checkpoints_own_code_runs_only_when_trusted(tmp_path, monkeypatch):
     assert not witness.exists()
     assert_scores_match(make_runner(folder, trust_remote_code=True), model)
     assert witness.exists()
+
+
+def test_a_refusal_of_a_checkpoints_own_code_points_to_transformers_definition(tmp_path, monkeypatch):
+    folder = tmp_path / "model"
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    model = save(folder, "olmo2")
+    (folder / "older.py").write_text(
+        "import transformers\nclass OlderForCausalLM(transformers.Olmo2ForCausalLM):\n"
+        "    def __init__(self, config):\n        raise KeyError('rope_theta')\n"
+    )
+    edit_config(folder, auto_map={"AutoModelForCausalLM": "older.OlderForCausalLM"})
+    with pytest.raises(StartupError, match="try without --trust-remote-code"):
+        make_runner(folder, trust_remote_code=True)
+    assert_scores_match(make_runner(folder), model)

@@ -1,0 +1,95 @@
+"""Finds out what one of transformers' modules computes, by giving it a trial input."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
+
+from node.kernels.interface import Norm
+
+_PROBE_WIDTH = 32
+_PROJECTIONS = "gate_proj", "up_proj", "down_proj"
+
+
+def _probe(*shape: int) -> Tensor:
+    """Large enough to show a clamp."""
+    return 20 * torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def _gives(function: Callable[[Tensor], Tensor], x: Tensor, expected: Tensor) -> bool:
+    try:
+        torch.testing.assert_close(function(x.clone()), expected, rtol=1e-4, atol=1e-5)
+    except Exception:  # whatever goes wrong, it is not that function
+        return False
+    return True
+
+
+def _takes_one_tensor(module: nn.Module) -> bool:
+    return len(inspect.signature(module.forward).parameters) == 1
+
+
+def _with_children(module: nn.Module, stand_ins: Any) -> nn.Module:
+    trial = copy.copy(module)
+    trial._modules = module._modules | stand_ins
+    return trial
+
+
+def is_linear(module: nn.Module) -> bool:
+    if type(module) in (nn.Linear, Conv1D):
+        return True
+    if not isinstance(module, nn.Linear) or not _takes_one_tensor(module) or any(module.children()):
+        return False
+    trial, (weight, x) = copy.copy(module), _probe(2, 3, _PROBE_WIDTH).round()  # whole numbers sum exactly
+    small: Any = {"weight": weight, "bias": None if module.bias is None else weight[:, 0]}
+    trial._parameters = small
+    return _gives(trial.forward, x, functional.linear(x, **small))
+
+
+def can_split(module: nn.Module, styles: dict[str, str]) -> bool:
+    """False for an MLP whose activation looks across its channels, since a worker would see only its own.
+
+    `styles` is the tensor-parallel plan of its children. Attention takes more arguments, and is split by heads.
+    """
+    if not _takes_one_tensor(module) or "colwise" not in styles.values():
+        return True
+    stand_ins = {name: lambda x: x for name, style in styles.items() if style in ("colwise", "rowwise")}
+    forward, x = _with_children(module, stand_ins).forward, _probe(1, 2, _PROBE_WIDTH).abs()
+    return _gives(
+        lambda x: torch.cat([forward(half) for half in x.chunk(2, -1)], -1) / forward(x), x, torch.ones_like(x)
+    )
+
+
+def is_silu_gate(activation: Any, width: int) -> bool:
+    x = _probe(2, width)
+    return _gives(activation, x, functional.silu(x[:, : width // 2]) * x[:, width // 2 :])
+
+
+def is_gated_mlp(module: nn.Module) -> bool:
+    """Whether it computes down(silu(gate(x)) * up(x)). A copy with other projections shows it."""
+    if not all(type(getattr(module, name, None)) is nn.Linear for name in _PROJECTIONS) or not _takes_one_tensor(
+        module
+    ):
+        return False
+    if any(not name.startswith(_PROJECTIONS) for name, _ in module.named_parameters()):
+        return False
+    stand_ins = {"gate_proj": lambda x: x.flip(-1), "up_proj": lambda x: x + 1, "down_proj": lambda x: 2 * x - 1}
+    trial, x = _with_children(module, stand_ins), _probe(1, 2, _PROBE_WIDTH)
+    return _gives(trial.forward, x, 2 * functional.silu(x.flip(-1)) * (x + 1) - 1)
+
+
+def as_rms_norm(module: Any) -> Norm | None:
+    """Some families multiply by their weight, and some by one more."""
+    weight, eps = getattr(module, "weight", None), getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    if not isinstance(weight, nn.Parameter) or weight.dim() != 1 or not eps or not _takes_one_tensor(module):
+        return None
+    x = _probe(1, 2, len(weight)) * torch.tensor([[1.0], [eps**0.5]])  # the second row is small enough to show eps
+    module.float()
+    for scale in (module.weight.detach(), module.weight + 1):
+        if _gives(module, x, functional.rms_norm(x, scale.shape, scale, eps)):
+            return Norm(scale, eps)
+    return None
