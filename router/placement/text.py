@@ -206,7 +206,8 @@ class TextPlacement:
                 continue
             seconds = self._first_token(rank, self._cached(rank))
             recompute_cost = (COMPUTE_WEIGHT - 1) * max(cached - self._cached(rank), 0) / self._speed(rank)
-            short = self._prefill_length - self._cached(rank) <= SHORT_PROMPT and not rank.backlog(PREFILL)
+            surely_cached = 0 if self._needs_checkpoint else self._cached(rank)
+            short = self._prefill_length - surely_cached <= SHORT_PROMPT and not rank.backlog(PREFILL)
             # Don't slow streams while the prefill rank is idle, even if that rank was once measured as slow.
             spares_nothing = prefill_is_idle and rank.decoding and self._cached(rank) <= cached
             if (seconds + recompute_cost < to_beat and not spares_nothing) or (

@@ -79,6 +79,18 @@ def test_a_shared_system_prompt_hits_once_two_prompts_were_seen_to_part(cluster,
 
 @moving_caches
 @scripted
+def test_a_new_question_on_a_long_document_is_not_taken_for_a_short_prompt(cluster, cache):
+    prefill, _ = yield from cluster.start("prefill", "decode", cache=cache, split="auto", blocks=2048)
+    for first in range(2):
+        client = cluster.submit(LONG * 3 + OTHER[first : first + 40])
+        yield cluster.done()
+        yield cluster.sleep(1)
+    assert client.right
+    assert computed(prefill) == 2 * len(client.work.prompt)  # no rank had a checkpoint where the two part
+
+
+@moving_caches
+@scripted
 def test_prompts_that_arrive_together_compute_their_shared_head_at_most_twice(cluster, cache):
     yield from cluster.start("mixed", cache=cache, blocks=2048)
     clients = [cluster.submit(LONG[:60] + OTHER[first : first + 40]) for first in range(6)]
