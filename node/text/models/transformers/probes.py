@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -82,14 +83,19 @@ def is_gated_mlp(module: nn.Module) -> bool:
     return _gives(trial.forward, x, 2 * functional.silu(x.flip(-1)) * (x + 1) - 1)
 
 
-def as_rms_norm(module: Any) -> Norm | None:
-    """Some families multiply by their weight, and some by one more."""
+def as_rms_norm(module: Any, *, gated: bool) -> Norm | None:
+    """Some families multiply by their weight, and some by one more. A gated one then multiplies by silu(gate)."""
     weight, eps = getattr(module, "weight", None), getattr(module, "variance_epsilon", getattr(module, "eps", None))
-    if not isinstance(weight, nn.Parameter) or weight.dim() != 1 or not eps or not _takes_one_tensor(module):
+    if not isinstance(weight, nn.Parameter) or weight.dim() != 1 or not eps:
+        return None
+    _, *others = inspect.signature(module.forward).parameters.values()
+    if [(each.name, each.default) for each in others] != [("gate", inspect.Parameter.empty)] * gated:
         return None
     x = _probe(1, 2, len(weight)) * torch.tensor([[1.0], [eps**0.5]])  # the second row is small enough to show eps
+    gate = _probe(*x.shape).flip(-1)
+    function, factor = (partial(module, gate=gate), functional.silu(gate)) if gated else (module, 1)
     module.float()
     for scale in (module.weight.detach(), module.weight + 1):
-        if _gives(module, x, functional.rms_norm(x, scale.shape, scale, eps)):
+        if _gives(function, x, functional.rms_norm(x, scale.shape, scale, eps) * factor):
             return Norm(scale, eps)
     return None

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from node.kernels.interface import Kernels, Matrix
+from node.kernels.interface import Kernels, Matrix, Norm
 from node.text.layers.attention import Latent
 from node.text.layers.experts import Experts, Mlp
 from node.text.layers.linear import Embedding, GatheredLinear, Linear, RowLinear
-from node.text.layers.norm import RmsNorm
+from node.text.layers.norm import GatedRmsNorm, RmsNorm
 from node.text.layers.part import Part
 from node.text.models.transformers import probes
 from node.text.models.transformers.definition import Unsupported
@@ -53,8 +53,10 @@ class Swap:
                 module.weight.data = module.weight.permute(2, 1, 0).contiguous().permute(2, 1, 0)
             elif probes.is_gated_mlp(module):
                 self._mlp(module)
-            elif norm := probes.as_rms_norm(module):
-                module.forward = RmsNorm(self._kernels, replace(norm, weight=norm.weight.to(self._kernels.device)))
+            elif norm := probes.as_rms_norm(module, gated=False):
+                module.forward = RmsNorm(self._kernels, self._on_device(norm))
+            elif norm := probes.as_rms_norm(module, gated=True):
+                module.forward = GatedRmsNorm(self._kernels, self._on_device(norm))
         for parent in trunk.modules():
             vars(parent).update((name, _direct(child)) for name, child in parent.named_children())
 
@@ -158,6 +160,9 @@ class Swap:
         for each in (module, *fused):
             _set_weight(each, PackedWeight(layer))
             self._done.add(each)
+
+    def _on_device(self, norm: Norm) -> Norm:
+        return replace(norm, weight=norm.weight.to(self._kernels.device))
 
     def _pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         matrix = self._kernels.pack(weight.detach(), None if bias is None else bias.detach(), gated=gated)
