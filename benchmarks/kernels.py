@@ -1,4 +1,4 @@
-"""Times the tuned decoder's steps alone, with no server around them. Each figure is the best of several runs."""
+"""Times Baton's own decoder's steps alone, with no server around them. Each figure is the best of several runs."""
 
 import argparse
 import time

@@ -1,4 +1,4 @@
-"""The tuned decoder against transformers."""
+"""Baton's own decoder against transformers."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""The forms that published checkpoints take, and those that the tuned decoder must refuse."""
+"""The forms that published checkpoints take, and those that Baton's own decoder must refuse."""
 
 import json
 
