@@ -17,7 +17,6 @@ import pytest
 import torch
 import zmq
 from msgspec import structs
-from node.text.models.part import Part
 
 from adapter.auth import Keys
 from adapter.handoff import Cells, Chunk, Expose, Exposed, Fetch, Fetched, Read, Served, Shard, TransferRequest
@@ -32,6 +31,7 @@ from node.handoff.store import Store
 from node.handoff.transfer_worker import TransferWorker
 from node.handoff.transports.caller import Caller
 from node.settings import Sharding
+from node.text.layers.part import Part
 from tests.node.handoff.extras import needs
 from tests.processes import PATIENCE, until
 from tests.system.calls import later

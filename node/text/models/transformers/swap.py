@@ -172,7 +172,8 @@ class Swap:
 
 def _styles(trunk: Any) -> dict[str, str]:
     """How transformers' tensor-parallel plan splits each module or parameter, by its path."""
-    plan, styles = getattr(trunk.config, "base_model_tp_plan", None) or {}, {}
+    plan = getattr(trunk.config, "base_model_tp_plan", None) or {}
+    styles: dict[str, str] = {}
     for path, module in trunk.named_modules():
         pattern = re.sub(r"\.\d+\.", ".*.", f"{path}.")
         names = (name for name in (*module._modules, *module._parameters) if pattern + name in plan)
