@@ -3,10 +3,13 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from adapter.payload import Payload
 from adapter.roles import Role, Stage
+from node.cache.layout import CacheLayout, KvShape
 from node.rank.boot import text
+from node.settings import ModelSettings
 from node.text.step import RowResult
 from tests.scripted.runtime import scripted
 from tests.scripted.toys import TEXT_CARD
@@ -24,6 +27,7 @@ class SimulatedRunner:
     """Its clock moves by a cost model. Each new size of step first takes a second to compile, as on a GPU."""
 
     card = TEXT_CARD
+    cache = SimpleNamespace(layout=CacheLayout([KvShape(1, 16)], torch.float32, ModelSettings(), 4096))
 
     def __init__(self, fixed_seconds, tokens_per_second, eager_seconds=0):
         self.cost = lambda tokens: fixed_seconds + eager_seconds * (tokens > 1) + tokens / tokens_per_second
