@@ -130,10 +130,13 @@ class TextPlacement:
         alone = wait + COMPUTE_WEIGHT * (self._prefill_length - cached) / speed
         if self._peer is None or self._peer_prefix - cached < self._min_pulled:
             return alone, False
-        if self._needs_checkpoint:
-            alone += COMPUTE_WEIGHT * cached / speed
         own = (self._prefill_length - self._peer_prefix) / speed + self._handoff(self._peer_prefix - cached, rank)
-        return min((alone, False), (wait + COMPUTE_WEIGHT * own + self._placer.penalty(self._peer, rank), True))
+        penalty = self._placer.penalty(self._peer, rank)
+        pulled = wait + COMPUTE_WEIGHT * own + penalty, True
+        if not self._needs_checkpoint:
+            return min((alone, False), pulled)
+        # Without the peer's checkpoint, the whole prompt may have to be computed again.
+        return (alone + COMPUTE_WEIGHT * cached / speed, False) if penalty else pulled
 
     def _prefill(self, rank: RankState, stages: tuple[Stage, ...], pulls_prefix: bool) -> list[Hop]:
         if not pulls_prefix or self._peer is None:

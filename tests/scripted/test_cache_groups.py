@@ -4,7 +4,7 @@ import pytest
 
 from adapter.cache_groups import Keeps
 from adapter.handoff import Chunk
-from adapter.roles import Role
+from adapter.roles import Role, Stage
 from node.cache.task_cache import TEMPLATE_TOKENS
 from node.scheduling.task import Phase
 from node.text import pulls
@@ -49,6 +49,20 @@ def test_each_turn_of_a_conversation_reuses_all_but_the_last_block(cluster, cach
         yield cluster.done()
         assert client.right
         assert client.request.cached_tokens >= len(before.work.prompt) + len(before.output) - BLOCK_SIZE
+
+
+@moving_caches
+@scripted
+def test_the_next_turn_resumes_from_the_answer_however_soon_it_comes_and_however_fast_prefill_is(cluster, cache):
+    prefill, _ = yield from cluster.start("prefill", "decode", cache=cache, blocks=512)
+    prefill.scheduler.speeds[Stage.PREFILL] = 1e9
+    yield cluster.until(
+        lambda: cluster.rank_state(prefill).payload.speeds[Stage.PREFILL] == 1e9, "the router has heard"
+    )
+    yield cluster.done(before := cluster.submit(LONG, 30))
+    yield cluster.done(client := cluster.submit(next_turn(before)))
+    assert client.right
+    assert client.request.cached_tokens >= len(LONG) + 30 - BLOCK_SIZE
 
 
 @moving_caches
