@@ -137,7 +137,7 @@ class TestAcrossTheHandoff:
 def test_gpt2_crosses_a_handoff_on_the_layers_of_transformers():
     name = "openai-community/gpt2"
     with serve(name, *SPLIT, "--served-model-name", "model", "--max-batch-tokens", 32) as server:
-        server.started().expect("transformers' layers")
+        server.started().expect("transformers' definition")
         replies = together(lambda prompt: greedy(server, prompt), PROMPTS)
         assert [tokens for tokens, _ in replies] == [generate(prompt, name) for prompt in PROMPTS]
         assert server.metric("baton_rank_prefill_tokens_total", role="decode") == 0
