@@ -5,7 +5,6 @@ from itertools import accumulate
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from adapter.work import Sampling, TextWork
 from node.cache.layout import Cache, KvShape
@@ -14,7 +13,7 @@ from node.kernels.batch import Batch
 from node.settings import ModelSettings, StartupError
 from node.text.models.model import load_model
 from tests.census.verdict import DEPLOYED, LONG, MULTIMODAL, PROMPTS, SETTINGS, STEP_TOKENS, judge, save_small
-from tests.node.text.checkpoints import edit_config
+from tests.node.text.checkpoints import edit_config, edit_tensors
 from tests.node.text.driver import make_runner, own_logits
 from tests.node.text.loop import serve
 from tests.node.text.test_graphs import watch
@@ -94,9 +93,8 @@ def test_a_familys_own_kind_of_linear_layer_is_packed_too(tmp_path):
     test_weights_keep_their_16_bits((tmp_path, save_small(tmp_path, "falcon")))
 
 
-def edit_weights(folder, edit):
-    path = folder / "model.safetensors"
-    save_file({name: x.clone() for name, x in edit(load_file(path)).items()}, path, {"format": "pt"})
+def drop_tensors(folder, pattern):
+    edit_tensors(folder, lambda tensors: [tensors.pop(name) for name in list(tensors) if re.search(pattern, name)])
 
 
 def assert_loads_as(model, folder):
@@ -108,7 +106,7 @@ def assert_loads_as(model, folder):
 def test_the_layer_for_multi_token_prediction_is_skipped(tmp_path, model_type):
     model = save_small(tmp_path, model_type)
     name = f"model.layers.{model.config.num_hidden_layers}.eh_proj.weight"
-    edit_weights(tmp_path, lambda weights: weights | {name: torch.zeros(4, 8)})
+    edit_tensors(tmp_path, lambda tensors: tensors.update({name: torch.zeros(4, 8)}))
     edit_config(tmp_path, num_nextn_predict_layers=1)
     assert_loads_as(model, tmp_path)
 
@@ -116,10 +114,8 @@ def test_the_layer_for_multi_token_prediction_is_skipped(tmp_path, model_type):
 @pytest.mark.parametrize("model_type", ["qwen3_5", "gemma4", "mistral3"])
 def test_a_multimodal_checkpoint_needs_only_its_text_weights(tmp_path, model_type):
     model = save_small(tmp_path, model_type)
-    edit_weights(
-        tmp_path, lambda weights: {k: x for k, x in weights.items() if not re.search("vis[iu]|multi_modal|audio", k)}
-    )
+    drop_tensors(tmp_path, "vis[iu]|multi_modal|audio")
     assert_loads_as(model, tmp_path)
-    edit_weights(tmp_path, lambda weights: {k: x for k, x in weights.items() if "layers.0.mlp.down_proj" not in k})
+    drop_tensors(tmp_path, r"layers\.0\.mlp\.down_proj")
     with pytest.raises(StartupError, match=r"missing, such as .*layers\.0\.mlp\.down_proj"):
         assert_loads_as(model, tmp_path)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -106,3 +107,9 @@ def edit_config(folder: Path, *drop: str, **fields: Any) -> None:
     path = folder / "config.json"
     config = {name: value for name, value in json.loads(path.read_text()).items() if name not in drop}
     path.write_text(json.dumps(config | fields))
+
+
+def edit_tensors(folder, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})

@@ -66,7 +66,8 @@ class Definition:
             except Exception as error:  # damaged files, wrong shapes and missing packages share no type
                 raise StartupError(f"Can't load the weights in {self.folder}: {error}") from error
         # transformers fills in what is missing with random numbers, and skips what it does not expect.
-        if missing := sorted(name for name in report["missing_keys"] if not name.startswith(_towers(model))):
+        towers = _towers(model)
+        if missing := sorted(name for name in report["missing_keys"] if not name.startswith(towers)):
             raise self.refusal(f"weights that its config.json calls for are missing, such as {missing[0]}")
         if extra := sorted(name for name in report["unexpected_keys"] if not self._is_spare(name)):
             raise self.refusal(f"it has weights that its config.json does not explain, such as {extra[0]}")

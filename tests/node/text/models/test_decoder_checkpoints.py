@@ -4,14 +4,14 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from transformers import AutoModel
 
 from node.kernels.batch import Batch
 from node.settings import ModelSettings, StartupError
 from node.text.models.decoder import Decoder, supports
 from node.text.models.decoder_config import parse_config
-from tests.node.text.checkpoints import SIZES, edit_config, make_checkpoint
+from tests.node.text.checkpoints import SIZES, edit_config, edit_tensors, make_checkpoint
 from tests.node.text.models.test_decoder import PROMPTS, TABLES, logits_in_steps, reference_logits, stale_cache
 
 LLAMA = {"model_type": "llama", **SIZES}
@@ -21,12 +21,6 @@ def assert_matches_transformers(folder):
     decoder = Decoder(folder, ModelSettings(dtype="float32"))
     torch.testing.assert_close(logits_in_steps(decoder, [50, 41, 5]), reference_logits(folder), atol=1e-4, rtol=0)
     return decoder
-
-
-def edit_tensors(folder, change):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 @pytest.mark.parametrize(
