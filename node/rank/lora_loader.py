@@ -12,7 +12,7 @@ from node.scheduling.lora_slots import LoraSlot
 from node.settings import StartupError
 
 if TYPE_CHECKING:
-    from node.text.lora.library import LoraLibrary, Updates
+    from node.linear.lora.library import LoraLibrary, Updates
 
 log = logging.getLogger("baton.rank")
 

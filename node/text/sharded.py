@@ -23,7 +23,7 @@ from node.text.cache_size import count_pages
 from node.text.graphs import with_graphs
 from node.text.layers.part import Part
 from node.text.loading import plan_memory
-from node.text.lora.paging import follow_paging
+from node.text.lora.library import follow_paging
 from node.text.models.model import Model, load_model, served_length
 from node.text.speculation.model_proposer import ModelProposer
 from node.text.speculation.proposer import Proposer

@@ -13,8 +13,8 @@ from node.scheduling.runner import Runner
 from node.scheduling.scheduler import Scheduler
 
 if TYPE_CHECKING:
+    from node.linear.lora.library import LoraLibrary
     from node.parallel.calls import Joined
-    from node.text.lora.library import LoraLibrary
 
 
 @dataclass

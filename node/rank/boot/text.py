@@ -19,7 +19,7 @@ from node.rank.boot.loaded import Loaded, card_id
 from node.settings import StartupError
 from node.text.cache_share import CacheShare
 from node.text.loading import load_whole
-from node.text.lora.library import LoraLibrary
+from node.text.lora.library import text_library
 from node.text.runner import TextRunner
 from node.text.scheduler import TextScheduler
 from node.text.speculation.head import HeadProposer
@@ -49,7 +49,7 @@ def load(boot: Boot, identity: Payload, progress: Callable[[str], None]) -> Load
         segment=None if followers else store.shard.segment,
         speculation=proposer.name if proposer else "",
     )
-    loras = LoraLibrary(runner.model, boot.folder, settings.lora, restarted=boot.restarted) if settings.lora else None
+    loras = text_library(runner.model, boot.folder, settings.lora, restarted=boot.restarted) if settings.lora else None
     progress("warming up")
     if runner.card.generates:
         runner.index_vocabulary()

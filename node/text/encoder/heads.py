@@ -10,9 +10,9 @@ from torch.nn import functional
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 
 from node.kernels.interface import CenteredNorm
+from node.linear.packer import Packer
 from node.text.encoder.recipe import Size, read_options
 from node.text.layers.linear import Linear
-from node.text.layers.packer import Packer
 from node.text.models.transformers.definition import Unsupported
 from node.weights.quantized import dense
 from node.weights.sentence_modules import Module

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from node.kernels.choice import choose_kernels
 from node.kernels.device import upload
+from node.linear.packer import Packer
 from node.process.machine import return_freed_memory
 from node.settings import ModelSettings
 from node.text.encoder.attention import EncoderPass
@@ -17,7 +18,6 @@ from node.text.encoder.heads import Layer, load_layer, split_off_head
 from node.text.encoder.linear import Focus
 from node.text.encoder.pooling import POOLINGS
 from node.text.encoder.swap import EncoderSwap
-from node.text.layers.packer import Packer
 from node.text.models.transformers.deferred import read_in_place
 from node.text.models.transformers.definition import Unsupported
 from node.text.models.transformers.hooks import install_hooks

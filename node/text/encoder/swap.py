@@ -6,9 +6,9 @@ from typing import Any
 from torch import nn
 
 from node.kernels.interface import CenteredNorm
+from node.linear.packer import Packer
 from node.text.encoder.linear import EncoderLinear, Focus
 from node.text.layers.linear import Linear
-from node.text.layers.packer import Packer
 from node.text.layers.part import WHOLE
 from node.text.models.transformers import probes
 from node.text.models.transformers.deferred import read_dense

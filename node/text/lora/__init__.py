@@ -1,1 +1,1 @@
-"""LoRA adapters on a text rank: fitting one to the model, and paging it into a slot."""
+"""LoRA adapters on a text rank: reading one, and fitting it to the model."""

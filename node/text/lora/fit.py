@@ -2,8 +2,8 @@
 
 import re
 
+from node.linear.lora.paging import Shapes
 from node.settings import StartupError
-from node.text.lora.paging import Shapes
 from node.weights.lora.weights import LoraWeights, Update
 
 # A multimodal checkpoint's towers never run for text, so what an adapter does to them can't matter.

@@ -15,10 +15,10 @@ from node.kernels.batch import Batch
 from node.kernels.choice import choose_kernels
 from node.kernels.device import upload
 from node.kernels.interface import Rotary
+from node.linear.packer import Packer
 from node.settings import ModelSettings
 from node.text.layers.experts import Mlp
 from node.text.layers.norm import RmsNorm
-from node.text.layers.packer import Packer
 from node.text.layers.part import WHOLE, Part
 from node.text.layers.rope import Rope
 from node.text.models.decoder_config import UnsupportedConfig, parse_config

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from node.kernels.interface import ExpertStacks, Matrix, Norm
+from node.linear.lora.targets import Module
+from node.linear.packer import Packer
 from node.process.machine import return_freed_memory
 from node.text.layers.attention import Attention
 from node.text.layers.experts import Experts, Mixture, Mlp
 from node.text.layers.linear import Embedding, GatheredLinear, Linear, RowLinear, SideBySide
-from node.text.layers.lora import Module
-from node.text.layers.packer import Packer
 from node.text.layers.part import WHOLE, Part
 from node.text.models.decoder_config import DecoderConfig
 from node.weights.quantized import Quantized, Weight, alike, dense, join_rows, stack

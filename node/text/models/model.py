@@ -9,9 +9,9 @@ from torch import Tensor
 from node.cache.kv_cache import TILE
 from node.cache.layout import Cache, CacheLayout
 from node.kernels.batch import Batch
+from node.linear.lora.targets import Target
 from node.settings import ModelSettings, Sharding, StartupError
 from node.text.layers.linear import Embedding
-from node.text.layers.lora import Target
 from node.text.layers.part import WHOLE, Part
 from node.text.models.decoder import Decoder, supports
 from node.text.models.decoder_config import check_sharding, parse_config

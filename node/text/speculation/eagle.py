@@ -11,10 +11,10 @@ from node.cache.layout import Cache, CacheLayout, KvShape
 from node.kernels.batch import Batch
 from node.kernels.device import upload
 from node.kernels.interface import Norm, Rotary
+from node.linear.packer import Packer
 from node.settings import ModelSettings, StartupError
 from node.text.layers.attention import Attention
 from node.text.layers.linear import Embedding, Linear
-from node.text.layers.packer import Packer
 from node.text.layers.part import WHOLE
 from node.text.layers.rope import Rope
 from node.text.models.model import Model

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from node.kernels.batch import Batch
+from node.linear.packer import Packer
 from node.settings import StartupError
 from node.text.layers.linear import Embedding
-from node.text.layers.packer import Packer
 from node.text.layers.part import WHOLE
 from node.text.models.model import Model
 from node.weights.formats.choice import open_source

@@ -12,9 +12,9 @@ from torch import Tensor
 from node.cache.layout import Cache
 from node.kernels.batch import Batch
 from node.kernels.interface import Norm
+from node.linear.packer import Packer
 from node.settings import ModelSettings, StartupError
 from node.text.layers.linear import Linear
-from node.text.layers.packer import Packer
 from node.text.models.model import Model
 from node.text.models.transformers.definition import Definition, read_definition
 from node.text.models.transformers.model import TransformersModel

@@ -16,8 +16,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
+from node.linear.packer import Packer
 from node.settings import ModelSettings, Sharding, StartupError
-from node.text.layers.packer import Packer
 from node.text.models.model import check_config, load_model
 from node.weights import rounding
 from node.weights.formats.choice import open_source

@@ -5,8 +5,8 @@ import torch
 from safetensors.torch import save_file
 from torch.profiler import profile
 
+from node.linear.packer import Packer
 from node.settings import StartupError
-from node.text.layers.packer import Packer
 from node.weights.tensor_files import TensorFiles
 
 STACK = torch.arange(4 * 64 * 32.0).view(4, 64, 32)

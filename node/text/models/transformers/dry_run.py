@@ -16,8 +16,8 @@ from node.cache.state_cache import StateShape
 from node.kernels.batch import token_ids
 from node.kernels.grouped import GroupedKernels
 from node.kernels.interface import Convolution, Matrix, Norm, Recurrence
+from node.linear.packer import Packer
 from node.text.layers import recurrent
-from node.text.layers.packer import Packer
 from node.text.layers.part import Part
 from node.text.models.transformers.definition import Definition, Unsupported
 from node.text.models.transformers.hooks import Pass, install_hooks

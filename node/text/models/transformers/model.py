@@ -17,10 +17,10 @@ from node.kernels.batch import Batch, pack_positions, token_ids
 from node.kernels.choice import choose_kernels
 from node.kernels.device import upload
 from node.kernels.interface import Convolution, Kernels, Recurrence, as_rows
+from node.linear.packer import Packer
 from node.process.machine import return_freed_memory
 from node.settings import ModelSettings
 from node.text.layers.attention import Attention
-from node.text.layers.packer import Packer
 from node.text.layers.part import WHOLE, Part
 from node.text.models.execution import Execution
 from node.text.models.transformers.deferred import read_in_place

@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from node.kernels.interface import ExpertStacks, Matrix, Norm
+from node.linear.lora.targets import Module
+from node.linear.packer import Packer
 from node.text.layers.attention import Latent
 from node.text.layers.experts import Experts, Mlp
 from node.text.layers.linear import Embedding, GatheredLinear, Linear, RowLinear
-from node.text.layers.lora import Module
 from node.text.layers.norm import GatedRmsNorm, RmsNorm
-from node.text.layers.packer import Packer
 from node.text.layers.part import Part
 from node.text.models.transformers import probes
 from node.text.models.transformers.deferred import read, read_dense, read_in_place

@@ -9,7 +9,7 @@ from node.cache.layout import Cache
 from node.cache.scratch import Scratch
 from node.kernels.batch import Batch
 from node.settings import LoraSettings, ModelSettings
-from node.text.lora.library import LoraLibrary
+from node.text.lora.library import text_library
 from node.text.models.model import load_model
 from node.weights.quantized import Method, dense
 from node.weights.rounding import quantize
@@ -28,7 +28,7 @@ def room_for(adapters):
 
 
 def page_in(model, settings, slots=None):
-    library = LoraLibrary(model, "base", settings)
+    library = text_library(model, "base", settings)
     for slot, lora in zip(slots or range(settings.slots), library.from_flags, strict=True):
         assert library.pager.page_in(slot, library.weights[lora.digest]) is None
     return model
@@ -138,7 +138,7 @@ def test_one_graph_serves_any_mix_of_adapters(folder, tmp_path, device):
 @pytest.mark.parametrize("settings", [{"quantization": "int4"}, {"model_impl": "transformers", "enforce_eager": True}])
 def test_a_step_with_adapters_never_waits_for_the_gpu(base, adapters, settings):
     lora = room_for(adapters)
-    library = LoraLibrary(load_model(base, ModelSettings(lora=lora), "cpu"), "base", lora)
+    library = text_library(load_model(base, ModelSettings(lora=lora), "cpu"), "base", lora)
     with started(base, lora=lora, **settings) as (gpu, runner):
         for target in runner.model.lora_targets:
             target.write(0, library.weights[library.from_flags[0].digest][target.module.path])

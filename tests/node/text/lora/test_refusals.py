@@ -10,8 +10,7 @@ from msgspec import structs
 
 from node.settings import LoraSettings, ModelSettings, StartupError
 from node.text.lora.fit import fit
-from node.text.lora.library import LoraLibrary
-from node.text.lora.paging import Pager
+from node.text.lora.library import pager_of, text_library
 from node.text.models.model import load_model
 from node.weights.lora.config import CONFIG, LoraConfig
 from node.weights.lora.locate import WEIGHTS
@@ -24,7 +23,7 @@ Q = "base_model.model.model.layers.0.self_attn.q_proj"
 
 @pytest.fixture(scope="module")
 def shapes(base):
-    return Pager(load_model(base, ModelSettings(lora=LoraSettings()), "cpu")).shapes
+    return pager_of(load_model(base, ModelSettings(lora=LoraSettings()), "cpu")).shapes
 
 
 @pytest.fixture
@@ -86,8 +85,8 @@ def test_where_shapes_fit_the_hubs_names_tell_bases_apart(base, lora, trained_on
     model = load_model(base, ModelSettings(lora=settings), "cpu")
     if refused:
         with pytest.raises(StartupError, match=r"adapter a\. It is for another base model .* --lora-any-base"):
-            LoraLibrary(model, served, settings)
-    assert LoraLibrary(model, served, structs.replace(settings, any_base=refused)).from_flags[0].name == "a"
+            text_library(model, served, settings)
+    assert text_library(model, served, structs.replace(settings, any_base=refused)).from_flags[0].name == "a"
 
 
 def test_an_adapter_for_only_some_layers_is_for_this_base(tmp_path, base, shapes):

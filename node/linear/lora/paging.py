@@ -3,8 +3,7 @@
 Only a rank's lead reads an adapter's files. It sends the followers the weights, and each worker keeps its own part.
 """
 
-import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from adapter.wire import Decoder, encode
-from node.text.models.model import Model
+from node.linear.lora.targets import Target
 from node.weights.lora.weights import Update
 
 Shapes = dict[str, tuple[int, int]]  # the outputs and inputs of each layer that adapters may target, by its path
@@ -38,9 +37,10 @@ class _Order(Struct):
 class Pager:
     """Call its methods from one thread at a time. In a sharded rank, every worker must make one."""
 
-    def __init__(self, model: Model) -> None:
-        self._targets, self._device, self._part = model.lora_targets, model.kernels.device, model.part
-        self._group, self._workers = model.part.paging_group, model.part.sharding.workers
+    def __init__(self, targets: Sequence[Target], device: torch.device, group: "dist.ProcessGroup | None") -> None:
+        """`group` has all the workers of a sharded rank, and nothing else uses it."""
+        self._targets, self._device, self._group = targets, device, group
+        self._worker, self._workers = (group.rank(), group.size()) if group else (0, 1)
         own = {each.module.path: each.module[1:3] for each in self._targets if each.stack.by_token}
         decode = Decoder[Shapes](Shapes)
         self.shapes = {path: shape for told in self._gather(encode(own)) for path, shape in decode(told).items()}
@@ -96,11 +96,7 @@ class Pager:
         if self._workers == 1:
             return data
         dist.broadcast(size := torch.tensor(len(data)), sender, self._group)
-        shared = bytearray(data if self._part.worker == sender else int(size))
+        shared = bytearray(data if self._worker == sender else int(size))
         if shared:
             dist.broadcast(torch.frombuffer(shared, dtype=torch.uint8), sender, self._group)
         return bytes(shared)
-
-
-def follow_paging(model: Model) -> None:
-    threading.Thread(target=lambda: Pager(model).follow(), name="paging", daemon=True).start()

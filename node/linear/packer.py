@@ -6,8 +6,8 @@ from torch import Tensor
 
 from node.kernels.interface import Kernels, Matrix
 from node.kernels.lora import LoraShape
+from node.linear.lora.targets import Module, Target
 from node.settings import LoraSettings, Quantization
-from node.text.layers.lora import Module, Target
 from node.weights.quantized import Method, Weight
 from node.weights.rounding import quantize
 
