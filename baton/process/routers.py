@@ -41,12 +41,12 @@ class Routers:
     def _spawn(self, number: int, await_ranks: bool) -> None:
         listener = self._listener.fileno()
         if self._settings.workers == 1:
-            child = Child[Ready]("baton.commands.router", Ready, [listener])
+            child = Child[Ready].spawn("baton.commands.router", Ready, [listener])
             child.send(RouterBoot(self._settings, self._logs, listener, await_ranks))
         else:
             ours, theirs = socket.socketpair()
             with theirs:
-                child = Child[Ready]("baton.commands.router", Ready, [listener, theirs.fileno()])
+                child = Child[Ready].spawn("baton.commands.router", Ready, [listener, theirs.fileno()])
                 child.send(RouterBoot(self._settings, self._logs, listener, await_ranks, number, theirs.fileno()))
             self._track(asyncio.create_task(self._forward(ours)))
         self._children[number] = child

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import socket
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.util import find_spec
@@ -16,9 +17,10 @@ from node.engine.launchers.local import LocalLauncher
 from node.engine.speculation import check_speculation
 from node.engine.supervisor import Supervisor
 from node.engine.worker_specs import plan_ray_workers, plan_workers
+from node.process.fork_server import ForkServer
 from node.process.listeners import bind, bind_each
 from node.process.machine import survey
-from node.process.messages import Boot
+from node.process.messages import Boot, Preload
 from node.settings import NodeSettings, StartupError, WorkerSpec
 from node.weights.checkpoint import Checkpoint
 
@@ -50,6 +52,7 @@ class Engine:
         self._listeners = list(control)
         self.control_ports: list[int] = [listener.getsockname()[1] for listener in control]
         handoff_ports = iter(_handoff_ports(settings, specs))
+        self._forks = ForkServer(Preload(str(checkpoint.folder), settings.rank)) if _worth_forking(specs) else None
         node_id = secrets.token_hex(3)
         self.ranks = [
             Supervisor(
@@ -77,7 +80,7 @@ class Engine:
             return RayLauncher(self.settings, control, handoff_ports)
         handoffs = [bind(self.settings.host, port, "--handoff-ports") for port in handoff_ports]
         self._listeners += handoffs
-        return LocalLauncher(control, handoffs)
+        return LocalLauncher(control, handoffs, self._forks)
 
     @property
     def addresses(self) -> list[str]:
@@ -118,8 +121,16 @@ class Engine:
         for task in self._supervising:
             task.cancel()
         await asyncio.gather(*(rank.stop() for rank in self.ranks))
+        if self._forks:
+            self._forks.close()
         for listener in self._listeners:
             listener.close()
+
+
+def _worth_forking(specs: list[WorkerSpec]) -> bool:
+    """A lone worker has nobody to share with. CUDA doesn't survive a fork, and some imports start it."""
+    workers = [worker for spec in specs for worker in (spec, *spec.followers)]
+    return sys.platform == "linux" and len(workers) > 1 and all(worker.device == "cpu" for worker in workers)
 
 
 def _handoff_ports(settings: NodeSettings, specs: list[WorkerSpec]) -> tuple[int, ...]:

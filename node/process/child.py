@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 from adapter.wire import Decoder, encode
 
@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 JOIN_SECONDS = 3.0  # the wait for a child to exit after a stop request, and again after SIGTERM
 _PR_SET_PDEATHSIG = 1
+_MOST_FDS = 16  # in one message
 
 
 class Channel(Generic[T]):
@@ -40,23 +41,52 @@ class Channel(Generic[T]):
         except (EOFError, OSError):
             return None
 
+    def send_fds(self, fds: Sequence[int]) -> None:
+        with suppress(OSError), self._socket() as ours:
+            socket.send_fds(ours, [b"."], fds)
+
+    def receive_fds(self) -> list[int]:
+        """Empty once the other side has gone."""
+        with self._socket() as ours:
+            fds = socket.recv_fds(ours, 1, _MOST_FDS)[1]
+        for fd in fds:
+            os.set_inheritable(fd, False)
+        return fds
+
+    def _socket(self) -> socket.socket:
+        return socket.socket(fileno=os.dup(self.fileno()))
+
+
+class Process(Protocol):
+    def terminate(self) -> None: ...
+
+    def kill(self) -> None: ...
+
+    def wait(self) -> int: ...
+
 
 class Child(Generic[T]):
-    """Runs a module, which calls `join_parent`. Settings go over the channel, since anyone can read a command line."""
+    """Settings go over the channel, since anyone can read a command line."""
 
-    def __init__(self, module: str, kind: Any, fds: Sequence[int] = ()) -> None:
+    @classmethod
+    def spawn(cls, module: str, kind: Any, fds: Sequence[int] = ()) -> Self:
+        """Runs a module, which calls `join_parent`."""
         ours, theirs = socket.socketpair()
         with theirs:
-            self._process = subprocess.Popen(
+            process = subprocess.Popen(
                 # -P: a folder named `node` or `metrics` in the working directory must not shadow ours.
                 [sys.executable, "-P", "-m", module, str(theirs.fileno())],
                 pass_fds=(theirs.fileno(), *fds),
                 stdin=subprocess.DEVNULL,
                 start_new_session=True,  # Ctrl-C reaches the parent alone, which stops its children in order
             )
-        self.terminate = self._process.terminate
+        return cls(process, ours, kind)
+
+    def __init__(self, process: Process, ours: socket.socket, kind: Any) -> None:
+        self._process = process
+        self.terminate = process.terminate
         self._channel = Channel[T](ours.detach(), kind)
-        self.send = self._channel.send
+        self.send, self.send_fds = self._channel.send, self._channel.send_fds
         self._inbox: asyncio.Queue[T | None] = asyncio.Queue()
         self._gone = asyncio.Event()
         asyncio.get_running_loop().add_reader(self._channel.fileno(), self._read)
@@ -69,6 +99,10 @@ class Child(Generic[T]):
             asyncio.get_running_loop().remove_reader(self._channel.fileno())
             self._channel.close()
             self._gone.set()
+
+    @property
+    def exited(self) -> bool:
+        return self._gone.is_set()
 
     async def receive(self) -> T | None:
         """The child's next message, or None once it has exited."""
@@ -92,7 +126,7 @@ class Child(Generic[T]):
         self.kill()
 
 
-def _kill(process: "subprocess.Popen[bytes]") -> None:
+def _kill(process: Process) -> None:
     process.kill()
     process.wait()
 
@@ -104,10 +138,19 @@ def describe_exit(code: int) -> str:
     return f"exit code {code}: signal {signal.Signals(-code).name}{hint}"
 
 
-def join_parent(kind: Any) -> Channel[Any]:
-    """The child's end of the channel. Where the kernel can't kill an orphan, the channel's closing tells it to exit."""
+def prctl(option: int, value: int) -> None:
+    ctypes.CDLL(None).prctl(option, value)
+
+
+def die_with_parent() -> None:
+    """Where the kernel can't kill an orphan, the channel's closing tells it to exit."""
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def join_parent(kind: Any) -> Channel[Any]:
+    """The child's end of the channel."""
+    die_with_parent()
     fd = int(sys.argv[1])
     os.set_inheritable(fd, False)
     return Channel(fd, kind)

@@ -42,6 +42,13 @@ class Boot(Struct, frozen=True, tag=True):
         return Path(self.draft_folder) if self.draft_folder else None
 
 
+class Preload(Struct, frozen=True, tag=True):
+    """In place of `Boot`: import what this model's workers need, and be their fork server."""
+
+    folder: str
+    settings: RankSettings
+
+
 class RankFailure(BaseException):
     """The rank can't go on. Not an `Exception`, since the step loop catches those and fails only the step."""
 
@@ -71,5 +78,5 @@ class Heartbeat(Struct, frozen=True, tag=True):
     stuck_because: str | None = None
 
 
-ToRank = Boot | Drain | Stop
+ToRank = Boot | Preload | Drain | Stop
 ToEngine = Progress | Ready | Failed | Heartbeat

@@ -20,7 +20,9 @@ from adapter.payload import Payload, Process
 from adapter.server import Server
 from node.logs import start_logging
 from node.process.child import Channel
-from node.process.messages import Boot, Failed, Progress, RankFailure, Ready, ToRank
+from node.process.fork_server import serve_forks
+from node.process.messages import Boot, Failed, Preload, Progress, RankFailure, Ready, ToRank
+from node.rank.preload import preload
 from node.settings import StartupError, WorkerSpec
 from node.weights.checkpoint import Checkpoint
 
@@ -36,6 +38,11 @@ Loops = dict[str, Callable[[], None]]  # by the names of their threads
 def run(engine: Channel[ToRank], linger: float = 0.0) -> NoReturn:
     """Ends the process in any case. After a failure it first waits `linger` seconds, for the cause to get through."""
     boot = engine.receive()
+    if isinstance(boot, Preload):
+        _prepare_imports(threads=1)  # a fork would lose the threads of a pool
+        preload(boot)
+        engine = serve_forks(engine)
+        boot = engine.receive()
     if not isinstance(boot, Boot):
         os._exit(1)
     worker = boot.group.worker if boot.group else 0
@@ -65,18 +72,24 @@ def run(engine: Channel[ToRank], linger: float = 0.0) -> NoReturn:
     exit_after(work)
 
 
-def _apply_spec(spec: WorkerSpec) -> None:
-    """This comes before torch is imported, since its threads take their number and cores from here."""
-    if spec.cores and sys.platform == "linux":
-        os.sched_setaffinity(0, spec.cores)
-    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(spec.threads)
+def _prepare_imports(threads: int) -> None:
+    """torch and its libraries read these as they are imported."""
+    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(threads)
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     # The default spins for milliseconds after each operation, on cores that the router and other ranks need.
     os.environ.setdefault("GOMP_SPINCOUNT", "10000")
-    sys.setswitchinterval(0.001)  # how long the control loop may wait for the GIL
     gc.disable()  # importing torch makes a million objects, none of them garbage
+
+
+def _apply_spec(spec: WorkerSpec) -> None:
+    """This comes before torch starts its threads, since they take their number and cores from here."""
+    if spec.cores and sys.platform == "linux":
+        os.sched_setaffinity(0, spec.cores)
+    sys.setswitchinterval(0.001)  # how long the control loop may wait for the GIL
+    _prepare_imports(spec.threads)
     import torch
 
+    torch.set_num_threads(spec.threads)  # a forked worker imported it with one
     if spec.device != "cpu":
         torch.cuda.set_device(spec.device)
 

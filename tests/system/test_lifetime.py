@@ -16,6 +16,7 @@ from tests.processes import Baton, free_ports, serve, until, until_gone
 from tests.system.calls import later, stream
 
 ONE = ("--ranks", "mixed=1", "--served-model-name", "tiny")
+TWO = ("--ranks", "prefill=1,decode=1", "--served-model-name", "tiny")
 
 
 def failure(command):
@@ -59,12 +60,46 @@ def test_a_rank_that_cannot_load_fails_the_node_with_its_cause_and_exit_code(tin
     assert "died while starting (exit code 1)" in message and cause in message
 
 
-def test_a_rank_killed_while_it_starts_fails_the_node_and_takes_the_others_along(tiny):
-    with serve(tiny, "--ranks", "prefill=1,decode=1") as command:
-        until(lambda: len(ranks_of(command)) == 2, "the ranks are spawned")
+NEVER_LOADS = """
+import os, sys, threading
+if "node.rank" in sys.orig_argv:
+    from node.rank import worker
+    worker._load = lambda *_: os.write(1, b"worker %d loads\\n" % os.getpid()) and threading.Event().wait()
+"""
+
+
+def test_a_rank_killed_while_it_starts_fails_the_node_and_takes_the_others_along(tiny, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(NEVER_LOADS)
+    with serve(tiny, *TWO, env={"PYTHONPATH": f"{tmp_path}:{Path.cwd()}"}) as command:
+        victim = command.expect(r"(?s)worker (\d+) loads.*worker \d+ loads")[1]
         family = command.family()
-        ranks_of(command)[0].kill()
+        os.kill(int(victim), signal.SIGKILL)
         assert "died while starting (exit code -9: signal SIGKILL" in failure(command)
+        until_gone(family)
+
+
+def test_a_fork_server_killed_while_it_imports_fails_the_node(tiny):
+    with serve(tiny, *TWO) as command:
+        until(lambda: ranks_of(command), "the fork server is spawned")[0].kill()
+        assert "forks the ranks died (exit code -9: signal SIGKILL" in failure(command)
+
+
+def test_forked_ranks_outlive_their_fork_server_and_restart_without_it_but_not_their_engine(tiny):
+    with serve(tiny, *TWO, "--split", "always") as server:
+        expected = stream(server.started(), [5, 6, 7], temperature=0)[0]
+        survivor, victim = (rank["payload"]["pid"] for rank in server.ranks())
+        (fork_server,) = (process for process in ranks_of(server) if process.pid not in (survivor, victim))
+        fork_server.kill()
+        until_gone([fork_server])
+        assert stream(server, [5, 6, 7], temperature=0)[0] == expected
+        os.kill(victim, signal.SIGKILL)
+        server.expect("is back")
+        assert stream(server, [5, 6, 7], temperature=0)[0] == expected
+        assert survivor in [rank["payload"]["pid"] for rank in server.ranks(state="ready")]
+
+        family = server.family()
+        os.kill(survivor, signal.SIGSTOP)  # so that only the kernel can end it
+        server.process.kill()
         until_gone(family)
 
 

@@ -10,14 +10,16 @@ from msgspec import structs
 from adapter.sockets import listen
 from node.engine.launchers.launcher import Listener, WorkerSite, assign
 from node.process.child import Child
+from node.process.fork_server import ForkServer
 from node.process.messages import Boot, ToEngine
 
 _LOOPBACK = "127.0.0.1"  # workers that share a host need only loopback, whatever --host says
+_LISTENERS = ("handoff", "control", "calls", "rendezvous")
 
 
 class LocalLauncher:
-    def __init__(self, control: socket.socket, handoffs: Sequence[socket.socket]) -> None:
-        self._control, self._handoffs = control, handoffs
+    def __init__(self, control: socket.socket, handoffs: Sequence[socket.socket], forks: ForkServer | None) -> None:
+        self._control, self._handoffs, self._forks = control, handoffs, forks
         self._children: list[Child[ToEngine]] = []
 
     async def launch(self, boot: Boot, progress: Callable[[str], None]) -> Sequence[Child[ToEngine]]:
@@ -38,12 +40,21 @@ class LocalLauncher:
             if followers:
                 calls, rendezvous = (Listener.of(opened.enter_context(listen(_LOOPBACK, 0))) for _ in range(2))
                 lead = structs.replace(lead, calls=calls, rendezvous=rendezvous)
-            sites = [lead, *followers]
-            for site, own in zip(sites, assign(boot, sites), strict=True):
-                fds = [each.fd for each in (site.handoff, site.control, site.calls, site.rendezvous) if each.port]
-                self._children.append(child := Child[ToEngine]("node.rank", ToEngine, fds))
-                child.send(own)
+            sites = [await self._start(site) for site in (lead, *followers)]
+        for child, own in zip(self._children, assign(boot, sites), strict=True):
+            child.send(own)
         return self._children
+
+    async def _start(self, site: WorkerSite) -> WorkerSite:
+        """Starts a worker, and gives its site with the numbers that the sockets have in that process."""
+        listeners = {name: listener for name in _LISTENERS if (listener := getattr(site, name)).port}
+        fds = [listener.fd for listener in listeners.values()]
+        if self._forks is None:
+            self._children.append(Child[ToEngine].spawn("node.rank", ToEngine, fds))
+            return site
+        child, theirs = await self._forks.fork(fds)
+        self._children.append(child)
+        return structs.replace(site, **{name: Listener(theirs[each.fd], each.port) for name, each in listeners.items()})
 
     async def stop(self, request: object | None) -> None:
         if self._children:

@@ -47,7 +47,7 @@ class Model(Execution, Protocol):
 
 
 def load_model(folder: Path, settings: ModelSettings, device: str, part: Part = WHOLE) -> Model:
-    own = _runs_on_decoder(folder, settings, part.sharding)
+    own = runs_on_decoder(folder, settings, part.sharding)
     if not is_gguf(folder) and not any(folder.glob("*.safetensors")):
         raise StartupError(
             f"{folder} has no safetensors weights. Pickled ones (.bin, .pt) can run code, so Baton never loads them. "
@@ -66,7 +66,7 @@ def served_length(model: Model, settings: ModelSettings) -> int:
 
 def check_config(folder: Path, settings: ModelSettings, sharding: Sharding) -> int:
     """Gives the model's context length, or raises StartupError if it can't run. It needs no weights."""
-    if _runs_on_decoder(folder, settings, sharding):
+    if runs_on_decoder(folder, settings, sharding):
         return parse_config(read_config(folder)).context_length
     from node.text.models.transformers.definition import read_definition
     from node.text.models.transformers.dry_run import dry_run
@@ -75,7 +75,7 @@ def check_config(folder: Path, settings: ModelSettings, sharding: Sharding) -> i
     return definition.context_length
 
 
-def _runs_on_decoder(folder: Path, settings: ModelSettings, sharding: Sharding) -> bool:
+def runs_on_decoder(folder: Path, settings: ModelSettings, sharding: Sharding) -> bool:
     config = read_config(folder)
     _check_basics(folder, config, settings)
     if settings.model_impl == "transformers" or (settings.model_impl == "auto" and not supports(config)):
