@@ -75,11 +75,27 @@ class Sharding(Struct, frozen=True, kw_only=True):
     pp: int = 1  # pipeline parallelism: groups of `tp` workers, each with consecutive layers
     ep: int = 1  # expert parallelism: how many ways a group splits the experts; it divides `tp`
     cfg_parallel: int = 1  # groups that split the rows of a denoiser call, such as the two passes of CFG
-    cp: int = 1  # context parallelism: workers in such a group, which split each row's tokens
+    cp: int = 1  # context parallelism: how many ways each row's tokens are split, and a text's cache
+    dp_attention: int = 1  # replicas of all but the experts, each with requests and a cache of its own
+    moe_dp: int = 1  # copies of the experts, each spread over `holders / moe_dp` holders
+
+    @property
+    def holders(self) -> int:
+        """Of a text rank: the groups of `tp` workers in a pipeline stage. Each has its own tokens and pages."""
+        return self.dp_attention * self.cp
+
+    @property
+    def stage_workers(self) -> int:
+        return self.holders * self.tp
+
+    @property
+    def expert_holders(self) -> int:
+        """Those that share one copy of the experts."""
+        return self.holders // self.moe_dp
 
     @property
     def workers(self) -> int:
-        return self.tp * self.pp * self.cfg_parallel * self.cp
+        return self.stage_workers * self.pp * self.cfg_parallel
 
     def __str__(self) -> str:
         sizes = ((name.replace("_", "-"), getattr(self, name)) for name in self.__struct_fields__)

@@ -13,7 +13,7 @@
 
 {{- /* ep divides tp, and sets it when it is given alone. */ -}}
 {{- $tp := gt (int $given.tp) 1 | ternary $given.tp $given.ep -}}
-{{- $workers := mul (max 1 $tp) (max 1 $given.pp) (max 1 (get $given "cfg-parallel")) (max 1 $given.cp) -}}
+{{- $workers := mul (max 1 $tp) (max 1 $given.pp) (max 1 (get $given "cfg-parallel")) (max 1 $given.cp) (max 1 (get $given "dp-attention")) -}}
 {{- $largest := 0 -}}
 {{- $total := 0 -}}
 {{- range $role, $count := .ranks -}}
@@ -31,7 +31,7 @@
 {{- else if ne ($given.launcher | toString | lower) "ray" -}}
   {{- /* Ranks may share a GPU, but the workers of one rank may not. */ -}}
   {{- if gt $largest $gpus -}}
-    {{- fail (printf "%s shards a rank among %d workers, and each needs a GPU of its own, but its pod has %d. Set its gpus to %d, add hosts, or lower tp, pp, ep, cp or cfg-parallel in flags." .path $largest $gpus $largest) -}}
+    {{- fail (printf "%s shards a rank among %d workers, and each needs a GPU of its own, but its pod has %d. Set its gpus to %d, add hosts, or lower tp, pp, ep, dp-attention, cp or cfg-parallel in flags." .path $largest $gpus $largest) -}}
   {{- end -}}
   {{- range $device := regexFindAll "cuda:[0-9]+" $devices -1 -}}
     {{- if ge (trimPrefix "cuda:" $device | atoi) $gpus -}}

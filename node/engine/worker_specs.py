@@ -60,8 +60,9 @@ def _roles(settings: NodeSettings, checkpoint: Checkpoint, max_ranks: int, cpu_m
     kind = "an image" if checkpoint.is_diffusion else "a text"
     if wrong := [role for role in roles if role not in allowed]:
         raise StartupError(f"{settings.source} is {kind} model, whose roles are {', '.join(allowed)}; not {wrong[0]}.")
-    if (sharding.tp * sharding.pp if checkpoint.is_diffusion else sharding.cfg_parallel * sharding.cp) > 1:
-        flags = "--cfg-parallel and --cp" if checkpoint.is_diffusion else "--tp, --pp and --ep"
+    text_only = sharding.tp * sharding.pp * sharding.dp_attention * sharding.moe_dp
+    if (text_only if checkpoint.is_diffusion else sharding.cfg_parallel) > 1:
+        flags = "--cfg-parallel and --cp" if checkpoint.is_diffusion else "--tp, --pp, --ep, --dp-attention and --cp"
         raise StartupError(f"{settings.source} is {kind} model, which is sharded by {flags}; not by {sharding}.")
     if checkpoint.is_diffusion and sharding.workers > 1 and not is_staged(checkpoint.pipeline):
         raise StartupError(f"Only a pipeline that Baton splits into stages can be sharded. Leave out {sharding}.")

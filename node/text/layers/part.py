@@ -17,35 +17,64 @@ def _share(total: int, ways: int, index: int) -> range:
     return range(index * total // ways, (index + 1) * total // ways)
 
 
+def _across_holders(sharding: Sharding, size: int) -> "dist.ProcessGroup":
+    """Groups the workers that have the same place in `size` neighbouring holders, and gives this worker's group."""
+    by_holder = torch.arange(sharding.workers).view(-1, size, sharding.tp)
+    group: dist.ProcessGroup = dist.new_subgroups_by_enumeration(by_holder.mT.flatten(0, 1).tolist())[0]
+    return group
+
+
 @dataclass(frozen=True)
 class Part:
-    """Workers are numbered by pipeline stage. A stage is the `tp` workers that share consecutive layers."""
+    """Workers are numbered by pipeline stage, then by holder, then by their place among its `tp` workers.
+
+    A stage is the workers that share consecutive layers. It has one holder, unless --dp-attention or --cp give it more.
+    """
 
     sharding: Sharding
     worker: int
-    group: "dist.ProcessGroup | None" = None  # the workers of its stage
+    group: "dist.ProcessGroup | None" = None  # the `tp` workers of its holder
     paging_group: "dist.ProcessGroup | None" = None  # all the rank's workers, for the threads that page adapters in
+    # Each of these has the worker at this one's place in some of its stage's holders, and is None for a lone holder.
+    holder_group: "dist.ProcessGroup | None" = None  # in all of them
+    context_group: "dist.ProcessGroup | None" = None  # in the `cp` that share its requests
+    expert_group: "dist.ProcessGroup | None" = None  # in those that share its copy of the experts
 
     @classmethod
     def joined(cls, sharding: Sharding, worker: int, *, pages_loras: bool = False) -> Self:
         """Every worker of the rank must call this."""
-        stage = dist.new_subgroups(sharding.tp)[0]
-        return cls(sharding, worker, stage, dist.new_group(backend="gloo", timeout=_NEVER) if pages_loras else None)
+        group = dist.new_subgroups(sharding.tp)[0]
+        paging_group = dist.new_group(backend="gloo", timeout=_NEVER) if pages_loras else None
+        sizes = sharding.holders, sharding.cp, sharding.expert_holders
+        across = {size: _across_holders(sharding, size) for size in sorted(set(sizes) - {1})}
+        return cls(sharding, worker, group, paging_group, *map(across.get, sizes))
 
     @property
     def tp_rank(self) -> int:
         return self.worker % self.sharding.tp
 
     @property
+    def holder(self) -> int:
+        return self.worker // self.sharding.tp % self.sharding.holders
+
+    @property
+    def stage(self) -> int:
+        return self.worker // self.sharding.stage_workers
+
+    def peer(self, stage: int) -> int:
+        """The worker at this one's place in another pipeline stage."""
+        return self.worker + (stage - self.stage) * self.sharding.stage_workers
+
+    @property
     def first(self) -> bool:
-        return self.worker < self.sharding.tp
+        return self.stage == 0
 
     @property
     def last(self) -> bool:
-        return self.worker >= self.sharding.workers - self.sharding.tp
+        return self.stage == self.sharding.pp - 1
 
     def layers(self, count: int) -> range:
-        return _share(count, self.sharding.pp, self.worker // self.sharding.tp)
+        return _share(count, self.sharding.pp, self.stage)
 
     def share(self, count: int) -> range:
         """This worker's tensor-parallel slice of the query heads, an MLP's channels or the vocabulary."""
@@ -63,7 +92,7 @@ class Part:
         return _share(count, self.sharding.tp // self.sharding.ep, self.tp_rank // self.sharding.ep)
 
     def sum(self, x: Tensor) -> None:
-        """Adds up the stage's `x`, in place."""
+        """Adds up the holder's `x`, in place."""
         if self.sharding.tp > 1:
             dist.all_reduce(x, group=self.group)
 

@@ -24,29 +24,29 @@ class PipelinedDecoder(Decoder):
     @torch.inference_mode()
     def forward(self, batch: Batch, cache: Cache, wanted: Sequence[int]) -> Tensor:
         """Workers outside the first pipeline stage get no rows back."""
-        part, tp, pp = self.part, self.part.sharding.tp, self.part.sharding.pp
+        part, pp = self.part, self.part.sharding.pp
         final = torch.empty(len(wanted), self.hidden_size, dtype=self.kernels.activation_dtype, device=self.device)
         # While one stage runs a micro-batch, the stage before it runs the next.
         for first, piece in _micro_batches(batch, pp, self.device):
             rows = [row for row, token in enumerate(wanted) if first <= token < first + len(piece)]
             hidden = super().forward(piece, cache, [wanted[row] - first for row in rows])
             if not part.last:
-                dist.send(hidden, part.worker + tp)
+                dist.send(hidden, part.peer(part.stage + 1))
             elif piece is batch:
                 final = hidden
             else:
                 final.index_copy_(0, upload(np.array(rows, np.int64), self.device), hidden)
         if wanted and part.last:
-            dist.send(final, part.worker - (pp - 1) * tp)
+            dist.send(final, part.peer(0))
         elif wanted and part.first:
-            dist.recv(final, part.worker + (pp - 1) * tp)
+            dist.recv(final, part.peer(pp - 1))
         return final if part.first else final[:0]
 
     def _fill_input(self, tokens: Sequence[int], hidden: Tensor) -> None:
         if self.part.first:
             super()._fill_input(tokens, hidden)
         else:
-            dist.recv(hidden, self.part.worker - self.part.sharding.tp)
+            dist.recv(hidden, self.part.peer(self.part.stage - 1))
 
 
 def _micro_batches(batch: Batch, most: int, device: torch.device) -> Iterator[tuple[int, Batch]]:
