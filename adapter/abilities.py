@@ -10,5 +10,6 @@ class Ability(StrEnum):
     BAD_WORDS = "bad_words"
     GRAMMAR_PREFIX = "continue_final_message"
     LORA = "lora"
+    PICTURES = "image_url"  # the rank must have the `processor` too
     THINKING_TOKEN_BUDGET = "thinking_token_budget"
     RESET_PREFIX_CACHE = "reset_prefix_cache"

@@ -18,7 +18,8 @@ from adapter.lora import Catalog, Lora, Turn
 from adapter.payload import Payload, Segment
 from adapter.results import Result
 from adapter.roles import Role, Stage
-from adapter.work import Count, Work
+from adapter.vision import Expansion, PictureFormat
+from adapter.work import Count, Positive, Work
 
 Peer = tuple[bytes, ...]  # the frames that address a reply
 MAX_STEP_SECONDS = 3600
@@ -51,6 +52,7 @@ class Submit(Struct, frozen=True, tag=True, omit_defaults=True):
     max_step_seconds: Annotated[float, Meta(gt=0, le=MAX_STEP_SECONDS)] | None = field(default=None, name="gap")
     tenant: str = ""  # tenants take turns on a rank
     scores_in_parts: bool = False  # send each step's `PromptScores`, since one message with all would stall its reader
+    pulls_pictures: bool = False  # the source is an encode task, and hands on embeddings in place of KV
 
 
 class Continue(Struct, frozen=True, tag=True):
@@ -187,6 +189,13 @@ class ResetPrefixCache(_Command, frozen=True, tag="reset_prefix_cache"):
     pass
 
 
+class ExpandPicture(_Command, frozen=True, tag="expand_picture"):
+    """Has the rank run its processor on a blank picture of this size. An error says why that takes none."""
+
+    width: Positive
+    height: Positive
+
+
 class LoadLora(_Command, frozen=True, tag="load_lora"):
     """With no digest, the rank takes whatever the source holds. Its answer is the whole entry."""
 
@@ -205,9 +214,8 @@ class Dispatch(_Command, frozen=True, tag="dispatch"):
 
 
 _LoraCommand = LoadLora | UnloadLora
-Command = (
-    GetPayload | GetMetrics | ConnectRdma | GetCard | PutImage | GetImage | ResetPrefixCache | _LoraCommand | Dispatch
-)
+_ImageCommand = PutImage | GetImage | ExpandPicture
+Command = GetPayload | GetMetrics | ConnectRdma | GetCard | _ImageCommand | ResetPrefixCache | _LoraCommand | Dispatch
 
 
 class Report(Struct, frozen=True, omit_defaults=True):
@@ -227,3 +235,4 @@ class Reply(Struct, frozen=True, omit_defaults=True):
     error: str | None = None
     report: Report | None = None
     card: Card | None = None
+    expansion: tuple[PictureFormat, Expansion] | None = None

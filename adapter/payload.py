@@ -11,6 +11,9 @@ from adapter.hashes import HINT_TOKENS
 from adapter.roles import Role, Stage
 
 PROTOCOL = 1  # goes up only for a change that an older peer can't ignore
+# That of a vision model's encode rank. It has no KV cache, which older routers take every text rank to have.
+ENCODE_PROTOCOL = 2
+PROTOCOLS = (PROTOCOL, ENCODE_PROTOCOL)
 
 
 class State(StrEnum):
@@ -68,6 +71,7 @@ class Payload(Struct, frozen=True, kw_only=True):
     probes: bool = False  # it takes `Probe` orders, and serves other ranks' probes
     abilities: tuple[str, ...] = ()  # values of `Ability`; a newer rank may name some that this router doesn't know
     speculation: str = ""  # its proposer, by its value of --speculate; empty if it has none
+    processor: str = ""  # of a rank that takes pictures: names the settings by which it encodes them
     max_loras: int = 0  # slots for LoRA adapters
     workers: list[Process] = []  # of a sharded rank, lead first
     sibling_ports: list[int] = []  # the control ports of its node's other ranks
@@ -78,8 +82,9 @@ class Payload(Struct, frozen=True, kw_only=True):
     decoding_request_num: int = 0  # of those running or queued, how many will decode here
     page_num: int = 0  # free pages, if there are `cache_groups`
     queued_block_num: int = 0  # pages that the queued requests will take
-    # Work is counted in tokens for prefill, latent tokens times steps for denoise, and images for the other image
-    # stages. The speed of decode is the steps per second that it would make with nothing in them.
+    # Work is counted in tokens for prefill and a vision model's encode, latent tokens times steps for denoise, and
+    # images for the other image stages. The speed of decode is the steps per second that it would make with nothing in
+    # them.
     backlog: dict[Stage, int] = {}
     speeds: dict[Stage, float] = {}
     open_batches: list[tuple[int, int]] = []  # image sizes whose next denoising step has room for one more
@@ -96,6 +101,11 @@ class Payload(Struct, frozen=True, kw_only=True):
     @property
     def busy(self) -> bool:
         return bool(self.running_request_num or self.unhandled_request_num)
+
+    @property
+    def only_encodes(self) -> bool:
+        """It is a vision model's encode rank."""
+        return bool(self.processor) and self.splitwise_role is Role.ENCODE
 
     def can(self, abilities: Iterable[str]) -> bool:
         return all(ability in self.abilities for ability in abilities)

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from adapter.abilities import Ability
 from adapter.roles import IMAGE_STAGES, TEXT_STAGES, Stage
+from adapter.vision import PromptPicture
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Positive = Annotated[int, Meta(gt=0, lt=2**31)]
@@ -60,6 +61,7 @@ class TextWork(Struct, frozen=True, tag="text", omit_defaults=True):
     embed: bool = False  # give the prompt's embedding in place of an output
     second_text: Count = 0  # for a cross-encoder, where in the prompt the tokens of type 1 begin
     lora: str = ""  # the digest of an adapter; only a rank whose catalog has it may get the work
+    pictures: list[PromptPicture] = []  # in their order in the prompt
 
     @property
     def prefix_salt(self) -> str:
@@ -80,6 +82,7 @@ class TextWork(Struct, frozen=True, tag="text", omit_defaults=True):
             Ability.BAD_WORDS: sampling.bad_words,
             Ability.GRAMMAR_PREFIX: sampling.grammar_prefix,
             Ability.LORA: self.lora,
+            Ability.PICTURES: self.pictures,
             Ability.THINKING_TOKEN_BUDGET: sampling.thinking_budget,
         }
         return tuple(ability for ability, value in asked.items() if value)

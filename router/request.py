@@ -47,6 +47,7 @@ class Model(Struct, frozen=True):
     max_tokens: int  # of a text request, prompt and output together: the context, or less if the caches are smaller
     lora: str = ""  # the digest, if it is an adapter
     parent: str | None = None  # an adapter's base model
+    processor: str = ""  # if it takes pictures: as in the payloads of the ranks that get them
 
     @property
     def base(self) -> str:

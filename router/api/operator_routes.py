@@ -234,6 +234,8 @@ class OperatorRoutes:
             raise ApiError(404, "No rank with that id is up. /ranks lists them.")
         if not isinstance(self._registry.cards.get(rank.payload.card_id), TextCard):
             raise ApiError(400, "Only text ranks can change roles: an image rank has only its own stage's weights.")
+        if rank.payload.only_encodes:
+            raise ApiError(400, "An encode rank can't change roles: it has only the tower's weights.")
         if not await self._runtime.set_role(rank, role):
             raise ApiError(503, "The rank did not confirm its new role. /ranks shows its state.")
         return _json({"id": rank.payload.rank_id, "role": role})

@@ -6,7 +6,7 @@ from operator import gt
 
 from adapter.lora import Catalog, Turn
 from adapter.messages import Command, Event, GetCard, Reply, Report
-from adapter.payload import PROTOCOL, Payload, State
+from adapter.payload import PROTOCOL, PROTOCOLS, Payload, State
 from router.ranks.prefix_index import PrefixIndex
 from router.ranks.registry import RankRegistry
 from router.ranks.state import Loss, RankState
@@ -139,7 +139,7 @@ class RankMonitor:
             self._lose(rank, Loss.SILENCE)
         elif (payload.state, payload.splitwise_role) != (before.state, before.splitwise_role):
             self.registry.changed()
-        if rank.problem and self._by_rank.setdefault(payload.rank_id, rank) is rank and payload.protocol == PROTOCOL:
+        if rank.problem and self._by_rank.setdefault(payload.rank_id, rank) is rank and payload.protocol in PROTOCOLS:
             rank.problem = None  # it was known under two addresses, and the other has gone
             self.registry.changed()
         if payload.card_id not in self.registry.cards and now >= self._cards_asked.get(payload.card_id, now):
@@ -157,7 +157,7 @@ class RankMonitor:
         rank.update(payload, 0)
         first = self._by_rank.setdefault(payload.rank_id, rank)
         rank.problem = None
-        if payload.protocol != PROTOCOL:
+        if payload.protocol not in PROTOCOLS:
             rank.problem = f"speaks protocol {payload.protocol}, and this router {PROTOCOL}"
             log.warning("rank %s %s", payload.rank_id, rank.problem)
         elif first is not rank:

@@ -6,13 +6,14 @@ from itertools import islice, takewhile
 
 from adapter.hashes import PrefixHashes, hint
 from adapter.messages import CacheChanged
+from adapter.vision import PromptPicture
 from router.ranks.state import RankState
 
 HOLDERS = 4  # placement compares this many of the ranks that have a prefix cached
 
 
-def hints_of(tokens: Sequence[int], salt: str, stride: int) -> list[int]:
-    return [hint(digest) for digest in PrefixHashes(salt, stride).extend(tokens)]
+def hints_of(tokens: Sequence[int], salt: str, stride: int, pictures: Sequence[PromptPicture] = ()) -> list[int]:
+    return [hint(digest) for digest in PrefixHashes(salt, stride, pictures).extend(tokens)]
 
 
 class PrefixIndex:

@@ -1,6 +1,7 @@
 """The ranks that a router knows, sorted into models and into pools whose members can pair."""
 
 import logging
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -34,6 +35,10 @@ class Pool:
     by_stage: dict[Stage, list[RankState]] = field(default_factory=dict)  # by their role, or as stand-ins
     by_host: dict[tuple[str, Role], list[RankState]] = field(default_factory=dict)
     max_tokens: int = 0  # the longest text that some route through it can hold
+    processor: str = ""  # the one that most of its ranks with a tower have; only those ranks get pictures
+    encoders: list[RankState] = field(
+        default_factory=list
+    )  # encode ranks, which may serve several pools
 
     def __len__(self) -> int:
         return sum(map(len, self.by_role.values()))
@@ -86,8 +91,9 @@ class RankRegistry:
         self.stale, self._able_pools = False, {}
         self.route_lost_at |= {name: now for name in self.models if self.routable(name)}
         pools: dict[str, dict[PoolKey, Pool]] = {name: {} for name in self.models}
+        encoders = [rank for rank in self.ranks.values() if rank.ready and rank.payload.only_encodes]
         for rank in self.ranks.values():
-            if rank.ready and (card := self.cards.get(rank.payload.card_id)):
+            if rank.ready and not rank.payload.only_encodes and (card := self.cards.get(rank.payload.card_id)):
                 payload, key = rank.payload, pool_key(rank.payload)
                 by_key = pools.setdefault(payload.model, {})
                 pool = by_key[key] = by_key.get(key) or Pool(payload.model, key, card)
@@ -99,10 +105,11 @@ class RankRegistry:
         for name, of_model in self.pools.items():
             for pool in of_model:
                 self._assign(pool, self._roles_seen[name])
+                _assign_pictures(pool, encoders)
             if of_model:
                 self._describe(name, max(of_model, key=lambda pool: (pool.whole, len(pool))))
         self._list_served()
-        self._explain()
+        self._explain(encoders)
         self.cards = {card_id: self.cards[card_id] for card_id in self.card_ids() & self.cards.keys()}
         return True
 
@@ -111,9 +118,11 @@ class RankRegistry:
         known = self.models.get(name)
         if known and not pool.whole:
             return
-        away = (rank for rank in self.ranks.values() if rank.known and not rank.ready)
-        kept = known.max_tokens if known and any(pool_key(rank.payload) == pool.key for rank in away) else 0
-        self.models[name] = Model(name, pool.card, pool.key[2], max(pool.max_tokens, kept))
+        away = [rank.payload for rank in self.ranks.values() if rank.known and not rank.ready]
+        away = [payload for payload in away if pool_key(payload) == pool.key]
+        kept = known.max_tokens if known and away else 0
+        processor = next(filter(None, (each.processor for each in (pool, *self.pools[name], *away))), "")
+        self.models[name] = Model(name, pool.card, pool.key[2], max(pool.max_tokens, kept), processor=processor)
 
     def _list_served(self) -> None:
         served, hidden = dict(self.models), set[tuple[str, str]]()
@@ -150,8 +159,13 @@ class RankRegistry:
         sizes = [max(map(capacity, ranks)) for stage in TEXT_STAGES if (ranks := pool.by_stage[stage])]
         pool.max_tokens = min(sizes)
 
-    def _explain(self) -> None:
+    def _explain(self, encoders: list[RankState]) -> None:
         notes = {}
+        for rank in (rank for rank in self.ranks.values() if rank.ready and rank.payload.processor):
+            pools, payload = self.pools.get(rank.payload.model, []), rank.payload
+            unused = rank in encoders and not any(rank in pool.encoders for pool in pools)
+            if pools and (unused or payload.processor != self.models[payload.model].processor):
+                notes[rank] = "sent no pictures, since its weights or its processor's settings differ from the others'"
         for pools in self.pools.values():
             for pool in pools if len(pools) > 1 else ():
                 other = next(other for other in pools if other is not pool)
@@ -193,8 +207,10 @@ class RankRegistry:
         if (model, abilities, lora) not in self._able_pools:
             found = self._able_pools[model, abilities, lora] = []
             for pool in pools:
-                able = Pool(model, pool.key, pool.card)
+                able = Pool(model, pool.key, pool.card, processor=pool.processor, encoders=pool.encoders)
                 for rank in pool.ranks:
+                    if Ability.PICTURES in abilities and rank.payload.processor != self.models[model].processor:
+                        continue
                     if rank.payload.can(abilities) and (not lora or lora in rank.lora_digests):
                         able.add(rank)
                 if able:
@@ -213,6 +229,15 @@ class RankRegistry:
         """Whether no name stands for this digest any more, and no rank has kept it."""
         kept = any(lora in rank.lora_digests for rank in self.ranks.values())
         return not kept and not any(model.lora == lora for model in self.served.values())
+
+
+def _assign_pictures(pool: Pool, encoders: list[RankState]) -> None:
+    counts = Counter(sorted(rank.payload.processor for rank in pool.ranks if rank.payload.processor))
+    pool.processor = max(counts, key=counts.__getitem__, default="")
+    wanted = pool.model, pool.key[0], pool.processor
+    pool.encoders = [
+        rank for rank in encoders if (rank.payload.model, rank.payload.fingerprint, rank.payload.processor) == wanted
+    ]
 
 
 def capacity(rank: RankState) -> int:

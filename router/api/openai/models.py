@@ -33,5 +33,6 @@ def _describe(model: Model) -> dict[str, object]:
         "root": model.name,
         "parent": model.parent,
         "kind": "text" if text else "image",
+        "takes_pictures": bool(model.processor),
         "max_model_len": model.max_tokens if text else None,
     }

@@ -2,13 +2,13 @@
 
 import io
 
-from PIL import Image, ImageChops, ImageOps
+from PIL import Image, ImageChops
 
+from adapter import picture_files
 from adapter.results import Picture
-from router import limits
 from router.errors import invalid
 
-_FORMATS = ("PNG", "JPEG", "WEBP")
+_FORMATS = ("PNG", "JPEG", "WebP")
 
 
 def encode(picture: Picture, format: str, quality: int) -> bytes:
@@ -26,22 +26,10 @@ def media_type(file: bytes) -> str:
 
 def decode(file: bytes, param: str) -> Image.Image:
     """An upload, upright and with 8 bits a channel."""
-    too_large = f"has more than {limits.UPLOAD_PIXELS} pixels. Scale it down."
     try:
-        image: Image.Image = Image.open(io.BytesIO(file), formats=_FORMATS)  # this reads only the header
-        fits = image.width * image.height <= limits.UPLOAD_PIXELS
-        if fits:
-            image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-    except Image.DecompressionBombError:
-        raise invalid(param, too_large) from None
-    except Exception:  # Pillow's decoders raise many kinds of error on a damaged file
-        raise invalid(param, "is not a whole PNG, JPEG or WebP file.") from None
-    if not fits:
-        raise invalid(param, too_large)
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip rather than scale
-        image = image.point(lambda value: value / 257).convert("L")
-    return image.convert("RGBA" if image.has_transparency_data else "RGB")
+        return picture_files.decode(file, _FORMATS)
+    except picture_files.BadPicture as why:
+        raise invalid(param, str(why)) from None
 
 
 def is_transparent(image: Image.Image) -> bool:
