@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import sys
@@ -33,6 +34,21 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             file = item.nodeid.partition("::")[0]
             item.add_marker(pytest.mark.xdist_group(next(filter(file.startswith, SHARE_A_CLUSTER), file)))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports make millions of objects, which every full garbage collection would walk."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its objects as leaked
 
 
 def pytest_runtest_setup(item):

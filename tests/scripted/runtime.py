@@ -112,7 +112,17 @@ class Client:
         self.router.handle(close)
 
 
+class CheckedRank(VirtualRank):
+    """It checks its accounts after each of its events."""
+
+    def flush(self):
+        super().flush()
+        self.core.check_invariants()
+
+
 class Cluster:
+    rank_class = CheckedRank
+
     def __init__(self, seed=0):
         self.world = World()
         self.world.intercept = self._intercept
@@ -192,11 +202,11 @@ class Cluster:
         if model == "text":
             speeds, policy = {Stage.PREFILL: 1000.0, Stage.DECODE: 100.0}, toys.POLICIES[speculate]()
             scheduler = TextScheduler(identity, slots, speeds, step_tokens, policy=policy)
-            rank = VirtualRank(self.world, scheduler, toys.TEXT_CARD, toys.ToyText(weights, pages, groups), depth)
+            rank = self.rank_class(self.world, scheduler, toys.TEXT_CARD, toys.ToyText(weights, pages, groups), depth)
             rank.device.scribbles = bool(policy and policy.runs_model)
         else:
             scheduler = ImageScheduler(identity, slots, toys.IMAGE_CARD, step_tokens=256)
-            rank = VirtualRank(self.world, scheduler, toys.IMAGE_CARD, toys.ToyImage(weights), depth)
+            rank = self.rank_class(self.world, scheduler, toys.IMAGE_CARD, toys.ToyImage(weights), depth)
         rank.id, rank.device.page_seconds = name, page_seconds
         self.ranks[name] = rank
         for router in self.routers:
@@ -322,8 +332,11 @@ class Cluster:
 
     def run(self, script):
         for wait in script:
+            for rank in self.ranks.values():  # the script may have changed any of them
+                if rank.alive:
+                    rank.core.check_invariants()
             if wait is None:
-                self.step()
+                self.world.step()
             else:
                 self.wait(wait)
         self.wait(Wait(self._at_rest, "nothing is held any more", 60))
@@ -332,13 +345,7 @@ class Cluster:
         deadline = self.world.now + wait.seconds
         while not wait.holds():
             assert self.world.now < deadline, f"waited {wait.seconds:g} virtual seconds in vain until {wait.what}"
-            self.step()
-
-    def step(self):
-        self.world.step()
-        for rank in self.ranks.values():
-            if rank.alive:
-                rank.core.check_invariants()
+            self.world.step()
 
     def _at_rest(self):
         for router in (router for router in self.routers if router.alive):

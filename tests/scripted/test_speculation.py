@@ -3,6 +3,7 @@
 import pytest
 
 from adapter.roles import Stage
+from baton.virtual.rank import VirtualRank
 from node.text.speculation.planner import LOGIT_ROWS
 from tests.scripted import toys
 from tests.scripted.runtime import Cluster, scripted
@@ -18,7 +19,7 @@ def speedup(streams, tokens, *, depth=1, **device):
     seconds = {}
     for speculate in ("off", "tuned"):
         cluster = Cluster()
-        cluster.step = cluster.world.step  # other tests check the accounts, which is slow for so many tokens
+        cluster.rank_class = VirtualRank  # other tests check the accounts, which is slow for so many tokens
 
         def script(cluster=cluster, speculate=speculate):
             sizes = {"blocks": 4096, "slots": 32, "step_tokens": 64, "depth": depth}

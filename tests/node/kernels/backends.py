@@ -37,12 +37,12 @@ def installed_library() -> Library:
 
 @functools.cache
 def emulated_library() -> Library:
-    """It takes a minute to compile, so it is kept in `build/` under a hash of its sources."""
+    """It is slow to compile, so it is kept in `build/` under a hash of its sources."""
     contents = (file.read_bytes() for file in [*sorted(SOURCES.iterdir()), EMULATION, Path(__file__)])
     path = BUILD / f"emulated-{hashlib.sha256(b''.join(contents)).hexdigest()[:16]}.so"
     with FileLock(BUILD / "emulated.lock"):
         if not path.exists():
-            flags = ["-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-O1", "-ffp-contract=off", "-Wno-psabi"]
+            flags = ["-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-Og", "-ffp-contract=off", "-Wno-psabi"]
             # The AVX2 kernels are never run from this library, so a third of the compiling can go.
             sources = [source for source in SOURCES.glob("*.c") if source.name != "avx2.c"]
             defines = [f'-DEMULATION="{EMULATION}"', "-Drun_avx2=run_avx512"]
