@@ -154,6 +154,7 @@ class Claim(Struct, frozen=True):
     push_interval: Annotated[float, Meta(ge=0.001, le=3600)] | None = field(default=None, name="every")
     catalog_version: int | None = None  # of the LoRA catalog that the router has; None if it wants none
     lora_turn: Turn | None = None
+    pipeline_loras: bool = False  # it serves the adapters of image and video models too
 
 
 class _Command(Struct, frozen=True, tag_field="cmd"):

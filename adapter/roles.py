@@ -31,3 +31,4 @@ class Role(StrEnum):
 _ROLES = {stage: Role.VAE if stage is Stage.VAE_ENCODE else Role(stage.value) for stage in Stage}
 TEXT_STAGES = (Stage.PREFILL, Stage.DECODE)
 IMAGE_STAGES = (Stage.ENCODE, Stage.DENOISE, Stage.VAE)
+ADAPTED_STAGES = frozenset(Stage) - {Stage.VAE_ENCODE, Stage.VAE}  # those that take a slot for their LoRA adapter

@@ -105,6 +105,7 @@ class ImageWork(Struct, frozen=True, tag="image", omit_defaults=True):
     previews: Count = 0  # how many to give while denoising
     checkpoint: bytes | None = None  # where an earlier attempt's denoising stood
     latents: bytes | None = None  # a preview's; the work is then only to decode them
+    lora: str = ""  # as in `TextWork`
 
     @property
     def stages(self) -> tuple[Stage, ...]:
@@ -114,7 +115,7 @@ class ImageWork(Struct, frozen=True, tag="image", omit_defaults=True):
 
     @property
     def needs(self) -> tuple[Ability, ...]:
-        return ()
+        return (Ability.LORA,) if self.lora else ()
 
 
 Work = TextWork | ImageWork

@@ -87,7 +87,7 @@ class Request(Struct, eq=False):
     @property
     def lora(self) -> str:
         """The adapter's digest as the request began, which its name may no longer have."""
-        return self.work.lora if isinstance(self.work, TextWork) else ""
+        return self.work.lora
 
     @property
     def tokens(self) -> int:

@@ -12,19 +12,23 @@ from safetensors import SafetensorError
 from adapter.roles import Role, Stage
 from node.diffusion.deep_conv import use_deep_convs
 from node.diffusion.families.family import Family
+from node.diffusion.packing.packing import Packing
 from node.settings import StartupError
 from node.weights.pipeline_folder import PipelineFolder
 
 
-def load_whole(folder: PipelineFolder, device: torch.device, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+def load_whole(
+    folder: PipelineFolder, device: torch.device, dtype: torch.dtype, trust_remote_code: bool, packing: Packing
+) -> Any:
     with _loading(folder):
-        pipeline = _load(folder, {"default": dtype}, trust_remote_code=trust_remote_code)
+        pipeline = _load(folder, {"default": dtype}, trust_remote_code=trust_remote_code, **packing.read_denoisers())
         _place(pipeline, folder.components, device)
+        packing.make_adaptable(pipeline)
     return pipeline
 
 
 def load_stages(
-    folder: PipelineFolder, family: type[Family], role: Role, device: torch.device, dtype: torch.dtype
+    folder: PipelineFolder, family: type[Family], role: Role, device: torch.device, dtype: torch.dtype, packing: Packing
 ) -> Family:
     own = {name for name in folder.components if _needs(role, name, family)}
     dtypes = {"default": dtype}
@@ -36,10 +40,11 @@ def load_stages(
         for name in others.keys() & {"vae", family.denoiser_name}:
             with torch.device("meta"):
                 others[name] = getattr(diffusers, folder.components[name][1]).from_config(folder.config(name))
-        pipeline = _load(folder, dtypes, **others)
+        pipeline = _load(folder, dtypes, **others, **packing.read_denoisers())
         _place(pipeline, own, device)
-    if device.type == "cpu" and dtype is torch.float32 and "unet" in own:
-        use_deep_convs(pipeline.unet)
+        if device.type == "cpu" and dtype is torch.float32 and "unet" in own:
+            use_deep_convs(pipeline.unet)
+        packing.make_adaptable(pipeline)
     return family(pipeline, device, dtype)
 
 

@@ -11,6 +11,7 @@ from node.diffusion.arguments import find_error
 from node.diffusion.compiling import backend_for, compile_blocks
 from node.diffusion.families import family_of, is_staged
 from node.diffusion.loading import load_stages, load_whole
+from node.diffusion.packing.packing import Packing
 from node.diffusion.precision import choose_dtype
 from node.diffusion.staged import StagedPipeline
 from node.diffusion.step import ImageResult, ImageStep
@@ -30,7 +31,8 @@ class ImageRunner:
         if is_staged(source):
             family = family_of(source.class_name)
             dtype = choose_dtype(settings.dtype, device, family.half)
-            stages = load_stages(source, family, spec.role, device, dtype)
+            self.packing = Packing(source, settings, spec.role, device, dtype)
+            stages = load_stages(source, family, spec.role, device, dtype, self.packing)
             self.pipeline = StagedPipeline(stages, spec, settings.max_batch)
         else:
             check_class(source)
@@ -40,10 +42,11 @@ class ImageRunner:
                     "Serve it with --ranks mixed=1."
                 )
             dtype = choose_dtype(settings.dtype, device, torch.bfloat16)
-            self.pipeline = WholePipeline(load_whole(source, device, dtype, settings.trust_remote_code))
+            self.packing = Packing(source, settings, spec.role, device, dtype)
+            self.pipeline = WholePipeline(load_whole(source, device, dtype, settings.trust_remote_code, self.packing))
         self.card = self.pipeline.card
         self.dtype_name = str(dtype).removeprefix("torch.")
-        self.summary = f"{self.pipeline.name}, {self.dtype_name}"
+        self.summary = f"{self.pipeline.name}, {self.dtype_name}{self.packing.summary}"
         self.batch_tokens = 1  # the most latent tokens worth one denoising step; `warm_up` measures it
         self._role = spec.role
         self._backend = backend_for(device, settings) if spec.role.runs(Stage.DENOISE) else None
@@ -68,6 +71,7 @@ class ImageRunner:
     def run(self, step: ImageStep) -> list[ImageResult]:
         if not self._role.runs(step.stage):
             raise ValueError(f"a rank with the role {self._role} has no weights for the {step.stage} stage")
+        self.packing.active.slot = step.lora
         errors = [find_error(row.work, self.card) for row in step.rows]
         rows = [row for row, error in zip(step.rows, errors, strict=True) if error is None]
         results = iter(self.pipeline.run(step.stage, rows))

@@ -1,4 +1,4 @@
-"""Batches images by step. Each stage and size forms a batch, and the batches share the rank's time evenly."""
+"""Batches images by step. Each stage, size and adapter forms a batch, and the batches share the rank's time evenly."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from adapter.card import ImageCard
 from adapter.handoff import Chunk, Pull
 from adapter.messages import Checkpoint, Offered, Output, Reason, Started, Submit
 from adapter.payload import Payload
-from adapter.roles import TEXT_STAGES, Stage
+from adapter.roles import ADAPTED_STAGES, TEXT_STAGES, Stage
 from adapter.work import ImageWork
 from node.diffusion.step import ImageResult, ImageRow, ImageStep
 from node.scheduling.lease import Lease
@@ -20,7 +20,7 @@ from node.scheduling.task import Phase, Task
 SAVE_SECONDS = 1.0
 SAVE_STEPS = 10
 
-BatchKey = tuple[Stage, int, int]
+BatchKey = tuple[Stage, int, int, str]
 
 
 class ImageTask(Task):
@@ -37,7 +37,8 @@ class ImageTask(Task):
     @property
     def batch_key(self) -> BatchKey:
         stage = self.stages[0]
-        return (stage, 0, 0) if stage is Stage.ENCODE else (stage, self.work.width, self.work.height)
+        size = (0, 0) if stage is Stage.ENCODE else (self.work.width, self.work.height)
+        return stage, *size, self.work.lora if stage in ADAPTED_STAGES else ""
 
 
 class ImageScheduler(Scheduler[ImageTask, ImageStep, ImageResult]):
@@ -61,6 +62,10 @@ class ImageScheduler(Scheduler[ImageTask, ImageStep, ImageResult]):
         return ImageTask(order, lease, work, tokens, min(self.identity.blocks_for(tokens), self.identity.max_block_num))
 
     def _add(self, task: ImageTask) -> None:
+        if task.work.lora and not ADAPTED_STAGES.isdisjoint(task.stages):
+            task.lora = self.loras.hold(task.work.lora)
+            if task.lora is None:
+                return self.give_back(task, Reason.REFUSED)
         # A stage's output is small, so it is pulled at once and waits here. Turning it down would waste a whole stage.
         if task.order.source:
             task.enter(Phase.PULLING)
@@ -77,7 +82,7 @@ class ImageScheduler(Scheduler[ImageTask, ImageStep, ImageResult]):
     def _batches(self) -> dict[BatchKey, list[ImageTask]]:
         batches: dict[BatchKey, list[ImageTask]] = {}
         for task in self.admitted.values():
-            if task.phase is Phase.RUNNING:
+            if task.phase is Phase.RUNNING and not (task.lora and task.lora.paging):
                 batches.setdefault(task.batch_key, []).append(task)
         return batches
 
@@ -95,7 +100,8 @@ class ImageScheduler(Scheduler[ImageTask, ImageStep, ImageResult]):
         self._served = fresh | {key: seconds for key, seconds in self._served.items() if key in batches}
         for key in sorted(self._served, key=self._served.__getitem__):
             if idle := [task for task in batches[key] if not task.steps_in_flight]:
-                return ImageStep(key[0], [self._row(task) for task in idle[: self._max_rows(idle[0])]])
+                rows, slot = [self._row(task) for task in idle[: self._max_rows(idle[0])]], idle[0].lora
+                return ImageStep(key[0], rows, slot.number if slot else None)
         return None
 
     def _max_rows(self, task: ImageTask) -> int:
@@ -171,7 +177,7 @@ class ImageScheduler(Scheduler[ImageTask, ImageStep, ImageResult]):
             backlog=backlog,
             open_batches=[
                 (width, height)
-                for (stage, width, height), tasks in batches
-                if stage is Stage.DENOISE and len(tasks) < self._max_rows(tasks[0])
+                for (stage, width, height, lora), tasks in batches
+                if stage is Stage.DENOISE and not lora and len(tasks) < self._max_rows(tasks[0])
             ],
         )

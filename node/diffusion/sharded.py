@@ -24,9 +24,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from adapter.roles import Role
 from node.diffusion.families import family_of
 from node.diffusion.families.family import Family
+from node.diffusion.lora.library import pager_of
 from node.diffusion.runner import ImageRunner
 from node.diffusion.stage_output import Tensors
 from node.diffusion.staged import StagedPipeline
+from node.linear.lora.paging import follow_paging
 from node.parallel.calls import Call, Done, Predict, Spec
 from node.parallel.group import join_group
 from node.parallel.lead import Lead
@@ -84,7 +86,7 @@ def lead_image(boot: Boot) -> tuple[ImageRunner, Lead]:
     def predict(latents: Tensor, timesteps: Tensor, conditions: list[Tensors]) -> Tensor:
         specs = [{name: _spec(tensor) for name, tensor in condition.items()} for condition in conditions]
         tensors = [latents, timesteps, *(tensor for condition in conditions for tensor in condition.values())]
-        with lead.calling(Predict(_spec(latents), _spec(timesteps), specs)):
+        with lead.calling(Predict(_spec(latents), _spec(timesteps), specs, runner.packing.active.slot)):
             dist.broadcast(torch.cat([tensor.contiguous().view(-1).view(torch.uint8) for tensor in tensors]), 0)
             predictions, refusal = shard.predict(latents, timesteps, conditions)
         if refusal:
@@ -96,11 +98,14 @@ def lead_image(boot: Boot) -> tuple[ImageRunner, Lead]:
 
 
 def follow_image(boot: Boot) -> Callable[[Call], Done]:
-    _, shard = _load(boot, structs.replace(boot.spec, role=Role.DENOISE))
+    runner, shard = _load(boot, structs.replace(boot.spec, role=Role.DENOISE))
+    if boot.settings.model.lora:
+        follow_paging(lambda: pager_of(runner.packing))
 
     @torch.inference_mode()
     def handle(call: Call) -> Done:
         assert isinstance(call, Predict)
+        runner.packing.active.slot = call.lora
         specs = [call.latents, call.timesteps, *(spec for row in call.conditions for spec in row.values())]
         sizes = [math.prod(spec.shape) * getattr(torch, spec.dtype).itemsize for spec in specs]
         dist.broadcast(data := torch.empty(sum(sizes), dtype=torch.uint8, device=boot.spec.device), 0)

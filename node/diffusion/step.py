@@ -19,6 +19,7 @@ class ImageStep(Struct):
 
     stage: Stage
     rows: list[ImageRow]
+    lora: int | None = None  # the slot of the adapter that all its rows have
 
 
 class ImageResult(Struct):

@@ -3,11 +3,12 @@
 import logging
 
 from msgspec import structs
+from safetensors import SafetensorError, safe_open
 
 from node.settings import LoraSettings, NodeSettings, StartupError
 from node.weights.checkpoint import Checkpoint
 from node.weights.lora.config import CONFIG, read_lora_config
-from node.weights.lora.locate import locate_lora
+from node.weights.lora.locate import Located, locate_lora
 
 log = logging.getLogger("baton.engine")
 
@@ -20,7 +21,7 @@ def with_loras_located(settings: NodeSettings) -> NodeSettings:
     for name, source in lora.adapters:
         try:
             located = locate_lora(source)
-            ranks.append(read_lora_config(located.folder).highest_rank)
+            ranks.append(_highest_rank(located))
         except StartupError as error:
             raise StartupError(f"Can't serve the adapter {name}. {error}") from None
         adapters.append((name, located.source))
@@ -28,10 +29,23 @@ def with_loras_located(settings: NodeSettings) -> NodeSettings:
     return settings.with_model(lora=lora)
 
 
+def _highest_rank(located: Located) -> int:
+    """Without peft's config, the shapes tell: a rank is the shorter of the first two axes of A and of B."""
+    if located.is_peft:
+        return read_lora_config(located.folder).highest_rank
+    shapes = []
+    for path in located.files:
+        try:
+            with safe_open(path, "numpy") as file:
+                shapes += [file.get_slice(key).get_shape() for key in file.offset_keys() if "lora" in key]
+        except (OSError, SafetensorError) as error:
+            raise StartupError(f"Can't read {path}: {error}. Download it again.") from None
+    return max((min(shape[:2]) for shape in shapes if len(shape) > 1), default=0)
+
+
 def check_base(settings: NodeSettings, checkpoint: Checkpoint) -> None:
-    if settings.rank.model.lora and (checkpoint.is_diffusion or checkpoint.is_encoder):
-        kind = "an image model" if checkpoint.is_diffusion else "an encoder"
-        raise StartupError(f"LoRA adapters need a text decoder, and {settings.source} is {kind}. Merge them into it.")
+    if settings.rank.model.lora and checkpoint.is_encoder:
+        raise StartupError(f"{settings.source} is an encoder, which takes no LoRA adapters. Merge them into it.")
     if (checkpoint.folder / CONFIG).is_file():
         log.warning(
             "%s holds a LoRA adapter beside its weights, and is served without it. Unless the adapter is merged into "

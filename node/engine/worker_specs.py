@@ -66,9 +66,8 @@ def _roles(settings: NodeSettings, checkpoint: Checkpoint, max_ranks: int, cpu_m
         raise StartupError(f"{settings.source} is {kind} model, which is sharded by {flags}; not by {sharding}.")
     if checkpoint.is_diffusion and sharding.workers > 1 and not is_staged(checkpoint.pipeline):
         raise StartupError(f"Only a pipeline that Baton splits into stages can be sharded. Leave out {sharding}.")
-    if checkpoint.is_diffusion and (model.quantization or model.kv_cache_dtype != "auto"):
-        flag = "--quantization" if model.quantization else "--kv-cache-dtype"
-        raise StartupError(f"{settings.source} is an image model, and {flag} is only for text models. Leave it out.")
+    if checkpoint.is_diffusion and model.kv_cache_dtype != "auto":
+        raise StartupError(f"{settings.source} is an image model, which has no KV cache. Leave out --kv-cache-dtype.")
     if checkpoint.is_encoder and sharding.workers > 1:
         raise StartupError(f"{settings.source} is an encoder, which is not sharded. Leave out {sharding}.")
     # An encoder has one stage, so a rank that was told to decode would never get work.

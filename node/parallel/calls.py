@@ -28,6 +28,7 @@ class Predict(Struct, frozen=True, tag=True, array_like=True):
     latents: Spec
     timesteps: Spec
     conditions: list[dict[str, Spec]]
+    lora: int | None = None  # the slot of all the rows' adapter
 
 
 class Joined(Struct, frozen=True, tag=True):

@@ -22,7 +22,6 @@ from adapter.messages import (
     Submit,
 )
 from adapter.payload import Payload, State
-from adapter.work import TextWork
 from node import logs
 from node.handoff.state import HandoffState
 from node.rank.lora_catalog import LoraCatalog
@@ -89,7 +88,8 @@ class RankCore:
         if lease and (claim.abandon or claim.sent > lease.received):
             self._revoke(lease)
             lease = None
-        version = claim.catalog_version
+        # A router that can't name an adapter in an image's work would list it, and get the base's images for it.
+        version = None if self.catalog.of_pipeline and not claim.pipeline_loras else claim.catalog_version
         if lease is None:
             version = None if version is None else 0  # the router's may be that of an earlier boot
             self._leases_granted += 1
@@ -121,7 +121,7 @@ class RankCore:
             case Submit() if self.draining and order.source is None:  # a handoff under way may still come in
                 lease.events.append(Returned(order.task, Reason.DRAINING))
                 lease.payload_due = True
-            case Submit(work=TextWork(lora=digest)) if digest and order.stages and digest not in self.catalog.digests:
+            case Submit(work=work) if work.lora and order.stages and work.lora not in self.catalog.digests:
                 lease.events.append(Returned(order.task, Reason.REFUSED))
                 lease.payload_due = True
             case Submit():

@@ -9,7 +9,8 @@ MAX_RETIRED = 8  # adapters that are kept after losing their names, for the requ
 
 
 class LoraCatalog:
-    def __init__(self, loras: Iterable[Lora] = (), *, takes_loads: bool = False) -> None:
+    def __init__(self, loras: Iterable[Lora] = (), *, takes_loads: bool = False, of_pipeline: bool = False) -> None:
+        self.of_pipeline = of_pipeline  # its rank serves images or video
         self.by_name = {lora.name: lora for lora in loras}
         self._retired = deque[str](maxlen=MAX_RETIRED)
         self._takes_loads = takes_loads

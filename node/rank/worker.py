@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, NoReturn
 from msgspec import structs
 
 from adapter.auth import Keys
+from adapter.card import TextCard
 from adapter.messages import Command
 from adapter.payload import Payload, Process
 from adapter.server import Server
@@ -158,8 +159,12 @@ def _lead(boot: Boot, engine: Channel[ToRank]) -> tuple[Callable[[], None], Loop
     settings, group = boot.settings, boot.group
     keys = Keys(settings.secret) if settings.secret else None
     handoff_keys = keys if settings.handoff_encryption else None
-    library = loaded.loras
-    catalog = LoraCatalog(library.from_flags, takes_loads=library.settings.takes_loads) if library else None
+    library, of_pipeline = loaded.loras, not isinstance(loaded.card, TextCard)
+    catalog = (
+        LoraCatalog(library.from_flags, takes_loads=library.settings.takes_loads, of_pipeline=of_pipeline)
+        if library
+        else None
+    )
     locked = LockedCore(RankCore(loaded.scheduler, catalog), loaded.prepare)
     loras = LoraLoader(locked, library) if library else None
     handoff = Server[Ask | TransferRequest](boot.handoff_fd, handoff_keys, Ask | TransferRequest)

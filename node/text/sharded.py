@@ -13,6 +13,7 @@ from node.cache.layout import Cache
 from node.handoff.cache_memory import CacheMemory
 from node.handoff.store import Store
 from node.kernels.batch import Batch, DeviceTokens
+from node.linear.lora.paging import follow_paging
 from node.parallel.calls import Call, Done, Forward, Logits
 from node.parallel.group import join_group
 from node.parallel.lead import Lead
@@ -23,7 +24,7 @@ from node.text.cache_size import count_pages
 from node.text.graphs import with_graphs
 from node.text.layers.part import Part
 from node.text.loading import plan_memory
-from node.text.lora.library import follow_paging
+from node.text.lora.library import pager_of
 from node.text.models.model import Model, load_model, served_length
 from node.text.speculation.model_proposer import ModelProposer
 from node.text.speculation.proposer import Proposer
@@ -66,7 +67,7 @@ def follow_text(boot: Boot) -> tuple[Callable[[Call], Done], Store]:
     model, cache, _ = _load(boot, memory)
 
     if boot.settings.model.lora:
-        follow_paging(model)
+        follow_paging(lambda: pager_of(model))
 
     def handle(call: Call) -> Done:
         match call:

@@ -147,20 +147,20 @@ def _download(name: str, revision: str | None, with_code: bool, check: Check) ->
         return Path(hub.snapshot_download(name, revision=revision, allow_patterns=patterns))
 
 
-def download_files(name: str, revision: str | None, files: list[str], check: Callable[[list[str]], None]) -> Path:
-    """The snapshot that has these files of a repository. `check` may refuse the repository from its listing."""
+def download_files(name: str, revision: str | None, choose: Callable[[list[str]], list[str]]) -> tuple[Path, list[str]]:
+    """A snapshot, and the files in it that `choose` picks from the repository's listing. `choose` may raise."""
     import huggingface_hub as hub
 
     try:
         listing = _listing(name, revision)
     except Exception as error:
-        cached = [hub.try_to_load_from_cache(name, file, revision=revision) for file in files]
-        if all(isinstance(path, str) for path in cached):
-            return Path(str(cached[0])).parent
+        for snapshot in _cached_snapshots(name, revision):
+            with suppress(StartupError):
+                return snapshot, choose(_names_under(snapshot))
         raise _unreachable(name, error) from None
-    check(listing)
+    files = choose(listing)
     with _downloading(name):
-        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=files))
+        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=[*map(escape, files)])), files
 
 
 def _check_listing(name: str, files: list[str]) -> None:

@@ -9,6 +9,7 @@ from node.weights.config_files import read_json
 
 # diffusion_pytorch_model.fp16.safetensors, model.fp16-00001-of-00002.safetensors, model-00001-of-00002.safetensors
 _WEIGHTS = re.compile(r"[^.]+(?:\.(?P<variant>[^.-]+)(?:-\d+-of-\d+)?)?\.safetensors")
+_DENOISER = re.compile(r"unet|transformer(_\w+)?")
 _PICKLES = (".bin", ".ckpt", ".pt", ".pth")
 
 
@@ -48,6 +49,17 @@ class PipelineFolder:
         path = self.path / component / "config.json"
         return read_json(path) if path.exists() else {}
 
+    @property
+    def denoisers(self) -> list[str]:
+        """Wan 2.2 has two: `transformer` for high noise, and `transformer_2` for low."""
+        return sorted(filter(_DENOISER.fullmatch, self.components))
+
+    def weight_files(self, component: str) -> list[Path]:
+        """Those of the variant that is loaded."""
+        variant = self.variant() if self.variant() in self.variants(component) else None
+        files = sorted((self.path / component).glob("*"))
+        return [file for file in files if (match := _WEIGHTS.fullmatch(file.name)) and match["variant"] == variant]
+
     def own_code(self) -> list[str]:
         """The classes that the folder's own Python files define."""
         classes = [
@@ -64,11 +76,11 @@ class PipelineFolder:
             )
         for name in self.components:
             refuse_pickles(self.path, name, [file.name for file in (self.path / name).glob("*")])
-            if quantization := self.config(name).get("quantization_config"):
+            if name not in self.denoisers and (quantization := self.config(name).get("quantization_config")):
                 method = quantization.get("quant_method", "an unnamed method")
                 raise StartupError(
-                    f"The {name} of {self.path} is quantized with {method}, which Baton cannot serve. "
-                    "Use the checkpoint's 16-bit or 32-bit weights."
+                    f"The {name} of {self.path} is quantized with {method}, and Baton reads only a denoiser so. "
+                    "Use that component's 16-bit or 32-bit weights."
                 )
 
     def variants(self, component: str) -> set[Any]:

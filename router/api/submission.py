@@ -24,6 +24,8 @@ def new_request(client: Client, id: str, model: Model, work: Work, deliver: Deli
     origin = client.origin
     if isinstance(work, TextWork):
         work = structs.replace(work, cache_salt=origin.tenant.salt(work.cache_salt), lora=model.lora)
+    elif work.latents is None:  # decoding a preview needs no adapter
+        work = structs.replace(work, lora=model.lora)
     if origin.tenant.tokens_per_minute:
         deliver = _counting(deliver, client.quota)
     return Request(id, model, work, deliver, origin.tenant.priority(priority), origin)

@@ -3,6 +3,7 @@
 from collections.abc import Container
 
 from adapter.lora import Turn
+from adapter.roles import ADAPTED_STAGES
 from router.dispatch.request_state import RequestState
 from router.ranks.registry import Pool
 from router.request import Request
@@ -35,17 +36,18 @@ class LoraTurns:
 
     def lacks_slot(self, state: RequestState, pools: list[Pool], now: float) -> bool:
         """For a request that could not be placed."""
-        digest = state.request.lora
+        digest, stages = state.request.lora, ADAPTED_STAGES.intersection(state.work.stages)
         for pool in pools:
-            if all(any(rank.has_slot_for(digest) for rank in pool.by_stage[stage]) for stage in state.work.stages):
+            if all(any(rank.has_slot_for(digest) for rank in pool.by_stage[stage]) for stage in stages):
                 return False
         self._waiting.add(digest)
         return self.waits(state, now)
 
     def current(self, open_requests: Container[Request]) -> dict[str, Turn]:
-        """By model. A turn lasts until the last rank of its request's route has been sent its task."""
+        """By model. A turn lasts until each rank on which its request needs a slot has been sent its task."""
         for model, (state, _) in list(self._turns.items()):
-            sent = state.tasks and all(task.rank.tasks.get(task.id) != 0 for task in state.tasks)
+            slotted = (task for task in state.tasks if task.hop.reservation.lora)
+            sent = state.tasks and all(task.rank.tasks.get(task.id) != 0 for task in slotted)
             if sent or state.no_route_since is not None or state.request not in open_requests:
                 del self._turns[model]
         return {model: turn for model, (_, turn) in self._turns.items()}

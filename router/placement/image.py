@@ -1,9 +1,9 @@
 """Places an image by pixels times steps, and prefers a rank with a batch that it can join."""
 
 from adapter.card import ImageCard
-from adapter.roles import Stage
+from adapter.roles import ADAPTED_STAGES, Stage
 from adapter.work import ImageWork
-from router.placement.route import Hop, Placer, Route
+from router.placement.route import Hop, Placer, Route, with_paging
 from router.ranks.registry import Pool
 from router.ranks.state import RankState, Reservation
 
@@ -19,7 +19,12 @@ def place_image(placer: Placer, pool: Pool, work: ImageWork) -> Route | None:
         return min(rank.payload.blocks_for(tokens), rank.payload.max_block_num)
 
     def choose(stage: Stage, anchor: RankState | None) -> tuple[float, RankState] | None:
-        ranks = placer.candidates(pool.by_stage[stage], lambda rank: rank.fits(blocks(rank)))
+        lora = work.lora if stage in ADAPTED_STAGES else ""
+
+        def fits(rank: RankState) -> bool:
+            return rank.fits(blocks(rank)) and (not lora or rank.has_slot_for(lora))
+
+        ranks = placer.candidates(pool.by_stage[stage], fits)
         if anchor and anchor.payload.splitwise_role.runs(stage):
             return 0.0, anchor
 
@@ -34,6 +39,8 @@ def place_image(placer: Placer, pool: Pool, work: ImageWork) -> Route | None:
 
         def cost(rank: RankState) -> float:
             seconds = (rank.backlog(stage) + units[stage]) / rank.payload.speeds.get(stage, unmeasured)
+            if lora:
+                return seconds if rank.has_loaded(lora) else with_paging(seconds)
             joins = stage is Stage.DENOISE and (work.width, work.height) in rank.payload.open_batches
             return seconds * (JOIN_DISCOUNT if joins else 1)
 
@@ -55,4 +62,6 @@ def place_image(placer: Placer, pool: Pool, work: ImageWork) -> Route | None:
             route.hops.append(Hop(rank, (), Reservation() if later else Reservation(1, blocks(rank))))
         route.hops[-1].stages += (stage,)
         route.hops[-1].reservation.work[stage] = units[stage]
+        if stage in ADAPTED_STAGES:
+            route.hops[-1].reservation.lora = work.lora
     return route

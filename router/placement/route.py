@@ -15,6 +15,12 @@ MAX_COMPARED, SAMPLE_SIZE = 16, 4
 BACKOFF_SECONDS = (2.0, 60.0)  # after a pair's first failed handoff, and at most
 BACKOFF_COST = 1e6  # seconds added to the cost of such a pair, so that it is used only if there is no other
 SPLIT_SMOOTHING = 1 / 16  # the latest request's weight in the share of requests that were split
+PAGE_IN_SECONDS, PAGE_IN_FACTOR = 0.05, 1.25
+
+
+def with_paging(cost: float) -> float:
+    """A rank that lacks the request's adapter must page it in, may evict another, and has one more to run."""
+    return PAGE_IN_SECONDS + PAGE_IN_FACTOR * cost
 
 
 class Hop(Struct):

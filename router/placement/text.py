@@ -6,7 +6,7 @@ from operator import itemgetter
 
 from adapter.roles import TEXT_STAGES, Role, Stage
 from adapter.work import TextWork
-from router.placement.route import BACKOFF_COST, MAX_COMPARED, Hop, Placer, Route
+from router.placement.route import BACKOFF_COST, MAX_COMPARED, Hop, Placer, Route, with_paging
 from router.placement.text_costs import HANDOFF_SECONDS, TextCosts, kv_bytes
 from router.ranks.prefix_index import HOLDERS, PrefixIndex, cached_tokens, held_tokens
 from router.ranks.registry import Pool, capacity, pool_key
@@ -17,8 +17,6 @@ MIN_PULLED_PREFIX = 512  # a shorter prefix is not worth pulling from another ra
 NEIGHBOURS = 2  # receivers on the best sender's host that join a large pool's sample
 MAX_PAIRS = 4  # once this many are priced, a costlier sender is tried only if every pair so far has backed off
 BACKLOG_SLACK_SECONDS = 0.05  # if other routers have added more prefill than this, the rank refuses and we choose again
-# A rank that lacks the request's adapter must page it in, may evict another, and has one more to read in every step.
-PAGE_IN_SECONDS, PAGE_IN_FACTOR = 0.05, 1.25
 
 
 class TextPlacement:
@@ -121,7 +119,7 @@ class TextPlacement:
 
     def _with_paging(self, cost: float, rank: RankState) -> float:
         lacks_adapter = self._work.lora and not rank.has_loaded(self._work.lora)
-        return PAGE_IN_SECONDS + PAGE_IN_FACTOR * cost if lacks_adapter else cost
+        return with_paging(cost) if lacks_adapter else cost
 
     def _decode_cost(self, rank: RankState) -> float:
         return self._with_paging(self._costs.decode(rank), rank)

@@ -36,9 +36,7 @@ class Pool:
     by_host: dict[tuple[str, Role], list[RankState]] = field(default_factory=dict)
     max_tokens: int = 0  # the longest text that some route through it can hold
     processor: str = ""  # the one that most of its ranks with a tower have; only those ranks get pictures
-    encoders: list[RankState] = field(
-        default_factory=list
-    )  # encode ranks, which may serve several pools
+    encoders: list[RankState] = field(default_factory=list)  # encode ranks, which may serve several pools
 
     def __len__(self) -> int:
         return sum(map(len, self.by_role.values()))

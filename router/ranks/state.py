@@ -101,7 +101,17 @@ class RankState:
         self.polls += 1
         self.polled, self.told_of_queue, self.told_of_turn = now, wants_room, turn
         lease, version = self.lease or self._abandoned, self.catalog_version
-        claim = Claim(lease, self.sent, self.lease is None, wants_lead, wants_room, push_interval, version, turn)
+        claim = Claim(
+            lease,
+            self.sent,
+            self.lease is None,
+            wants_lead,
+            wants_room,
+            push_interval,
+            version,
+            turn,
+            pipeline_loras=True,
+        )
         return GetPayload(str(self.polls), claim)
 
     def adopt(self, lease: str | None) -> None:

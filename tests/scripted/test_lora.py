@@ -31,7 +31,8 @@ def add_rank(cluster, role, names="ab", *, lora_slots=2, **options):
         paged_in(slot, problem)
 
     def run_with_adapter(step, row):
-        rank.device.weights = 0 if row.lora is None else in_slots.get(row.lora)
+        slot = getattr(step, "lora", getattr(row, "lora", None))  # an image step has one for all its rows
+        rank.device.weights = 0 if slot is None else in_slots.get(slot)
         return run_row(step, row)
 
     def take_changes(sender, message, data):

@@ -15,11 +15,14 @@ class Encoder:
         self._family = family
         # Only the empty prompt is cached, so that timing can't reveal one client's prompt to another.
         self._empty: Tensors | None = None
+        self._empty_lora = ""  # the digest of the adapter that encoded it
 
     def warm_up(self) -> None:
         self._encode([""])
 
     def run(self, rows: list[ImageRow]) -> list[ImageResult]:
+        if rows and (lora := rows[0].work.lora) != self._empty_lora:
+            self._empty, self._empty_lora = None, lora
         texts = [self._texts(row.work) for row in rows]
         encoded = self._encode([text for sides in texts for text in sides.values() if text is not None])
         return [self._result(row, sides, encoded) for row, sides in zip(rows, texts, strict=True)]

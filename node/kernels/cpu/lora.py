@@ -66,7 +66,8 @@ class CurrentRows:
         self.view.band_count = 0
         if not rows.adapted:
             return
-        self._slots, self._bands = token_slots(*rows), pack_bands(*rows, _BAND)
+        self._slots = rows.batch.derived(token_slots, rows.tokens)
+        self._bands = rows.batch.derived(pack_bands, rows.tokens, _BAND)
         if not all(slot is None or 0 <= slot < self._slot_count for slot in rows.batch.loras):
             raise IndexError(f"A batch has adapters in the slots {rows.batch.loras}, but there are {self._slot_count}.")
         if len(self._low) < rows.length * self._low_width:

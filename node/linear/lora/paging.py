@@ -3,8 +3,10 @@
 Only a rank's lead reads an adapter's files. It sends the followers the weights, and each worker keeps its own part.
 """
 
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
+from datetime import timedelta
 from typing import NamedTuple
 
 import torch
@@ -15,6 +17,8 @@ from torch import Tensor
 from adapter.wire import Decoder, encode
 from node.linear.lora.targets import Target
 from node.weights.lora.weights import Update
+
+_NEVER = timedelta(days=36_500)  # an idle follower waits in a collective
 
 Shapes = dict[str, tuple[int, int]]  # the outputs and inputs of each layer that adapters may target, by its path
 
@@ -100,3 +104,14 @@ class Pager:
         if shared:
             dist.broadcast(torch.frombuffer(shared, dtype=torch.uint8), sender, self._group)
         return bytes(shared)
+
+
+def paging_group() -> "dist.ProcessGroup":
+    """For the threads that page adapters in. Every worker of the rank must call this."""
+    group: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=_NEVER)
+    return group
+
+
+def follow_paging(make_pager: Callable[[], Pager]) -> None:
+    """On a follower. Making a pager waits for the lead's, so that too happens on the new thread."""
+    threading.Thread(target=lambda: make_pager().follow(), name="paging", daemon=True).start()

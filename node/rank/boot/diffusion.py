@@ -6,6 +6,7 @@ from pathlib import Path
 from msgspec import structs
 
 from adapter.payload import Payload
+from node.diffusion.lora.library import pipeline_library
 from node.diffusion.runner import ImageRunner
 from node.diffusion.scheduler import ImageScheduler
 from node.process.messages import Boot
@@ -25,6 +26,7 @@ def load(boot: Boot, identity: Payload, progress: Callable[[str], None]) -> Load
         runner, followers = ImageRunner(Path(boot.folder), settings, boot.spec), []
         progress("preparing kernels")
         runner.compile()
+    loras = pipeline_library(runner.packing, settings.lora, restarted=boot.restarted) if settings.lora else None
     progress("warming up")
     runner.warm_up()
     card = runner.card
@@ -34,4 +36,4 @@ def load(boot: Boot, identity: Payload, progress: Callable[[str], None]) -> Load
     blocks = settings.kv_blocks or settings.max_batch * identity.blocks_for(4 * card.tokens(card.width, card.height))
     identity = structs.replace(identity, max_block_num=blocks, max_input_token_num=blocks * BLOCK_TOKENS)
     scheduler = ImageScheduler(identity, settings.max_batch, card, runner.batch_tokens)
-    return Loaded(runner, scheduler, card, runner.summary, followers=followers)
+    return Loaded(runner, scheduler, card, runner.summary, followers=followers, loras=loras)

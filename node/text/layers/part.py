@@ -1,16 +1,14 @@
 """Which layers, heads, channels and experts of a model a worker holds, and how workers join their results."""
 
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from node.linear.lora.paging import paging_group
 from node.settings import Sharding
-
-_NEVER = timedelta(days=36_500)  # an idle follower waits in a collective
 
 
 def _share(total: int, ways: int, index: int) -> range:
@@ -44,10 +42,10 @@ class Part:
     def joined(cls, sharding: Sharding, worker: int, *, pages_loras: bool = False) -> Self:
         """Every worker of the rank must call this."""
         group = dist.new_subgroups(sharding.tp)[0]
-        paging_group = dist.new_group(backend="gloo", timeout=_NEVER) if pages_loras else None
+        paging = paging_group() if pages_loras else None
         sizes = sharding.holders, sharding.cp, sharding.expert_holders
         across = {size: _across_holders(sharding, size) for size in sorted(set(sizes) - {1})}
-        return cls(sharding, worker, group, paging_group, *map(across.get, sizes))
+        return cls(sharding, worker, group, paging, *map(across.get, sizes))
 
     @property
     def tp_rank(self) -> int:

@@ -1,7 +1,6 @@
 """Gives a text model its adapters, which are peft's folders."""
 
 import logging
-import threading
 
 from node.linear.lora.library import Fitted, LoraLibrary
 from node.linear.lora.paging import Pager
@@ -9,7 +8,7 @@ from node.settings import LoraSettings, StartupError
 from node.text.lora.fit import fit
 from node.text.models.model import Model
 from node.weights.lora.base_names import BaseName
-from node.weights.lora.locate import Located
+from node.weights.lora.locate import Located, check_is_peft
 from node.weights.lora.weights import read_lora
 
 log = logging.getLogger("baton.rank")
@@ -19,15 +18,12 @@ def pager_of(model: Model) -> Pager:
     return Pager(model.lora_targets, model.kernels.device, model.part.paging_group)
 
 
-def follow_paging(model: Model) -> None:
-    threading.Thread(target=lambda: pager_of(model).follow(), name="paging", daemon=True).start()
-
-
 def text_library(model: Model, folder: str, settings: LoraSettings, *, restarted: bool = False) -> LoraLibrary:
     """`folder` is the model's."""
     pager = pager_of(model)
 
     def read(name: str, located: Located) -> Fitted:
+        check_is_peft(located)
         weights = read_lora(located.folder)
         updates = fit(weights, pager.shapes, settings.max_rank)
         if (trained_on := weights.config.base_model_name_or_path) and not settings.any_base:

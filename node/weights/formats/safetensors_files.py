@@ -45,8 +45,12 @@ class Raw:
 
 
 def read_safetensors(folder: Path, config: Json, sliced: bool) -> dict[str, Raw]:
+    return read_shards(folder, *_shards(folder, config), sliced)
+
+
+def read_shards(folder: Path, shards: list[Path], homes: dict[str, str], sliced: bool) -> dict[str, Raw]:
+    """`homes` settles which file counts for a tensor that several hold."""
     tensors: dict[str, Raw] = {}
-    shards, homes = _shards(folder, config)
     for path in shards:
         file = _open(path, sliced)
         for name in file.offset_keys():

@@ -81,8 +81,12 @@ def _ending(pattern: str) -> re.Pattern[str]:
 
 
 def read_lora_config(folder: Path) -> LoraConfig:
-    path = folder / CONFIG
-    fields = {name: value for name, value in read_json(path).items() if value is not None}
+    return lora_config(read_json(folder / CONFIG), folder / CONFIG)
+
+
+def lora_config(fields: Json, path: Path) -> LoraConfig:
+    """`path` is the file that holds the fields."""
+    fields = {name: value for name, value in fields.items() if value is not None}
     _refuse_features(fields)
     try:
         config = msgspec.convert(fields, LoraConfig, strict=False)

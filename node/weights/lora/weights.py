@@ -18,7 +18,7 @@ from node.weights.source import AGAIN
 
 # Trainers that save peft's state as it is in memory leave the adapter's own name, such as "default", in each key.
 _KEY = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.[^.]+)?\.weight")
-_FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
+FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
 
 
 class Update(NamedTuple):
@@ -37,7 +37,7 @@ class LoraWeights(NamedTuple):
 
 def read_lora(folder: Path) -> LoraWeights:
     config, halves = read_lora_config(folder), dict[str, dict[str, Tensor]]()
-    for key, tensor in _map_copy(folder / WEIGHTS).items():
+    for key, tensor in map_copy(folder / WEIGHTS)[0].items():
         if not (match := _KEY.fullmatch(key)):
             raise StartupError(
                 f"It holds {key}, which is no linear layer's lora_A or lora_B. Baton can't adapt embeddings or replace "
@@ -48,16 +48,20 @@ def read_lora(folder: Path) -> LoraWeights:
     if not halves:
         raise StartupError(f"{folder / WEIGHTS} holds no tensors. {AGAIN}")
     updates = {path: _update(path, halves[path], config) for path in sorted(halves)}
+    return LoraWeights(config, updates, digest_of(updates))
+
+
+def digest_of(updates: dict[str, Update]) -> str:
     digest = hashlib.sha256()
     for path, (a, b, scale) in updates.items():
         digest.update(f"{path} {scale!r} {a.dtype} {b.dtype} {list(a.shape)} {list(b.shape)}".encode())
         for tensor in (a, b):
-            digest.update(tensor.view(torch.uint8).numpy().data)
-    return LoraWeights(config, updates, digest.hexdigest()[:16])
+            digest.update(tensor.contiguous().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]
 
 
-def _map_copy(path: Path) -> dict[str, Tensor]:
-    """Views of a private copy, which has no name and ends with them.
+def map_copy(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Views of a private copy, which has no name and ends with them, and the file's metadata.
 
     So a trainer may overwrite its files, and adapters that are not in use take room on disk rather than in memory.
     """
@@ -65,7 +69,7 @@ def _map_copy(path: Path) -> dict[str, Tensor]:
         with tempfile.NamedTemporaryFile(prefix="baton-lora-") as copy:
             shutil.copyfile(path, copy.name)
             with safe_open(copy.name, "pt", backend="mmap") as file:
-                return {key: file.get_slice(key)[...] for key in file.offset_keys()}
+                return {key: file.get_slice(key)[...] for key in file.offset_keys()}, file.metadata() or {}
     except OSError as error:
         raise StartupError(f"Can't copy {path} to {tempfile.gettempdir()}: {error.strerror or error}.") from None
     except SafetensorError as error:
@@ -76,7 +80,7 @@ def _update(path: str, halves: dict[str, Tensor], config: LoraConfig) -> Update:
     if missing := {"A", "B"} - halves.keys():
         raise StartupError(f"It lacks lora_{min(missing)} of {path}. {AGAIN}")
     a, b, rank = halves["A"], halves["B"], config.rank(path)
-    if a.dim() != 2 or b.dim() != 2 or a.dtype not in _FLOATS or b.dtype not in _FLOATS or not a.numel() * b.numel():
+    if a.dim() != 2 or b.dim() != 2 or a.dtype not in FLOATS or b.dtype not in FLOATS or not a.numel() * b.numel():
         raise StartupError(f"Its weights for {path} are {a.dtype} {list(a.shape)}, and not a linear layer's.")
     if len(a) != rank or b.shape[1] != rank:
         raise StartupError(

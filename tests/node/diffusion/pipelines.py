@@ -207,8 +207,10 @@ def set_sampler(folder: Path, class_name: str, **config) -> Path:
     return folder
 
 
-def reference(folder: Path, work: ImageWork, dtype: torch.dtype = torch.float32) -> np.ndarray:
-    """What diffusers draws for this work alone: height x width x RGB."""
+def reference(
+    folder: Path, work: ImageWork, dtype: torch.dtype = torch.float32, lora: Path | None = None
+) -> np.ndarray:
+    """What diffusers draws for this work alone: height x width x RGB. `lora` is an adapter's file."""
     size = (work.width, work.height)
     names = ("negative_prompt", "guidance_scale", "true_cfg_scale", "strength")
     arguments = {name: getattr(work, name) for name in names if getattr(work, name) is not None}
@@ -218,7 +220,7 @@ def reference(folder: Path, work: ImageWork, dtype: torch.dtype = torch.float32)
         kind, arguments["image"] = "Img2Img", Image.frombytes("RGB", size, work.image)
     if work.mask is not None:
         kind, arguments["mask_image"] = "Inpaint", Image.frombytes("L", size, work.mask)
-    pipeline = _pipeline(folder, kind, dtype)
+    pipeline = _pipeline(folder, kind, dtype, lora)
     # A sampler's begin index outlives the call that set it.
     pipeline.scheduler = type(pipeline.scheduler).from_config(pipeline.scheduler.config)
     generator = torch.Generator("cpu").manual_seed(work.seed)
@@ -235,15 +237,17 @@ def difference(picture: Picture | np.ndarray, expected: np.ndarray) -> int:
 
 
 @cache
-def _pipeline(folder: Path, kind: str, dtype: torch.dtype):
+def _pipeline(folder: Path, kind: str, dtype: torch.dtype, lora: Path | None):
     if kind:
-        base = _pipeline(folder, "", dtype)
+        base = _pipeline(folder, "", dtype, lora)
         name = type(base).__name__.removesuffix("Pipeline").removesuffix("Inpaint")
         pipeline = getattr(diffusers, f"{name}{kind}Pipeline")(**base.components)
     else:
         index = json.loads((folder / "model_index.json").read_text())
         absent = {name: None for name, entry in index.items() if entry == [None, None]}
         pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, dtype=dtype, **absent)
+        if lora:
+            pipeline.load_lora_weights(lora.parent, weight_name=lora.name)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
 

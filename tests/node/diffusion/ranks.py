@@ -29,9 +29,10 @@ def runner(folder: Path, role: Role = Role.MIXED, device: str = "cpu", **setting
 class Ranks:
     def __init__(self, encode: ImageRunner, denoise: ImageRunner, vae: ImageRunner) -> None:
         self.runners = {Role.ENCODE: encode, Role.DENOISE: denoise, Role.VAE: vae}
+        self.lora = None  # the slot that steps name
 
     def run(self, stage: Stage, rows: list[ImageRow]) -> list[ImageResult]:
-        return self.runners[stage.role].run(ImageStep(stage, rows))
+        return self.runners[stage.role].run(ImageStep(stage, rows, self.lora))
 
     def encode(self, works: list[ImageWork]) -> list[ImageRow]:
         """Rows that are ready to be denoised."""

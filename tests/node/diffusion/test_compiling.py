@@ -1,11 +1,15 @@
 """The real torch.compile traces the blocks, and a back end that runs its graphs as they are stands in for Inductor."""
 
+from functools import partial
+
 import pytest
 import torch
 
+from adapter.roles import Role
 from node.diffusion import compiling
 from node.diffusion import runner as runner_module
 from node.settings import ModelSettings
+from tests.node.diffusion.adapters import ATTENTION, adapted, save_diffusers
 from tests.node.diffusion.pipelines import difference, reference
 from tests.node.diffusion.ranks import Ranks, runner, work
 
@@ -82,3 +86,16 @@ def test_only_a_gpu_compiles_and_torch_kernels_turn_it_off():
     cases = [("cuda:0", "auto"), ("cuda:0", "torch"), ("cpu", "auto")]
     chosen = [compiling.backend_for(torch.device(device), ModelSettings(kernels=kernels)) for device, kernels in cases]
     assert chosen == ["inductor", None, None]
+
+
+def test_packed_blocks_share_their_compiled_code_whatever_the_adapter(compiled, checkpoint, tmp_path):
+    base = checkpoint("qwen-image")
+    file = save_diffusers(tmp_path, base, {"transformer": ATTENTION})
+    ranks, each = adapted(base, file), work(steps=2)
+    rank, backend = ranks.runners[Role.DENOISE], Backend()
+    with torch.inference_mode():
+        compiling.compile_blocks(rank.pipeline.denoiser, partial(ranks.draw, [each]), backend)
+    assert (backend.graphs, backend.calls) == (1, 4)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for ranks.lora, lora in ((None, None), (0, file)):
+            assert difference(ranks.draw([each])[0], reference(base, each, lora=lora)) <= 1

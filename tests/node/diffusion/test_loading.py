@@ -70,11 +70,12 @@ def test_a_cpu_takes_bfloat16_only_if_it_has_the_instructions(monkeypatch, nativ
     assert precision.choose_dtype("auto", torch.device("cpu"), torch.float16) is expected
 
 
-def test_a_quantized_model_is_refused_on_every_role(copy):
+@pytest.mark.parametrize(("component", "method"), [("unet", "bitsandbytes"), ("text_encoder", "fp8")])
+def test_a_quantized_model_that_baton_cannot_read_is_refused_on_every_role(copy, component, method):
     folder = copy("sd1")
-    edit_json(folder / "unet/config.json", quantization_config={"quant_method": "bitsandbytes"})
+    edit_json(folder / component / "config.json", quantization_config={"quant_method": method})
     for role in ROLES:
-        with pytest.raises(StartupError, match=r"unet .* quantized with bitsandbytes"):
+        with pytest.raises(StartupError, match=rf"{component}.* quantized .*{method}"):
             runner(folder, role)
 
 

@@ -83,10 +83,9 @@ def test_weights_that_quantizing_makes_small_are_split_unless_the_kernels_would_
     assert [len(plan(medium, **each)) for each in options] == [1, 2, 1]
 
 
-@pytest.mark.parametrize("setting", ["quantization", "kv_cache_dtype"])
-def test_an_image_model_is_not_quantized(setting):
-    with pytest.raises(StartupError, match=f"an image model, and --{setting.replace('_', '-')} is only for text"):
-        plan(STAGED, **{setting: "fp8"})
+def test_an_image_model_has_no_cache_to_quantize():
+    with pytest.raises(StartupError, match="an image model, which has no KV cache"):
+        plan(STAGED, kv_cache_dtype="fp8")
 
 
 def test_a_role_of_the_other_kind_of_model_is_refused():

@@ -5,7 +5,9 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from baton.options.lora import LoraOptions
 from node.engine.lora_sources import check_base, with_loras_located
@@ -100,12 +102,47 @@ import huggingface_hub
 from node.settings import LoraSettings
 from node.weights.lora.locate import locate_allowed_lora, locate_lora
 print(source := locate_allowed_lora("Team/sql", LoraSettings(hub=("team/*",))).source)
+print(file := locate_lora("Team/sql/v2/b[1].safetensors").source)
 huggingface_hub.constants.HF_HUB_OFFLINE = True
-print(locate_lora(source).source)
+print(locate_lora(source).source, locate_lora(file).source)
 """
-    with mock_hub(FILES | {"optimizer.pt": b"", "checkpoint-5/" + WEIGHTS: b""}, tmp_path) as hub:
+    others = ["optimizer.pt", f"checkpoint-5/{WEIGHTS}", "v2/a.safetensors", named := "v2/b[1].safetensors"]
+    with mock_hub(FILES | {name: name.encode() for name in others}, tmp_path) as hub:
         lines = subprocess.check_output([sys.executable, "-c", script], env=os.environ | hub.env, text=True).split()
-    assert lines == [f"Team/sql@{hub.commit}"] * 2 and sorted(hub.downloads) == sorted(FILES)
+    assert lines == [f"Team/sql@{hub.commit}", f"Team/sql/{named}@{hub.commit}"] * 2
+    assert sorted(hub.downloads) == [*sorted(FILES), named]
+
+
+@pytest.mark.parametrize(
+    ("names", "chosen"),
+    [
+        (["style.safetensors", "._style.safetensors", "README.md"], ["style.safetensors"]),
+        (["pytorch_lora_weights.safetensors", "kohya.safetensors"], ["pytorch_lora_weights.safetensors"]),
+        (["a_LOW.safetensors", "b_HighNoise.safetensors"], ["b_HighNoise.safetensors", "a_LOW.safetensors"]),
+        (["high.safetensors", "flow.safetensors"], "several adapters. Add one's name to the path: flow.safetensors"),
+        (["model.safetensors", "config.json"], "nor any other adapter's safetensors"),
+        (["style.ckpt"], "Pickled"),
+    ],
+)
+def test_which_files_of_a_folder_are_a_pipelines_adapter(tmp_path, names, chosen):
+    folder = save(tmp_path / "a", dict.fromkeys(names, b""))
+    if isinstance(chosen, str):
+        with pytest.raises(StartupError, match=chosen):
+            locate_lora(str(folder))
+    else:
+        assert [file.name for file in locate_lora(str(folder)).files] == chosen
+
+
+def test_a_lone_file_tells_its_rank_and_may_not_lead_out_of_the_allowed_places(tmp_path):
+    save_file({"x.lora_down.weight": np.ones((40, 64, 3, 3), np.float16)}, file := tmp_path / "style.safetensors")
+    assert with_loras_located(settings(lora=[f"a={file}"])).rank.model.lora.max_rank == 40
+    (save(tmp_path / "allowed" / "a", {}) / file.name).symlink_to(file)
+    for source in ("a", f"a/{file.name}"):
+        with pytest.raises(StartupError, match="--lora-dir"):
+            locate_allowed_lora(source, LoraSettings(folders=(str(tmp_path / "allowed"),)))
+    file.write_bytes(file.read_bytes()[:-9])
+    with pytest.raises(StartupError, match=r"adapter a\. Can't read"):
+        with_loras_located(settings(lora=[f"a={file}"]))
 
 
 def test_an_adapter_beside_the_weights_is_pointed_out(tmp_path, caplog):
