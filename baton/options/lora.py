@@ -31,7 +31,7 @@ class LoraOptions:
     # typer would split a variable at every space, so `_given` reads these two.
     lora: list[str] | None = flag(
         None,
-        "Serve a peft folder or hub name as the model NAME. Repeat it. $BATON_LORA",
+        "Serve an adapter (a folder, a file or a hub name) as the model NAME. Repeat it. $BATON_LORA",
         metavar="NAME=PATH",
         envvar=None,
     )

@@ -33,7 +33,7 @@ class ModelOptions:
     served_model_name: str | None = flag(None, "The name that clients use. The default is MODEL.")
     dtype: Dtype = flag(_MODEL.dtype, "The precision of the weights and the cache.", case_sensitive=False)
     quantization: Quantization | None = flag(
-        None, "Quantize a text model's 16-bit layers as they load. Quantized ones stay so.", case_sensitive=False
+        None, "Quantize the 16-bit layers of a text model or a denoiser as they load.", case_sensitive=False
     )
     kv_cache_dtype: KvCacheDtype = flag(
         _MODEL.kv_cache_dtype, "fp8 halves a text model's cache and handoffs. auto is --dtype.", case_sensitive=False
