@@ -13,3 +13,4 @@ class Ability(StrEnum):
     PICTURES = "image_url"  # the rank must have the `processor` too
     THINKING_TOKEN_BUDGET = "thinking_token_budget"
     RESET_PREFIX_CACHE = "reset_prefix_cache"
+    VIDEOS = "videos"

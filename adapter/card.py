@@ -1,5 +1,7 @@
 """How a rank describes its model, so that a router needs no model files."""
 
+from typing import Literal
+
 from msgspec import UNSET, Struct, UnsetType
 
 from adapter.chat_settings import ChatSettings
@@ -31,7 +33,15 @@ class TextCard(Struct, frozen=True, tag="text"):
     encoder: EncoderCard | UnsetType = UNSET
 
 
+class VideoCard(Struct, frozen=True):
+    frames: int  # the defaults
+    fps: float
+    frame_step: int  # a video has one frame, and then any multiple of this many: those that one latent frame stands for
+
+
 class ImageCard(Struct, frozen=True, tag="image"):
+    """Of a diffusion model. It makes videos if it has `video`, and otherwise images."""
+
     width: int  # the defaults
     height: int
     steps: int
@@ -39,9 +49,17 @@ class ImageCard(Struct, frozen=True, tag="image"):
     pixels_per_token: int  # pixels that one latent token stands for
     max_steps: int = 1000  # the most that the sampler can take
     options: list[str] = []  # which optional fields of `ImageWork` it honours, such as "negative_prompt" or "mask"
+    video: VideoCard | UnsetType = UNSET
+    needs_image: bool | UnsetType = UNSET  # it can't start from a prompt alone
 
-    def tokens(self, width: int, height: int) -> int:
-        return max(1, width * height // self.pixels_per_token)
+    def tokens(self, width: int, height: int, frames: int | None = None) -> int:
+        latent_frames = (frames - 1) // self.video.frame_step + 1 if frames and self.video else 1
+        return max(1, width * height // self.pixels_per_token) * latent_frames
 
 
 Card = TextCard | ImageCard
+Kind = Literal["text", "image", "video"]
+
+
+def kind_of(card: Card) -> Kind:
+    return "text" if isinstance(card, TextCard) else "video" if card.video else "image"

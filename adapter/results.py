@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from adapter.roles import Stage
+
 
 class Score(Struct, frozen=True, array_like=True):
     """Log-probabilities under the model itself, before temperature, penalties and masks."""
@@ -37,4 +39,18 @@ class Preview(Struct, frozen=True, tag=True, array_like=True):
     latents: bytes  # opaque; `ImageWork.latents` turns them into a picture
 
 
-Result = Token | PromptScores | Embedding | Picture | Preview
+class Progress(Struct, frozen=True, tag=True, array_like=True):
+    """Of a video."""
+
+    stage: Stage
+    share: float  # of that stage that is done, from 0 to 1
+
+
+class Video(Struct, frozen=True, tag=True, array_like=True):
+    frames: int
+    file: bytes  # MP4
+    thumbnail: bytes  # WebP
+    spritesheet: bytes  # JPEG
+
+
+Result = Token | PromptScores | Embedding | Picture | Preview | Progress | Video

@@ -13,6 +13,7 @@ Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Positive = Annotated[int, Meta(gt=0, lt=2**31)]
 Seed = Annotated[int, Meta(ge=0)]  # below 2**64
 
+MAX_FPS = 120
 OPENING_TOKENS = 16  # an output has reasoning only if it opens it within this many tokens
 
 
@@ -88,8 +89,16 @@ class TextWork(Struct, frozen=True, tag="text", omit_defaults=True):
         return tuple(ability for ability, value in asked.items() if value)
 
 
+class Clip(Struct, frozen=True, omit_defaults=True):
+    """What makes an image's work a video's."""
+
+    frames: Positive
+    fps: Annotated[float, Meta(gt=0, le=MAX_FPS)]
+    quality: Annotated[int, Meta(ge=0, le=100)] = 85  # of the compressed file
+
+
 class ImageWork(Struct, frozen=True, tag="image", omit_defaults=True):
-    """One image. A field that is None takes the pipeline's own default."""
+    """One image or video. A field that is None takes the pipeline's own default."""
 
     prompt: str
     width: Positive
@@ -106,6 +115,12 @@ class ImageWork(Struct, frozen=True, tag="image", omit_defaults=True):
     checkpoint: bytes | None = None  # where an earlier attempt's denoising stood
     latents: bytes | None = None  # a preview's; the work is then only to decode them
     lora: str = ""  # as in `TextWork`
+    clip: Clip | None = None
+    guidance_scale_2: float | None = None  # for the second of two denoisers
+
+    @property
+    def frames(self) -> int | None:
+        return self.clip.frames if self.clip else None
 
     @property
     def stages(self) -> tuple[Stage, ...]:
@@ -115,7 +130,8 @@ class ImageWork(Struct, frozen=True, tag="image", omit_defaults=True):
 
     @property
     def needs(self) -> tuple[Ability, ...]:
-        return (Ability.LORA,) if self.lora else ()
+        asked = {Ability.LORA: self.lora, Ability.VIDEOS: self.clip}
+        return tuple(ability for ability, value in asked.items() if value)
 
 
 Work = TextWork | ImageWork

@@ -32,6 +32,8 @@ class RouterMetrics:
         self.prompt_tokens = counter("prompt_tokens", "Tokens in the prompts that were served")
         self.cached_tokens = counter("cached_prompt_tokens", "Prompt tokens that no rank had to compute")
         self.output_tokens = counter("generation_tokens", "Tokens generated")
+        self.video_frames = counter("video_frames", "Frames of the videos that were finished")
+        self.checkpoint_bytes = counter("checkpoint_bytes", "Bytes of the denoising checkpoints that ranks sent")
         self.waiting = gauge("requests_waiting", "Requests in this router's queue")
         self.running = gauge("requests_running", "Requests that this router has placed on ranks")
         self.routable = gauge("model_ready", "1 while the model has a whole route", registry=self.shared_registry)

@@ -79,6 +79,7 @@ class Request(Struct, eq=False):
     route: dict[Stage, str] = {}  # the rank ids of the latest attempt, in order
     cached_tokens: int = 0
     fingerprint: str | None = None  # of the weights that gave the first result. The rest must come from the same.
+    checkpoint: bytes | None = None  # the latest of an image or a video
 
     @property
     def log_id(self) -> str:
@@ -91,8 +92,8 @@ class Request(Struct, eq=False):
 
     @property
     def tokens(self) -> int:
-        """Of the prompt, or the latent tokens of the image."""
+        """Of the prompt, or the latent tokens of the image or video."""
         if isinstance(self.work, TextWork):
             return len(self.work.prompt)
         assert isinstance(self.model.card, ImageCard)
-        return self.model.card.tokens(self.work.width, self.work.height)
+        return self.model.card.tokens(self.work.width, self.work.height, self.work.frames)

@@ -14,9 +14,9 @@ from aiohttp.typedefs import Handler
 from adapter.auth import Keys
 from router.api.access import Access
 from router.api.app import make_app
+from router.api.jobs import JOBS
 from router.api.lora_routes import LoraRoutes
 from router.api.operator_routes import OperatorRoutes
-from router.api.responses.background import JOBS
 from router.errors import ApiError
 from router.front_door.door import FrontDoor
 from router.observe.page.status import in_flight_of

@@ -31,6 +31,14 @@ class ImageLimits(Struct, frozen=True, kw_only=True):
     steps: int = 1000
 
 
+class VideoLimits(Struct, frozen=True, kw_only=True):
+    """Each frame is also held to the sizes of `ImageLimits`."""
+
+    frames: int = 241
+    pixels: int = 1280 * 720 * 129  # of all frames together. Beyond this, Wan's checkpoint outgrows a message.
+    steps: int = 200
+
+
 class StoreSettings(Struct, frozen=True, kw_only=True):
     location: str | None = None  # a file or a URL; None is a file in the user's data folder
     seconds: float = 30 * 86_400.0  # for which an entry is kept
@@ -46,6 +54,7 @@ class HttpSettings(Struct, frozen=True, kw_only=True):
     max_connections: int = 16_384
     body_memory: int = 512 * 2**20
     images: ImageLimits = ImageLimits()
+    videos: VideoLimits = VideoLimits()
     store: StoreSettings = StoreSettings()
     link_key: bytes = b""  # signs the URLs of images, which then load with no API key
 

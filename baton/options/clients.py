@@ -10,7 +10,7 @@ from baton.options.flags import flag
 from node.settings import StartupError
 from router.front_door.tls import server_context
 from router.limits import MIB
-from router.settings import HttpSettings, ImageLimits, StoreSettings
+from router.settings import HttpSettings, ImageLimits, StoreSettings, VideoLimits
 from router.store.location import open_database
 from router.tenants.file import BadTenants, Tenants, parse_tenants
 
@@ -33,10 +33,13 @@ class ClientOptions:
     max_image_side: int = flag(_HTTP.images.side, "The greatest width or height of an image.", min=64, max=4096)
     max_image_pixels: int = flag(_HTTP.images.pixels, "The greatest width times height.", min=4096, max=4096**2)
     max_image_steps: int = flag(_HTTP.images.steps, "The most denoising steps.", min=1, max=1000)
+    max_video_frames: int = flag(_HTTP.videos.frames, "The most frames of a video.", min=1, max=10_000)
+    max_video_pixels: int = flag(_HTTP.videos.pixels, "The greatest width times height times frames.", min=4096)
+    max_video_steps: int = flag(_HTTP.videos.steps, "The most denoising steps of a video.", min=1, max=1000)
     store: str | None = flag(
-        None, "Where responses are kept: an SQLite file, or valkey://HOST:PORT for several routers.", metavar="URL"
+        None, "Keeps responses and videos: an SQLite file, or valkey://HOST:PORT for several routers.", metavar="URL"
     )
-    store_days: float = flag(_HTTP.store.seconds / _DAY, "Days for which a response is kept.", min=1e-5, max=36_500)
+    store_days: float = flag(_HTTP.store.seconds / _DAY, "Days for which it keeps each.", min=1e-5, max=36_500)
     store_mib: int = flag(_HTTP.store.tenant_bytes // MIB, "For each tenant, whose oldest then make room.", min=1)
 
     def __post_init__(self) -> None:
@@ -68,6 +71,7 @@ class ClientOptions:
             max_connections=self.max_connections,
             body_memory=self.body_memory_mib * MIB,
             images=ImageLimits(side=self.max_image_side, pixels=self.max_image_pixels, steps=self.max_image_steps),
+            videos=VideoLimits(frames=self.max_video_frames, pixels=self.max_video_pixels, steps=self.max_video_steps),
             store=StoreSettings(location=self.store, seconds=self.store_days * _DAY, tenant_bytes=self.store_mib * MIB),
         )
 

@@ -10,9 +10,12 @@ from router.api.anthropic_errors import is_anthropic
 from router.api.backend import BACKEND, Backend
 from router.api.client import origin_of
 from router.api.error_replies import error_reply, http_error_reply, refusal_reply, unexpected
+from router.api.jobs import JOBS, Jobs
 from router.api.openai import routes as openai
 from router.api.responses import routes as responses
-from router.api.responses.background import JOBS, Jobs
+from router.api.responses.background import ResponseJob
+from router.api.videos import routes as videos
+from router.api.videos.job import VideoJob
 from router.errors import ApiError, failure
 from router.front_door.cors import Cors
 from router.gateway import Gateway
@@ -28,10 +31,10 @@ def make_app(gateway: Gateway, access: Access, settings: HttpSettings) -> web.Ap
     app = web.Application(middlewares=[_guard(access, cors)])
     app[BACKEND] = Backend(gateway, settings)
     app.on_response_prepare.extend([_add_request_id, access.add_headers, cors.add_headers])
-    app[JOBS] = jobs = Jobs(app[BACKEND], access)
+    app[JOBS] = jobs = Jobs(app[BACKEND], access, [ResponseJob, VideoJob])
     app.on_startup.append(jobs.open)
     app.on_cleanup.extend([jobs.close, _close])
-    app.add_routes([*openai.ROUTES, *responses.ROUTES, *anthropic.ROUTES, *retrieval.ROUTES])
+    app.add_routes([*openai.ROUTES, *responses.ROUTES, *videos.ROUTES, *anthropic.ROUTES, *retrieval.ROUTES])
     return app
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from aiohttp import web
 
-from adapter.card import ImageCard, TextCard
+from adapter.card import Kind, TextCard, kind_of
 from router.api.client import Client
 from router.api.read_budget import ReadBudget
 from router.api.sse import EventStream
@@ -58,17 +58,16 @@ class Backend:
             raise ApiError(404, message, "model", "model_not_found")
         return models[name]
 
-    def find(self, client: Client, name: str | None, kind: type[TextCard | ImageCard]) -> Model:
+    def find(self, client: Client, name: str | None, kind: Kind) -> Model:
         """The model of this name, or with no name the only one of its kind, where adapters yield to their base."""
         models = self.models(client.tenant)
-        word = "text" if kind is TextCard else "image"
-        fitting = sorted(model.name for model in models.values() if isinstance(model.card, kind))
+        fitting = sorted(model.name for model in models.values() if kind_of(model.card) == kind)
         defaults = [each for each in fitting if models[each].parent not in models]
         if not name and self.gateway.models() and len(defaults) != 1:
-            raise invalid("model", f"must name a served {word} model. Served: {', '.join(fitting) or 'none'}.")
+            raise invalid("model", f"must name a served {kind} model. Served: {', '.join(fitting) or 'none'}.")
         model = self.named(client.tenant, name or "".join(defaults))
-        if not isinstance(model.card, kind):
-            raise invalid("model", f"{name!r} is no {word} model. Those served: {', '.join(fitting) or 'none'}.")
+        if kind_of(model.card) != kind:
+            raise invalid("model", f"{name!r} is no {kind} model. Those served: {', '.join(fitting) or 'none'}.")
         return model
 
     def check_room(self, client: Client, model: Model, priority: int) -> None:

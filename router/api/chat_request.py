@@ -2,7 +2,6 @@
 
 from msgspec import Struct, structs
 
-from adapter.card import TextCard
 from adapter.work import ThinkingBudget
 from router import limits
 from router.api.backend import Backend
@@ -36,7 +35,7 @@ class ChatRequest(Struct):
 
     async def prepare(self, backend: Backend, client: Client, id: str) -> PreparedChat:
         """Does all that can refuse the request, but for submitting it."""
-        model = backend.find(client, self.options.model, TextCard)
+        model = backend.find(client, self.options.model, "text")
         backend.check_room(client, model, self.options.priority)
         text_model, pool, grammar = await backend.text_model(model), backend.pool_for(client), None
         prompt, ids = await pool.admit(client, self._prompt, text_model, model.max_tokens)
@@ -48,7 +47,7 @@ class ChatRequest(Struct):
 
     async def count_tokens(self, backend: Backend, client: Client) -> int:
         """Of the prompt, which may be longer than the model's context."""
-        model = await backend.text_model(backend.find(client, self.options.model, TextCard))
+        model = await backend.text_model(backend.find(client, self.options.model, "text"))
         return len((await backend.pool_for(client).admit(client, self._prompt, model, limits.TOKENIZE_TOKENS))[1])
 
     def _prompt(self, model: TextModel, limit: int) -> tuple[ChatPrompt, list[int]]:

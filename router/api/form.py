@@ -26,7 +26,7 @@ async def read_form(
     fields, uploads = {}, {}
     for name, data in parts:
         if name in uploads:
-            raise invalid(name, "was sent more than once. An edit takes one.")
+            raise invalid(name, "was sent more than once. Send one.")
         if name in files:
             uploads[name] = data
         elif len(data) > _FIELD_BYTES:

@@ -17,14 +17,14 @@ _SECURITY = {
     "key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
 }
 _RESPONSES = {"200": {"description": "The reply"}, "default": {"description": "An error"}}
-_bodies: dict[object, tuple[type, str]] = {}  # by handler
+_bodies: dict[object, tuple[type, tuple[str, ...]]] = {}  # by handler
 
 
-def takes(body: type, content_type: str = "application/json") -> Callable[[H], H]:
-    """Names the type of a handler's body."""
+def takes(body: type, *content_types: str) -> Callable[[H], H]:
+    """Names the type of a handler's body, which is JSON unless other types are named."""
 
     def note(handler: H) -> H:
-        _bodies[handler] = body, content_type
+        _bodies[handler] = body, content_types or ("application/json",)
         return handler
 
     return note
@@ -43,8 +43,8 @@ def describe(routes: Iterable[web.AbstractRoute]) -> bytes:
             parameter = {"in": "path", "required": True, "schema": {"type": "string"}}
             operation["parameters"] = [{"name": name, **parameter} for name in names]
         if taken := _bodies.get(getattr(route.handler, "__func__", route.handler)):
-            body, content_type = taken
-            content = {content_type: {"schema": references[types.index(body)]}}
+            body, content_types = taken
+            content = {each: {"schema": references[types.index(body)]} for each in content_types}
             operation["requestBody"] = {"required": True, "content": content}
         paths.setdefault(path, {})[route.method.lower()] = operation
     document = {

@@ -4,6 +4,8 @@ import logging
 import random
 from collections.abc import Callable
 
+from msgspec import structs
+
 from adapter.messages import (
     CacheChanged,
     Cancel,
@@ -21,9 +23,9 @@ from adapter.messages import (
     Submit,
     TaskEvent,
 )
-from adapter.results import Preview, PromptScores, Token
+from adapter.results import Preview, Progress, PromptScores, Token
 from adapter.roles import Stage
-from adapter.work import TextWork
+from adapter.work import ImageWork, TextWork
 from metrics.router import RouterMetrics
 from router.dispatch.request_metrics import RequestMetrics
 from router.dispatch.request_state import PROGRESS_TOKENS, REFUSABLE_ATTEMPTS, RemoteTask, RequestState
@@ -88,11 +90,13 @@ class AttemptTracker:
         self._submit(state.tasks[0], None)
 
     def _submit(self, task: RemoteTask, previous: RemoteTask | None) -> None:
-        state = task.request_state
+        state, work = task.request_state, task.request_state.work
+        if isinstance(work, ImageWork) and Stage.DENOISE not in task.stages:
+            work = structs.replace(work, checkpoint=None)  # a video's is tens of megabytes
         order = Submit(
             task=task.id,
             request_id=state.request.log_id,
-            work=state.work,
+            work=work,
             stages=task.stages,
             key=state.key,
             source=previous.rank.source(previous.id) if previous else None,
@@ -133,10 +137,10 @@ class AttemptTracker:
                 self._placer.end_backoff(self._previous(task).rank, rank)
                 metrics.handoff(self._previous(task), task, event, self.now)
             case Checkpoint() if event.steps > state.checkpoint_steps:
-                state.checkpoint, state.checkpoint_steps = event.state, event.steps
+                state.request.checkpoint, state.checkpoint_steps = event.state, event.steps
                 state.request.fingerprint = rank.payload.fingerprint
                 state.clear_failures()
-                metrics.progress(state, self.now)
+                metrics.checkpoint(state, len(event.state), self.now)
             case Done():
                 self._close(task)
             case Returned():
@@ -157,6 +161,8 @@ class AttemptTracker:
             if result.index >= state.previews:  # a resumed image makes its last preview again
                 state.previews = result.index + 1
                 state.request.deliver(result)
+        elif isinstance(result, Progress):
+            state.request.deliver(result)
         else:
             self._metrics_for(state).progress(state, self.now)
             state.request.deliver(result)

@@ -5,10 +5,10 @@ import math
 import random
 from collections.abc import Sequence
 
-from adapter.card import TextCard
+from adapter.card import ImageCard, TextCard
 from adapter.messages import Command, Reply, SetRole
 from adapter.roles import Role
-from adapter.work import TextWork, Work
+from adapter.work import ImageWork, TextWork, Work
 from metrics.router import RouterMetrics
 from router.dispatch.attempts import AttemptTracker
 from router.dispatch.lora_turns import LoraTurns
@@ -267,6 +267,8 @@ class Dispatcher:
         if isinstance(work, TextWork) and isinstance(card, TextCard) and isinstance(pool.card, TextCard):
             fits = len(work.prompt) + work.max_tokens - work.embed <= pool.max_tokens
             return fits and card.tokenizer == pool.card.tokenizer
+        if isinstance(work, ImageWork) and work.image and isinstance(card, ImageCard) and "image" in card.options:
+            return isinstance(pool.card, ImageCard) and "image" in pool.card.options  # no pipeline edits when whole
         return type(card) is type(pool.card)
 
     def _wait_for_route(self, state: RequestState) -> Placement:
@@ -292,7 +294,7 @@ class Dispatcher:
 def _placing_cost(work: Work) -> int:
     """The time to place and send the work, in that of one prompt token."""
     if not isinstance(work, TextWork):
-        return 2000 + len(work.image or b"") // 100
+        return 2000 + (len(work.image or b"") + len(work.checkpoint or b"")) // 100
     sampling = work.sampling
     listed = len(work.prompt) + 2 * len(sampling.logit_bias) + sum(map(len, sampling.bad_words))
     copied = len(sampling.grammar or "") + len(sampling.grammar_prefix) + len(sampling.allowed_tokens or b"")

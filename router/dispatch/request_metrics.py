@@ -2,9 +2,10 @@
 
 from collections import Counter
 
+from adapter.card import kind_of
 from adapter.messages import Reason, Received
 from adapter.roles import Stage
-from adapter.work import TextWork
+from adapter.work import ImageWork, TextWork
 from metrics.router import RouterMetrics
 from router.dispatch.request_state import RemoteTask, RequestState
 from router.dispatch.timeline import QUEUE, RECOVERY
@@ -53,6 +54,10 @@ class RequestMetrics:
             self._metrics.recovery_time.labels(self._model).observe(now - state.last_result)
         state.last_result = now
 
+    def checkpoint(self, state: RequestState, size: int, now: float) -> None:
+        self._metrics.checkpoint_bytes.labels(self._model).inc(size)
+        self.progress(state, now)
+
     def handoff(self, before: RemoteTask, task: RemoteTask, received: Received, now: float) -> None:
         size, transport = received.size, received.transport
         source, rank = before.rank.payload.rank_id, task.rank.payload.rank_id
@@ -87,4 +92,7 @@ class RequestMetrics:
             for kind, tokens in used.items():
                 self._metrics.tenant_tokens.labels(self._model, tenant, kind).inc(tokens)
         elif state.started and not state.is_preview:
-            self._metrics.tenant_tokens.labels(self._model, tenant, "image").inc(state.request.tokens)
+            kind = kind_of(state.request.model.card)
+            self._metrics.tenant_tokens.labels(self._model, tenant, kind).inc(state.request.tokens)
+            if isinstance(work, ImageWork) and work.clip and outcome is Outcome.STOP:
+                self._metrics.video_frames.labels(self._model).inc(work.clip.frames)

@@ -54,7 +54,6 @@ class RequestState:
         self.scored = False  # the prompt's scores were delivered
         self.scores: list[Score] = []  # those that this attempt has given so far
         self.previews = 0
-        self.checkpoint: bytes | None = None
         self.checkpoint_steps = 0
         self.hints: dict[int, list[int]] = {}  # the prefix hints of `work`, by stride
 
@@ -102,5 +101,5 @@ class RequestState:
             scores = None if self.scored else work.prompt_logprobs
             self.work = structs.replace(work, output=list(self.output), prompt_logprobs=scores)
         else:
-            self.work = structs.replace(work, checkpoint=self.checkpoint)
+            self.work = structs.replace(work, checkpoint=self.request.checkpoint or work.checkpoint)
         self.queued, self.stage, self.hints, self.scores = now, None, {}, []

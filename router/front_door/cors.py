@@ -6,6 +6,7 @@ from aiohttp import web
 
 _EXPOSED = ", ".join(
     ["retry-after", "x-request-id", "x-baton-route", "x-baton-ignored-keywords", "x-baton-ignored-tools"]
+    + ["accept-ranges", "content-range"]
     + [f"x-ratelimit-{field}-{limit}" for field in ("limit", "remaining", "reset") for limit in ("requests", "tokens")]
 )
 

@@ -1,4 +1,4 @@
-"""Places an image by pixels times steps, and prefers a rank with a batch that it can join."""
+"""Places an image or a video by pixels times steps, and prefers a rank with a batch that it can join."""
 
 from adapter.card import ImageCard
 from adapter.roles import ADAPTED_STAGES, Stage
@@ -12,7 +12,7 @@ JOIN_DISCOUNT = 0.45  # an image that joins a batch doesn't queue, and shares ea
 
 def place_image(placer: Placer, pool: Pool, work: ImageWork) -> Route | None:
     assert isinstance(pool.card, ImageCard)
-    tokens = pool.card.tokens(work.width, work.height)
+    tokens = pool.card.tokens(work.width, work.height, work.frames)
     units = {stage: tokens * work.steps if stage is Stage.DENOISE else 1 for stage in work.stages}
 
     def blocks(rank: RankState) -> int:

@@ -1,1 +1,1 @@
-"""What outlives a request or its router: stored responses, in SQLite or in Valkey."""
+"""What outlives a request or its router: stored responses and videos, in SQLite or in Valkey."""

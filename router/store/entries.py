@@ -1,15 +1,16 @@
 """What a store keeps, and what each kind of database must do for it.
 
-An entry is a log of chunks that only grows. It is *open* while a job still writes it. An open entry has a lease, and
-only the lease's holder may append. A router that dies stops renewing its leases, so another claims them.
+An entry is a list of chunks. It is *open* while a job still writes it. An open entry has a lease, and
+only the lease's holder may write. A router that dies stops renewing its leases, so another claims them.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
 from msgspec import Struct
 
 LEASE_SECONDS = 5.0  # only the pause after a router's death depends on this, and never what is written
+END = -1  # the place after an entry's last chunk
 
 
 class Key(Struct, frozen=True):
@@ -34,11 +35,17 @@ class Database(Protocol):
     async def create(self, key: Key, chunks: Sequence[bytes], lease: Lease | None, seconds: float, cap: int) -> bool:
         """Drops the tenant's oldest closed entries until all fit in `cap` bytes. False if open ones leave no room."""
 
-    async def read(self, key: Key, start: int) -> list[bytes] | None:
-        """The chunks from `start` on. None if there is no such entry."""
+    async def read(self, key: Key, start: int, stop: int | None) -> list[bytes] | None:
+        """A slice of the chunks, with `start` below `stop`. None if there is no such entry."""
 
-    async def append(self, key: Key, holder: str | None, chunk: bytes, lease_seconds: float | None) -> bool:
-        """Adds the chunk unless it is empty, and renews the lease, or with no `lease_seconds` closes the entry.
+    async def ids(self, tenant: str, above: str, below: str, descending: bool, limit: int) -> list[str]:
+        """The first ids of the tenant that lie between these two, in the order of their bytes."""
+
+    async def write(
+        self, key: Key, holder: str | None, chunks: Mapping[int, bytes], lease_seconds: float | None
+    ) -> bool:
+        """Replaces or adds the chunks at these places, which must leave no gap. It renews the lease, or with no
+        `lease_seconds` closes the entry.
 
         False, with nothing changed, unless the entry is open and `holder` has its lease. None overrides any holder.
         """

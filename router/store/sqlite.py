@@ -4,12 +4,12 @@ import asyncio
 import json
 import sqlite3
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from router.store.entries import LEASE_SECONDS, DatabaseError, Key, Lease
+from router.store.entries import END, LEASE_SECONDS, DatabaseError, Key, Lease
 
 T = TypeVar("T")
 
@@ -65,30 +65,39 @@ class Sqlite:
 
         return await self._transact(create)
 
-    async def read(self, key: Key, start: int) -> list[bytes] | None:
+    async def read(self, key: Key, start: int, stop: int | None) -> list[bytes] | None:
         def read(db: sqlite3.Connection, now: float) -> list[bytes] | None:
             if not (row := db.execute(_FIND, [key.tenant, key.id, now]).fetchone()):
                 return None
-            chunks = db.execute("SELECT data FROM chunks WHERE entry = ? AND place >= ? ORDER BY place", [*row, start])
-            return [data for [data] in chunks]
+            chunks = "SELECT data FROM chunks WHERE entry = ? AND place >= ? ORDER BY place LIMIT ?"
+            return [data for [data] in db.execute(chunks, [*row, start, -1 if stop is None else stop - start])]
 
         return await self._transact(read, "DEFERRED")
 
-    async def append(self, key: Key, holder: str | None, chunk: bytes, lease_seconds: float | None) -> bool:
-        def append(db: sqlite3.Connection, now: float) -> bool:
+    async def ids(self, tenant: str, above: str, below: str, descending: bool, limit: int) -> list[str]:
+        def ids(db: sqlite3.Connection, now: float) -> list[str]:
+            between = "SELECT id FROM entries WHERE tenant = ? AND id > ? AND id < ? AND expires > ?"
+            ordered = f"{between} ORDER BY id {'DESC' if descending else 'ASC'} LIMIT ?"
+            return [id for [id] in db.execute(ordered, [tenant, above, below, now, limit])]
+
+        return await self._transact(ids, "DEFERRED")
+
+    async def write(
+        self, key: Key, holder: str | None, chunks: Mapping[int, bytes], lease_seconds: float | None
+    ) -> bool:
+        def write(db: sqlite3.Connection, now: float) -> bool:
             held = f"{_FIND} AND holder = coalesce(?, holder)"
             if not (row := db.execute(held, [key.tenant, key.id, now, holder]).fetchone()):
                 return False
-            if chunk:
-                [last] = db.execute("SELECT max(place) FROM chunks WHERE entry = ?", row).fetchone()
-                db.execute("INSERT INTO chunks VALUES (?, ?, ?)", [*row, last + 1, chunk])
+            for place, chunk in chunks.items():
+                _put(db, key.tenant, row[0], place, chunk)
             if lease_seconds is None:
                 db.execute("UPDATE entries SET holder = NULL, model = NULL, leased_until = NULL WHERE number = ?", row)
             else:
                 db.execute("UPDATE entries SET leased_until = ? WHERE number = ?", [now + lease_seconds, *row])
             return True
 
-        return await self._transact(append)
+        return await self._transact(write)
 
     async def claim(self, holder: str, models: Collection[str], limit: int) -> list[Key]:
         """Routers call this all the time, so it is also when expired entries leave the file."""
@@ -161,3 +170,13 @@ class Sqlite:
                 raise DatabaseError(f"{self._path} has version {version}, and this Baton reads up to {VERSION}")
             elif not version or "chunks" not in tables:
                 raise DatabaseError(f"{self._path} is another program's database")
+
+
+def _put(db: sqlite3.Connection, tenant: str, entry: int, place: int, chunk: bytes) -> None:
+    if place == END:
+        [place] = db.execute("SELECT max(place) + 1 FROM chunks WHERE entry = ?", [entry]).fetchone()
+    elif old := db.execute("SELECT length(data) FROM chunks WHERE entry = ? AND place = ?", [entry, place]).fetchone():
+        # The schema's trigger counts only what is added.
+        db.execute("UPDATE entries SET size = size - ? WHERE number = ?", [*old, entry])
+        db.execute("UPDATE tenants SET size = size - ? WHERE name = ?", [*old, tenant])
+    db.execute("INSERT OR REPLACE INTO chunks VALUES (?, ?, ?)", [entry, place, chunk])

@@ -3,13 +3,13 @@
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Collection, Sequence
+from collections.abc import AsyncIterator, Awaitable, Collection, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
 from router.errors import ApiError
 from router.settings import StoreSettings
-from router.store.entries import LEASE_SECONDS, DatabaseError, Key, Lease
+from router.store.entries import END, LEASE_SECONDS, DatabaseError, Key, Lease
 from router.store.location import open_database
 
 log = logging.getLogger("baton.router")
@@ -37,37 +37,47 @@ class Store:
         seconds, cap, size = self._settings.seconds, self._settings.tenant_bytes, sum(map(len, chunks))
         if size > cap:
             raise ApiError(400, f"It would take {size} bytes to store this, and the limit is {cap}.", "store")
-        async with self._turn(key):
+        async with self._turn(key.tenant):
             created = await self._call(self._database.create(key, chunks, lease, seconds, cap))
         if not created:
-            message = f"Unfinished responses fill the {cap} bytes that tenant {key.tenant} may store."
+            message = f"Unfinished responses and videos fill the {cap} bytes that tenant {key.tenant} may store."
             raise ApiError(429, message, code="store_full")
 
-    async def read(self, key: Key, start: int = 0) -> list[bytes] | None:
-        async with self._turn(key):
-            return await self._call(self._database.read(key, start))
+    async def read(self, key: Key, start: int = 0, stop: int | None = None) -> list[bytes] | None:
+        async with self._turn(key.tenant):
+            return await self._call(self._database.read(key, start, stop))
+
+    async def ids(self, tenant: str, above: str, below: str, descending: bool, limit: int) -> list[str]:
+        async with self._turn(tenant):
+            return await self._call(self._database.ids(tenant, above, below, descending, limit))
+
+    async def write(
+        self, key: Key, holder: str | None, chunks: Mapping[int, bytes], lease_seconds: float | None = LEASE_SECONDS
+    ) -> bool:
+        return await self._call(self._database.write(key, holder, chunks, lease_seconds))
 
     async def append(self, key: Key, holder: str, chunk: bytes, lease_seconds: float = LEASE_SECONDS) -> bool:
-        return await self._call(self._database.append(key, holder, chunk, lease_seconds))
+        """With an empty chunk, only renews the lease."""
+        return await self.write(key, holder, {END: chunk} if chunk else {}, lease_seconds)
 
     async def finish(self, key: Key, holder: str | None, chunk: bytes) -> bool:
         """Appends an entry's last chunk."""
-        return await self._call(self._database.append(key, holder, chunk, None))
+        return await self.write(key, holder, {END: chunk}, None)
 
     async def claim(self, holder: str, models: Collection[str], limit: int) -> list[Key]:
         return await self._call(self._database.claim(holder, models, limit))
 
     async def delete(self, key: Key) -> bool:
-        async with self._turn(key):
+        async with self._turn(key.tenant):
             return await self._call(self._database.delete(key))
 
     async def close(self) -> None:
         await self._database.close()
 
     @asynccontextmanager
-    async def _turn(self, key: Key) -> AsyncIterator[None]:
+    async def _turn(self, tenant: str) -> AsyncIterator[None]:
         """A tenant's calls queue among themselves, so only a few stand before another's or a lease's renewal."""
-        turns = self._turns[key.tenant]
+        turns = self._turns[tenant]
         queued = turns.locked()
         async with turns:
             if queued and self.failing:  # or each would wait out the deadlines of all before it

@@ -7,9 +7,10 @@ Under the prefix `baton:1:`, whose number is this layout's version, and with ENT
     leases        sorted  the open entries, by when their leases lapse
     ages:TENANT   sorted  the tenant's entries, by when they expire
     sizes:TENANT  hash    their sizes, and under the empty name their total
+    ids:TENANT    sorted  their ids, in the order of their bytes; earlier releases neither add nor remove any
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from redis import RedisError
@@ -24,12 +25,16 @@ local clock = redis.call('TIME')
 local now = clock[1] + clock[2] / 1e6
 local function name(kind, rest) return 'baton:1:' .. kind .. (rest and ':' .. rest or '') end
 local function tenant_of(entry) return string.match(entry, '^[^/]*') end
+local function id_of(entry) return string.match(entry, '/(.*)') end
 local function exists(entry) return redis.call('EXISTS', name('log', entry)) == 1 end
 
-local function add(entry, chunk)
-    redis.call('RPUSH', name('log', entry), chunk)
-    redis.call('HINCRBY', name('sizes', tenant_of(entry)), entry, #chunk)
-    redis.call('HINCRBY', name('sizes', tenant_of(entry)), '', #chunk)
+local function put(entry, place, chunk)
+    local old = place >= 0 and redis.call('LINDEX', name('log', entry), place)
+    if old then redis.call('LSET', name('log', entry), place, chunk)
+    else redis.call('RPUSH', name('log', entry), chunk) end
+    local growth = #chunk - #(old or '')
+    redis.call('HINCRBY', name('sizes', tenant_of(entry)), entry, growth)
+    redis.call('HINCRBY', name('sizes', tenant_of(entry)), '', growth)
 end
 
 local function close(entry)
@@ -47,6 +52,7 @@ local function drop(entry)
         redis.call('HDEL', sizes, entry)
     end
     redis.call('ZREM', name('ages', tenant_of(entry)), entry)
+    redis.call('ZREM', name('ids', tenant_of(entry)), id_of(entry))
     close(entry)
     return count
 end
@@ -55,6 +61,7 @@ end
 _CREATE = """
 local entry, holder, model, lease_seconds, seconds, cap = unpack(ARGV, 1, 6)
 local ages, sizes = name('ages', tenant_of(entry)), name('sizes', tenant_of(entry))
+local ids = name('ids', tenant_of(entry))
 for _, expired in ipairs(redis.call('ZRANGEBYSCORE', ages, 0, now, 'LIMIT', 0, 256)) do drop(expired) end
 
 local excess, dropped, place = (redis.call('HGET', sizes, '') or 0) - cap, {}, 0
@@ -70,26 +77,39 @@ while excess > 0 do
 end
 for _, oldest in ipairs(dropped) do drop(oldest) end
 
-for i = 7, #ARGV do add(entry, ARGV[i]) end
+for i = 7, #ARGV do put(entry, -1, ARGV[i]) end
+redis.call('ZADD', ids, 0, id_of(entry))
 redis.call('ZADD', ages, now + seconds, entry)
 if holder ~= '' then
     redis.call('HSET', name('lease', entry), 'holder', holder, 'model', model)
     redis.call('ZADD', name('leases'), now + lease_seconds, entry)
 end
 local lifetime = math.ceil(seconds * 1000)
-for _, key in ipairs({name('lease', entry), ages, sizes, name('log', entry)}) do
+for _, key in ipairs({name('lease', entry), ages, sizes, ids, name('log', entry)}) do
     if redis.call('PTTL', key) < lifetime then redis.call('PEXPIRE', key, lifetime) end
 end
 return 1
 """
 
-_READ = "return exists(ARGV[1]) and redis.call('LRANGE', name('log', ARGV[1]), ARGV[2], -1) or nil"
+_READ = "return exists(ARGV[1]) and redis.call('LRANGE', name('log', ARGV[1]), ARGV[2], ARGV[3]) or nil"
 
-_APPEND = """
-local entry, holder, chunk, lease_seconds = unpack(ARGV)
+_IDS = """
+local tenant, command, from, to, limit = unpack(ARGV)
+local ids, found = name('ids', tenant), {}
+while #found < tonumber(limit) do
+    local id = redis.call(command, ids, '(' .. from, '(' .. to, 'LIMIT', 0, 1)[1]
+    if not id then break end
+    if exists(tenant .. '/' .. id) then table.insert(found, id) else drop(tenant .. '/' .. id) end
+    from = id
+end
+return found
+"""
+
+_WRITE = """
+local entry, holder, lease_seconds = unpack(ARGV, 1, 3)
 local current = redis.call('HGET', name('lease', entry), 'holder')
 if not current or (holder ~= '' and holder ~= current) or not exists(entry) then return 0 end
-if chunk ~= '' then add(entry, chunk) end
+for i = 4, #ARGV, 2 do put(entry, tonumber(ARGV[i]), ARGV[i + 1]) end
 if lease_seconds == '' then close(entry) else redis.call('ZADD', name('leases'), now + lease_seconds, entry) end
 return 1
 """
@@ -125,20 +145,27 @@ class Valkey:
         except (TypeError, RedisError) as error:
             raise ValueError("unknown option") from error
         self._client = Redis.from_pool(pool)
-        sources = _CREATE, _READ, _APPEND, _CLAIM, _DELETE
+        sources = _CREATE, _READ, _IDS, _WRITE, _CLAIM, _DELETE
         self._scripts = {source: self._client.register_script(_PRELUDE + source) for source in sources}
 
     async def create(self, key: Key, chunks: Sequence[bytes], lease: Lease | None, seconds: float, cap: int) -> bool:
         held = (lease.holder, lease.model) if lease else ("", "")
         return bool(await self._run(_CREATE, _entry(key), *held, LEASE_SECONDS, seconds, cap, *chunks))
 
-    async def read(self, key: Key, start: int) -> list[bytes] | None:
-        chunks: list[bytes] | None = await self._run(_READ, _entry(key), start)
+    async def read(self, key: Key, start: int, stop: int | None) -> list[bytes] | None:
+        chunks: list[bytes] | None = await self._run(_READ, _entry(key), int(start), (stop or 0) - 1)
         return chunks
 
-    async def append(self, key: Key, holder: str | None, chunk: bytes, lease_seconds: float | None) -> bool:
+    async def ids(self, tenant: str, above: str, below: str, descending: bool, limit: int) -> list[str]:
+        walk = ("ZREVRANGEBYLEX", below, above) if descending else ("ZRANGEBYLEX", above, below)
+        return [id.decode() for id in await self._run(_IDS, tenant, *walk, limit)]
+
+    async def write(
+        self, key: Key, holder: str | None, chunks: Mapping[int, bytes], lease_seconds: float | None
+    ) -> bool:
         renewal = "" if lease_seconds is None else lease_seconds
-        return bool(await self._run(_APPEND, _entry(key), holder or "", chunk, renewal))
+        placed: list[int | bytes] = [each for place, chunk in chunks.items() for each in (int(place), chunk)]
+        return bool(await self._run(_WRITE, _entry(key), holder or "", renewal, *placed))
 
     async def claim(self, holder: str, models: Collection[str], limit: int) -> list[Key]:
         entries = await self._run(_CLAIM, holder, LEASE_SECONDS, limit, *models)

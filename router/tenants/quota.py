@@ -43,7 +43,7 @@ class Quota:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Counts a background response, which has been admitted."""
+        """Counts a background response or a video, which has been admitted."""
         self._open += 1
         try:
             yield

@@ -6,7 +6,6 @@ from typing import ClassVar
 from aiohttp import web
 from msgspec import structs
 
-from adapter.card import TextCard
 from adapter.results import Score
 from router import limits
 from router.api.backend import BACKEND
@@ -54,7 +53,7 @@ class CompletionBody(TextBody, kw_only=True):
 async def complete(http: web.Request) -> web.StreamResponse:
     backend = http.app[BACKEND]
     body, client, id = await read_body(http, CompletionBody), client_of(http), f"cmpl-{new_id()}"
-    model = backend.find(client, body.model, TextCard)
+    model = backend.find(client, body.model, "text")
     backend.check_room(client, model, body.priority)
     text_model, grammar = await backend.text_model(model), None
     if answer := constraint_of(body):

@@ -33,7 +33,7 @@ class EmbeddingBody(RetrievalBody, kw_only=True):
 async def embed(http: web.Request) -> web.Response:
     backend = http.app[BACKEND]
     body, client, id = await read_body(http, EmbeddingBody), client_of(http), f"embd-{new_id()}"
-    model = backend.find(client, body.model, TextCard)
+    model = backend.find(client, body.model, "text")
     backend.check_room(client, model, body.priority)
     text_model = await backend.text_model(model)
     works = await backend.pool_for(client).admit(client, _works, body, text_model, model.max_tokens)

@@ -26,7 +26,7 @@ _KEY = re.compile(r"[!-~]{1,512}")
 async def generate(http: web.Request) -> web.StreamResponse:
     backend = http.app[BACKEND]
     body, client = await read_body(http, ImageBody), client_of(http)
-    model = backend.find(client, body.model, ImageCard)
+    model = backend.find(client, body.model, "image")
     assert isinstance(model.card, ImageCard)
     generation = ImageGeneration(http, model, body, body.works(model.card, backend.settings.images, {}))
     return await (generation.stream("image_generation") if body.stream else generation.reply())
@@ -40,7 +40,7 @@ async def edit(http: web.Request) -> web.StreamResponse:
         body, client = check_fields(fields, ImageBody), client_of(http)
         if "image" not in uploads:
             raise invalid("image", "is required.", "missing_required_parameter")
-        model = backend.find(client, body.model, ImageCard)
+        model = backend.find(client, body.model, "image")
         assert isinstance(model.card, ImageCard)
         backend.check_room(client, model, body.priority)
         works = await backend.image_pool.admit(client, body.works, model.card, backend.settings.images, uploads)

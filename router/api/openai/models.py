@@ -4,7 +4,7 @@ import time
 
 from aiohttp import web
 
-from adapter.card import TextCard
+from adapter.card import TextCard, kind_of
 from router.api.access import tenant_of
 from router.api.backend import BACKEND
 from router.api.body import json_reply
@@ -32,7 +32,7 @@ def _describe(model: Model) -> dict[str, object]:
         "owned_by": "baton",
         "root": model.name,
         "parent": model.parent,
-        "kind": "text" if text else "image",
+        "kind": kind_of(model.card),
         "takes_pictures": bool(model.processor),
         "max_model_len": model.max_tokens if text else None,
     }

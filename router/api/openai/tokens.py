@@ -6,7 +6,6 @@ import orjson
 from aiohttp import web
 from msgspec import Meta
 
-from adapter.card import TextCard
 from router import limits
 from router.api.backend import BACKEND
 from router.api.body import Body, json_reply, read_body
@@ -40,7 +39,7 @@ class DetokenizeBody(Body, kw_only=True):
 async def tokenize(http: web.Request) -> web.Response:
     backend = http.app[BACKEND]
     body, client = await read_body(http, TokenizeBody), client_of(http)
-    model = backend.find(client, body.model, TextCard)
+    model = backend.find(client, body.model, "text")
     text_model = await backend.text_model(model)
     return json_reply(await backend.pool_for(client).admit(client, _tokenize, body, text_model, model.max_tokens))
 
@@ -49,7 +48,7 @@ async def tokenize(http: web.Request) -> web.Response:
 async def detokenize(http: web.Request) -> web.Response:
     backend = http.app[BACKEND]
     body, client = await read_body(http, DetokenizeBody), client_of(http)
-    text_model = await backend.text_model(backend.find(client, body.model, TextCard))
+    text_model = await backend.text_model(backend.find(client, body.model, "text"))
     return json_reply(await backend.pool_for(client).admit(client, _detokenize, body.tokens, text_model))
 
 
@@ -57,7 +56,7 @@ async def tokenizer_info(http: web.Request) -> web.Response:
     """The fields of a tokenizer_config.json. lm-eval uses /tokenize only if it finds `eos_token` here."""
     backend, origin = http.app[BACKEND], origin_of(http)
     client = Client(origin, Quota(origin.tenant), body_bytes=0)  # a GET is not counted against the tenant's limits
-    model = backend.find(client, http.query.get("model"), TextCard)
+    model = backend.find(client, http.query.get("model"), "text")
     text_model = await backend.text_model(model)
     card = text_model.card
     end = text_model.vocabulary.name(card.stop_tokens[0]) if card.stop_tokens else None

@@ -6,7 +6,7 @@ from aiohttp import web
 
 from router.api.backend import BACKEND
 from router.api.client import client_of
-from router.api.responses.background import WRITE_SECONDS
+from router.api.jobs import WRITE_SECONDS
 from router.api.responses.record import Progress, decode_progress
 from router.api.responses.stored import StoredResponse, key_of, not_found
 from router.api.responses.writer import ResponseWriter

@@ -5,18 +5,17 @@ later release, so a field may be added only with a default. Any other change nee
 """
 
 import time
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Raw, Struct
 
 from adapter.abilities import Ability
 from adapter.work import TextWork
-from router.errors import ApiError
+from router.api.stored_json import decode, decode_versioned
 
 VERSION = 1
 
-T = TypeVar("T")
 Json = dict[str, Any]
 Status = Literal["completed", "incomplete", "failed", "cancelled"]
 
@@ -78,34 +77,17 @@ class Progress(Struct, omit_defaults=True):
     at: float = msgspec.field(default_factory=time.time)
 
 
-class _Versioned(Struct):
-    version: int
-
-
 def encode(chunk: Opening | Progress | Job) -> bytes:
     return msgspec.json.encode(chunk)
 
 
 def decode_opening(chunk: bytes) -> Opening:
-    if _decode(chunk, _Versioned).version > VERSION:
-        raise _too_new()
-    return _decode(chunk, Opening)
+    return decode_versioned(chunk, Opening, VERSION)
 
 
 def decode_progress(chunks: list[bytes]) -> list[Progress]:
-    return [_decode(chunk, Progress) for chunk in chunks]
+    return [decode(chunk, Progress) for chunk in chunks]
 
 
 def decode_job(opening: Opening) -> Job:
-    return _decode(opening.job, Job)
-
-
-def _decode(chunk: bytes | Raw, shape: type[T]) -> T:
-    try:
-        return msgspec.json.decode(chunk, type=shape)
-    except msgspec.ValidationError:
-        raise _too_new() from None
-
-
-def _too_new() -> ApiError:
-    return ApiError(503, "A newer Baton stored this response, and this router can't read it.", code="newer_format")
+    return decode(opening.job, Job)

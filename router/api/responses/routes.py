@@ -16,8 +16,9 @@ from router.api.body import check_part, fields_renamed, json_reply, read_body
 from router.api.chat_request import ChatRequest
 from router.api.client import Client, client_of
 from router.api.hosted_tools import note_on_hosted
+from router.api.jobs import JOBS
 from router.api.openapi import takes
-from router.api.responses.background import JOBS
+from router.api.responses.background import ResponseJob
 from router.api.responses.body import FIELD_NAMES, ResponsesBody
 from router.api.responses.conversation import Conversation, gather
 from router.api.responses.follow import follow
@@ -68,7 +69,7 @@ async def create(http: web.Request) -> web.StreamResponse:
             await backend.store.read(key_of(client, id))  # if the store is down, say so before any work is done
         foreground = Foreground(backend, client, recorder, opening, must_store=bool(body.store))
         return await foreground.respond(http, streamed=body.stream)
-    await http.app[JOBS].start(client, recorder, opening)
+    await ResponseJob(backend, key_of(client, id)).start(http.app[JOBS], client, recorder, opening)
     stop_counting(http)  # the job has taken its place
     if body.stream:
         return await follow(http, StoredResponse(opening), -1, generation.notes)

@@ -5,7 +5,7 @@ from abc import abstractmethod
 from operator import mul
 from typing import NamedTuple
 
-from adapter.card import EncoderCard, TextCard
+from adapter.card import EncoderCard
 from adapter.work import TextWork
 from router import limits
 from router.api.backend import Backend
@@ -35,7 +35,7 @@ class Scored(NamedTuple):
 
 
 async def score_pairs(backend: Backend, client: Client, id: str, body: PairsBody) -> Scored:
-    model = backend.find(client, body.model, TextCard)
+    model = backend.find(client, body.model, "text")
     backend.check_room(client, model, body.priority)
     text_model = await backend.text_model(model)
     works, places = await backend.pool_for(client).admit(client, _works, body, text_model, model.max_tokens)

@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from typing import Any
 
-from adapter.card import EncoderCard, TextCard
+from adapter.card import EncoderCard, TextCard, kind_of
 from adapter.payload import describe_pulls
 from metrics.buckets import SECONDS
 from router.observe.history import SLOT_SECONDS, add_up, slot_at
@@ -55,7 +55,7 @@ def in_flight_of(snapshots: list[Snapshot]) -> Counter[str]:
 def _model(registry: RankRegistry, model: Model, snapshots: list[Snapshot]) -> dict[str, Any]:
     card = model.card
     if not isinstance(card, TextCard):
-        kind = "image"
+        kind: str = kind_of(card)
     elif card.generates:
         kind = "chat" if card.chat_template else "completion"
     else:

@@ -8,7 +8,7 @@ from huggingface_hub import hf_hub_download
 from msgspec.structs import replace
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
 
-from adapter.card import ImageCard, TextCard
+from adapter.card import ImageCard, TextCard, VideoCard
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EOS = 2
@@ -50,6 +50,15 @@ LLAMA_TEMPLATE = """\
 {% if add_generation_prompt %}<|start_header_id|>assistant:
 {% endif %}"""
 
+ANIMATOR = ImageCard(
+    width=64,
+    height=48,
+    steps=4,
+    size_multiple=16,
+    pixels_per_token=256,
+    options=["negative_prompt", "guidance_scale", "image"],
+    video=VideoCard(frames=17, fps=16, frame_step=4),
+)
 PAINTER = ImageCard(
     width=64,
     height=48,

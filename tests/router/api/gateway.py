@@ -4,16 +4,20 @@ import asyncio
 import queue
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 
 import msgspec
 import uvloop
 from aiohttp import web
+from PIL import Image
 
 from adapter.card import Card
-from adapter.results import Embedding, Picture, Preview, PromptScores, Result, Score, Token
+from adapter.results import Embedding, Picture, Preview, Progress, PromptScores, Result, Score, Token, Video
+from adapter.roles import Stage
 from adapter.sockets import listen
 from adapter.work import ImageWork, Work
 from metrics.router import RouterMetrics
+from node.diffusion.video_writer import VideoWriter
 from router.api.access import Access
 from router.api.app import make_app
 from router.api.backend import BACKEND
@@ -33,7 +37,7 @@ def saying(text: str | list[int]) -> Script:
     def script(request: Request) -> Iterable[Result | End]:
         work = request.work
         if isinstance(work, ImageWork):
-            yield from image_results(request)
+            yield from video_results(request) if work.clip else image_results(request)
             return
         if work.embed:
             yield from (Embedding([3.0, 4.0, 12.0, float(len(work.prompt) - 1)]), End(Outcome.STOP))
@@ -63,6 +67,18 @@ def image_results(request: Request) -> Iterable[Result | End]:
     """An image's shade is its seed."""
     yield from (Preview(index, bytes([index])) for index in range(request.work.previews))
     yield from (flat(request.work, request.work.seed % 256), End(Outcome.STOP))
+
+
+def film(work: ImageWork) -> Video:
+    """A real MP4, whose frames get lighter from the shade of the seed."""
+    with closing(VideoWriter(work.clip)) as writer:
+        for index in range(work.clip.frames):
+            writer.write(Image.new("RGB", (work.width, work.height), ((work.seed + 8 * index) % 256,) * 3))
+        return writer.finish()
+
+
+def video_results(request: Request) -> Iterable[Result | End]:
+    yield from (Progress(Stage.DENOISE, 0.5), film(request.work), End(Outcome.STOP))
 
 
 def silent(request: Request) -> list[Result | End]:

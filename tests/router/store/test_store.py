@@ -60,6 +60,29 @@ def test_an_entry_is_seen_by_every_router_and_by_no_other_tenant(open_store, ten
     assert second.delete(key) and first.read(key) is None and not first.delete(key)
 
 
+def test_a_chunk_that_is_replaced_gives_back_its_room(open_store, tenant):
+    store, key = open_store(tenant_bytes=100), Key(tenant, "a")
+    store.create(key, [b"head", b""], Lease("holder", "model"))
+    for size in (90, 10, 80, 6):
+        assert store.write(key, "holder", {1: bytes(size), 2: b"tail"})
+    assert not store.write(key, "other", {0: b"late"})
+    assert (store.read(key), store.read(key, 1, 2)) == ([b"head", bytes(6), b"tail"], [bytes(6)])
+    store.create(Key(tenant, "b"), [bytes(86)], Lease("holder", "model"))
+    with pytest.raises(ApiError, match="Unfinished"):
+        store.create(Key(tenant, "c"), [b"x"])
+
+
+def test_a_tenants_ids_are_listed_in_either_order_between_two_bounds(open_store, tenant):
+    store = open_store()
+    for id in ("v2", "r1", "v4", "v1", "v3", "w1"):
+        store.create(Key(tenant, id), [b"x"])
+    store.create(Key(f"{tenant}-other", "v0"), [b"x"])
+    store.delete(Key(tenant, "v3"))
+    assert store.ids(tenant, "v", "v~", False, 9) == ["v1", "v2", "v4"]
+    assert store.ids(tenant, "v1", "v~", False, 1) == ["v2"]
+    assert store.ids(tenant, "v", "v4", True, 9) == ["v2", "v1"]
+
+
 def test_only_the_latest_holder_of_a_lease_can_write(open_store, tenant):
     store, key, model = open_store(), Key(tenant, "a"), f"{tenant}/model"
     store.create(key, [b"opening"], Lease("first", model))

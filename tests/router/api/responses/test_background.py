@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from adapter.chat_settings import ChatSettings
 from adapter.results import Token
-from router.api.responses import background
+from router.api.jobs import JOBS
 from router.request import End, Outcome
 from router.settings import StoreSettings
 from router.store.entries import Key, Lease
@@ -26,8 +26,8 @@ OUTPUT = "<think>Hm 🌧</think>Let me look." + call("weather", '{"city": "Züri
 
 @pytest.fixture
 def new_router(tmp_path, monkeypatch):
-    monkeypatch.setattr(background, "CLAIM_SECONDS", 0.02)
-    monkeypatch.setattr(background, "WRITE_SECONDS", 0.01)
+    monkeypatch.setattr("router.api.jobs.CLAIM_SECONDS", 0.02)
+    monkeypatch.setattr("router.api.jobs.WRITE_SECONDS", 0.01)
     with ExitStack() as stack:
 
         def new_router(card=None, **options):
@@ -48,7 +48,7 @@ def until_text(server, id, text):
 
 
 def hand_over(server):
-    server.wait(server.runner.app[background.JOBS].close(server.runner.app))
+    server.wait(server.runner.app[JOBS].close(server.runner.app))
 
 
 def test_it_is_queued_then_in_progress_then_completed(new_router):
@@ -101,7 +101,7 @@ def test_routers_that_take_over_at_any_token_give_the_events_of_an_unbroken_run(
         server.deliver(request, token)
         until(lambda count=place: server.wait(server.backend.store.read(key, 1 + count)), "the token is stored")
         hand_over(server)
-        server.wait(server.runner.app[background.JOBS].open(server.runner.app))
+        server.wait(server.runner.app[JOBS].open(server.runner.app))
         request = server.arrival()
         assert request.work.output == [each.id for each in output[:place]] and request.fingerprint == "weights"
         assert (request.work.sampling, request.work.cache_salt) == (first.work.sampling, "salt")
@@ -121,12 +121,12 @@ def test_a_router_that_has_lost_its_lease_adds_nothing_and_stops(new_router):
     stale = old.arrival()
     old.deliver(stale, *tokens("One"))
     until_text(old, id, "One")
-    new, jobs = new_router(), old.runner.app[background.JOBS]
+    new, jobs = new_router(), old.runner.app[JOBS]
     old.on_loop(jobs._claiming.cancel)
 
     def taken_over():  # as if the old one had been frozen for longer than its lease
-        for lease in list(jobs._running.values()):
-            old.wait(old.backend.store.append(*lease, b"", 0))
+        for job in list(jobs._running.values()):
+            old.wait(old.backend.store.append(job.key, job.holder, b"", 0))
         return new.gateway.requests
 
     [fresh] = until(taken_over, "the new router has taken over")
@@ -181,7 +181,7 @@ def test_jobs_that_were_put_off_keep_to_their_tenants_limit(new_router):
     keyring, key = Keyring(has_file=True), {"x-api-key": "a"}
     keyring.load(b"tenants: {a: {keys: a, max_requests: 1}}")
     server = new_router(keyring=keyring)
-    jobs = server.runner.app[background.JOBS]
+    jobs = server.runner.app[JOBS]
     for _ in range(3):
         send(server, PATH, BODY, key)
         server.arrival()

@@ -9,7 +9,7 @@ import pytest
 import redis
 
 from adapter.results import Token
-from router.api.responses import background
+from router.api import jobs
 from router.request import End, Outcome
 from router.settings import StoreSettings
 from tests.router.api import cards
@@ -40,7 +40,7 @@ def location(request, tmp_path):
 
 
 def test_version_1_gives_the_same_numbered_events_and_its_job_is_finished(location, monkeypatch):
-    monkeypatch.setattr(background, "CLAIM_SECONDS", 0.02)
+    monkeypatch.setattr(jobs, "CLAIM_SECONDS", 0.02)
     finished, begun = json.loads((VERSION_1 / "events.json").read_text())
     with closing(Server({"hermes": cards.hermes()}, store=StoreSettings(location=location))) as server:
         rest = cards.ids('lo"}}\n</tool_call>', cards.hermes())

@@ -1,0 +1,1 @@
+"""/v1/videos: each video is a job in the store, which any router can answer for and finish."""

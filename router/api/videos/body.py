@@ -1,0 +1,97 @@
+"""The fields of POST /v1/videos, and the work that they ask for."""
+
+import base64
+import binascii
+import math
+from typing import Annotated, ClassVar
+from urllib.parse import unquote
+
+from msgspec import Meta, Struct
+
+from adapter.card import ImageCard, VideoCard
+from adapter.work import MAX_FPS, Clip, ImageWork
+from router.api.body import Unsupported
+from router.api.openai import pictures
+from router.api.openai.diffusion_body import DiffusionBody, Percent, Scale, fit, require
+from router.errors import invalid
+from router.generate.seeds import seeds
+from router.settings import HttpSettings, VideoLimits
+
+REFERENCE = "input_reference"
+
+
+class Reference(Struct):
+    image_url: str | None = None
+    file_id: str | None = None
+
+
+class VideoBody(DiffusionBody, kw_only=True):
+    unsupported: ClassVar[Unsupported] = {
+        "boundary_ratio": (),
+        "flow_shift": (),
+        "generator_device": ("cpu",),
+        "input_reference[file_id]": (),
+        "lora": (),
+        "n": (1, "1"),
+        "output_format": ("mp4",),
+        "strength": (),
+    }
+
+    input_reference: Reference | str | None = None  # in a form, it is a file
+    seconds: Annotated[float, Meta(gt=0, le=86_400)] | None = None
+    num_frames: Annotated[int, Meta(ge=1)] | None = None
+    fps: Annotated[float, Meta(ge=1, le=MAX_FPS)] | None = None
+    guidance_scale_2: Scale | None = None
+    output_compression: Percent = 85
+
+    def work(self, card: ImageCard, settings: HttpSettings, upload: bytes | None) -> ImageWork:
+        """Decoding a picture is slow, so call this in a thread pool."""
+        assert card.video
+        options = self._options(card, guidance_scale_2=self.guidance_scale_2)
+        steps, size = self._steps(card, settings.videos.steps), self._size(card, settings.images)
+        fps = self.fps or card.video.fps
+        frames = self._frames(card.video, fps, settings.videos)
+        file, image = self._reference() if upload is None else upload, None
+        if file is not None:
+            require(card, "image", REFERENCE)
+            image = pictures.decode(file, REFERENCE)
+        elif card.needs_image:
+            raise invalid(REFERENCE, "is required: this model starts from a picture.", "missing_required_parameter")
+        # With no size, a video has the model's usual area, in the shape of its picture.
+        shape = math.sqrt(image.width / image.height * card.height / card.width) if image else 1
+        width, height = size or fit(card, settings.images, round(card.width * shape), round(card.height / shape))
+        if width * height * frames > (most := settings.videos.pixels):
+            asked = f"is {width}x{height}, which in {frames} frames makes {width * height * frames} pixels"
+            raise invalid("size", f"{asked}, and the limit is {most}. Ask for a smaller or a shorter video.")
+        pixels = pictures.rgb(image, (width, height)) if image else None
+        [seed], clip = seeds(self.seed, 1), Clip(frames, fps, self.output_compression)
+        return ImageWork(self.prompt, width, height, steps, seed, image=pixels, clip=clip, **options)
+
+    def _frames(self, card: VideoCard, fps: float, bounds: VideoLimits) -> int:
+        """`num_frames` goes before `seconds`, which some clients always send."""
+        step = card.frame_step
+        if self.num_frames is not None:
+            param, frames = "num_frames", self.num_frames
+        elif self.seconds is not None:
+            param, frames = "seconds", max(round(self.seconds * fps / step), 1) * step + 1
+        else:
+            return (min(card.frames, bounds.frames) - 1) // step * step + 1
+        if frames > bounds.frames:
+            raise invalid(param, f"asks for {frames} frames, and the limit is {bounds.frames}.")
+        if extra := (frames - 1) % step:
+            nearest = f"{frames - extra} or {frames - extra + step}"
+            raise invalid(param, f"is {frames}, but this model makes a multiple of {step}, plus 1. Give {nearest}.")
+        return frames
+
+    def _reference(self) -> bytes | None:
+        reference = self.input_reference
+        if reference is None:
+            return None
+        url = reference if isinstance(reference, str) else reference.image_url or ""
+        header, _, data = url.strip().partition(",")
+        if not (header.lower().startswith("data:") and header.lower().endswith(";base64")):
+            raise invalid(REFERENCE, "must be a file in a form, or have an `image_url` that is a base64 data URL.")
+        try:
+            return base64.urlsafe_b64decode(unquote(data) + "==")
+        except (binascii.Error, ValueError):
+            raise invalid(REFERENCE, "has an `image_url` that is not valid base64.") from None

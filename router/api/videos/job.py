@@ -1,0 +1,141 @@
+"""The job of a video: it runs the request, and keeps its progress, its last checkpoint and its files in the store."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+
+from msgspec import Raw, structs
+
+from adapter.results import Progress, Result, Video
+from adapter.roles import Stage
+from adapter.work import ImageWork
+from router.api.access import Access
+from router.api.backend import Backend
+from router.api.client import Client
+from router.api.jobs import Job, Jobs
+from router.api.submission import new_request, submitted
+from router.api.videos import record
+from router.api.videos.record import PIECE_BYTES, Opening, Place, Plan, State, StoredVideo, encode
+from router.errors import ApiError, failure
+from router.request import End, Model, Request
+from router.store.entries import Key, Lease
+from router.store.store import StoreDown
+
+log = logging.getLogger("baton.router")
+
+STORING_SHARE = 0.05  # of the time, at most, goes to storing a video's checkpoints
+_PERCENTS = {Stage.DENOISE: (0, 90), Stage.VAE: (90, 99)}  # at a stage's start and end
+
+
+class VideoJob(Job[State]):
+    id_prefix = record.ID_PREFIX
+
+    def __init__(self, backend: Backend, key: Key, holder: str | None = None) -> None:
+        super().__init__(backend, key, holder)
+        self._state = self._written = State("queued", time.time())
+        self._stored_checkpoint: bytes | None = None
+        self._next_checkpoint_at = 0.0
+
+    @staticmethod
+    def lines(base: str) -> list[str]:
+        return [f"{base} as video"]  # a release that has no videos never takes them
+
+    async def start(self, jobs: Jobs, client: Client, model: Model, work: ImageWork, priority: int) -> StoredVideo:
+        assert work.clip
+        request, now = self._request(client, model, work, priority), time.time()
+        client.quota.check(request.tokens, time.monotonic())
+        opening = Opening(
+            id=self.key.id,
+            created_at=int(now),
+            expires_at=int(now + self._backend.settings.store.seconds),
+            model=model.name,
+            prompt=work.prompt,
+            size=f"{work.width}x{work.height}",
+            frames=work.clip.frames,
+            fps=work.clip.fps,
+            seed=work.seed,
+            plan=Raw(encode(Plan(structs.replace(request.work, image=None), priority, sorted(request.work.needs)))),
+        )
+        chunks = [b""] * Place.FILE
+        chunks[Place.OPENING], chunks[Place.IMAGE] = encode(opening), work.image or b""
+        await self._store.create(self.key, chunks, Lease(self.holder, *self.lines(model.base)))
+        # A write that has timed out may still land. This first state shows that the client got no error for it.
+        await self._put({Place.STATE: encode(self._state)})
+        jobs.spawn(self, self.begin(client, self._make(client, request)))
+        return StoredVideo(opening, self._state)
+
+    def _request(self, client: Client, model: Model, work: ImageWork, priority: int) -> Request:
+        return new_request(client, self.key.id, model, work, lambda result: None, priority)
+
+    async def _resume(self, access: Access) -> State:
+        if (stored := await record.read_video(self._store, self.key)) is None:
+            await self._abandon()
+        self._state = self._written = stored.state
+        self._progressed_at, plan = stored.state.progressed_at, stored.plan
+        with self._admitted(access, 0) as client:
+            model = self._backend.find(client, stored.opening.model, "video")
+            self._backend.check_room(client, model, plan.priority)  # before the large chunks are read in vain
+            image, checkpoint = [
+                await record.read_chunk(self._store, self.key, place) or None
+                for place in (Place.IMAGE, Place.CHECKPOINT)
+            ]
+            work = structs.replace(plan.work, image=image, checkpoint=checkpoint)
+            # The name of an adapter may stand for other weights by now.
+            request = self._request(client, structs.replace(model, lora=work.lora), work, plan.priority)
+            request.fingerprint = stored.state.fingerprint
+            log.info("Taking over a video at %d%%", stored.state.progress, extra={"request_id": client.origin.id})
+            return await self._make(client, request)
+
+    async def _make(self, client: Client, request: Request) -> State:
+        results = asyncio.Queue[Result | End]()
+        request.deliver = results.put_nowait
+        with submitted(client, self._backend.gateway, [request]):
+            while isinstance(result := await results.get(), Progress):
+                self._note(result)
+                await self._store_checkpoint(request)
+        if isinstance(result, End):
+            raise failure(result.outcome, result.message)
+        assert isinstance(result, Video)
+        await self._put({Place.THUMBNAIL: result.thumbnail, Place.SPRITESHEET: result.spritesheet})
+        for place, start in enumerate(range(0, len(result.file), PIECE_BYTES), Place.FILE):
+            await self._put({place: result.file[start : start + PIECE_BYTES]})
+        return State("completed", time.time(), 100, frames=result.frames, file_bytes=len(result.file))
+
+    def _note(self, progress: Progress) -> None:
+        """The percentage never falls, though a recovery repeats some steps."""
+        start, end = _PERCENTS.get(progress.stage, (0, 0))
+        percent = int(start + progress.share * (end - start))
+        if percent > self._state.progress or self._state.status == "queued":
+            self._progressed_at = now = time.time()
+            self._state = structs.replace(self._state, status="in_progress", progress=percent, progressed_at=now)
+
+    async def _store_checkpoint(self, request: Request) -> None:
+        checkpoint, began = request.checkpoint, time.monotonic()
+        if checkpoint is None or checkpoint is self._stored_checkpoint or began < self._next_checkpoint_at:
+            return
+        self._state = structs.replace(self._state, fingerprint=request.fingerprint)
+        with suppress(StoreDown):  # a store too slow for a checkpoint may still take the video
+            await self._put({Place.STATE: encode(self._state), Place.CHECKPOINT: checkpoint})
+            self._stored_checkpoint = checkpoint
+        self._next_checkpoint_at = began + (time.monotonic() - began) / STORING_SHARE
+
+    async def _put(self, chunks: dict[int, bytes]) -> bool:
+        return await self._store.write(self.key, self.holder, chunks)
+
+    @property
+    def _has_news(self) -> bool:
+        return self._state is not self._written
+
+    async def _write_news(self) -> bool:
+        news: dict[int, bytes] = {Place.STATE: encode(self._state)} if self._has_news else {}
+        self._written = self._state
+        return await self._put(news)
+
+    def _failure(self, error: ApiError) -> State:
+        code = {400: "invalid_request", 429: "rate_limit_exceeded"}.get(error.status, "server_error")
+        return State("failed", time.time(), self._state.progress, error={"code": code, "message": error.text})
+
+    async def _finish(self, ending: State) -> None:
+        chunks: dict[int, bytes] = {Place.STATE: encode(ending), Place.IMAGE: b"", Place.CHECKPOINT: b""}
+        await self._store.write(self.key, self.holder, chunks, None)

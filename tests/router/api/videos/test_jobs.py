@@ -1,0 +1,70 @@
+import json
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from adapter.results import Progress
+from adapter.roles import Stage
+from router.api.jobs import JOBS
+from router.api.videos.record import Place
+from router.request import End, Outcome
+from router.store.entries import Key
+from tests.processes import until
+from tests.router.api.gateway import film, silent
+from tests.router.api.videos.test_routes import png
+
+VERSION_1 = Path(__file__).parent / "version_1"
+
+
+def chunk(server, id, place):
+    return server.wait(server.backend.store.read(Key("default", id)))[place]
+
+
+def until_status(server, id, status):
+    until(lambda: server.videos.retrieve(id).status == status, f"it is {status}")
+    return server.videos.retrieve(id)
+
+
+@pytest.mark.parametrize("location", ["sqlite", "valkey"], indirect=True)
+def test_another_router_answers_for_a_video_and_finishes_it_from_its_checkpoint(new_router):
+    first, second = new_router(), new_router()
+    first.gateway.script = second.gateway.script = silent
+    id = first.videos.create(prompt="a kite", input_reference=png((64, 48))).id
+    request = first.arrival()
+    assert second.videos.retrieve(id).status == "queued"
+    request.checkpoint = b"\0after two steps"
+    first.deliver(request, Progress(Stage.DENOISE, 0.5))
+    until(lambda: chunk(second, id, Place.CHECKPOINT), "the checkpoint is stored")
+    assert until_status(second, id, "in_progress").progress == 45
+    first.wait(first.runner.app[JOBS].close(first.runner.app))
+
+    resumed = second.arrival()
+    assert (resumed.work, resumed.fingerprint) == (replace(request.work, checkpoint=request.checkpoint), "original")
+    second.deliver(resumed, Progress(Stage.DENOISE, 0.25))
+    assert first.videos.retrieve(id).progress == 45
+    second.deliver(resumed, video := film(request.work), End(Outcome.STOP))
+    until_status(first, id, "completed")
+    assert first.videos.download_content(id).content == video.file
+    assert chunk(first, id, Place.CHECKPOINT) == chunk(first, id, Place.IMAGE) == b""
+
+
+def test_a_video_that_its_ranks_refuse_fails_with_their_reason(new_router):
+    server = new_router()
+    server.gateway.script = lambda request: [End(Outcome.INVALID, "the video overflowed")]
+    error = until_status(server, server.videos.create(prompt="a").id, "failed").error
+    assert (error.code, error.message) == ("invalid_request", "the video overflowed")
+
+
+def test_version_1_opens_and_its_job_is_finished(location, new_router):
+    """The store holds a finished video, and one whose router died."""
+    with closing(sqlite3.connect(location)) as db:
+        db.executescript((VERSION_1 / "store.sql").read_text())
+    server, (begun, finished) = new_router(), json.loads((VERSION_1 / "videos.json").read_text())
+    assert server.videos.retrieve(finished["id"]).to_dict() == finished
+    assert server.videos.download_content(finished["id"]).content == b"an MP4"
+    work = server.arrival().work
+    assert (work.prompt, work.seed, work.frames, work.checkpoint) == ("a kite", begun["seed"], 17, b"half way")
+    until_status(server, begun["id"], "completed")
