@@ -15,7 +15,7 @@ from baton.options.model import ModelOptions
 from baton.options.ranks import RankOptions
 from baton.options.routing import RouterOptions
 from baton.options.sharding import ShardingOptions
-from baton.options.simulate import CostOptions, LoadOptions, PlanOptions
+from baton.options.simulate import CostOptions, GpuOptions, LoadOptions, PlanOptions
 from baton.process.lifetime import reporting
 from node.logs import start_logging
 from node.settings import StartupError
@@ -162,8 +162,22 @@ def bench(
 @app.command()
 @reporting
 @with_groups
-def simulate(*, load: LoadOptions, costs: CostOptions, plan: PlanOptions) -> None:
+def simulate(
+    *,
+    model: Annotated[
+        str | None,
+        typer.Argument(
+            envvar="BATON_SIMULATED_MODEL",
+            metavar="[MODEL]",
+            help="A config.json, a folder or a hub name, to plan for in place of measured speeds. No weights are read.",
+        ),
+    ] = None,
+    load: LoadOptions,
+    costs: CostOptions,
+    gpus: GpuOptions,
+    plan: PlanOptions,
+) -> None:
     """Find how many prefill and decode ranks a load needs, on a virtual clock."""
     from baton.simulate.sweep import run_sweep
 
-    run_sweep(load, costs, plan)
+    run_sweep(model, load, costs, gpus, plan)

@@ -30,6 +30,16 @@ def roles(text: str | None) -> tuple[Role, ...]:
     return tuple(found)
 
 
+def counts(text: str, flag: str, most: int) -> list[int]:
+    found: set[int] = set()
+    for item in items(re.sub(r"\s*(-|\u2013|\.\.)\s*", "-", text)) or [""]:
+        match = re.fullmatch(r"([0-9]{1,4})(?:-([0-9]{1,4}))?", item)
+        if not match or not 1 <= int(match[1]) <= int(match[2] or match[1]) <= most:
+            raise StartupError(f"{flag} takes numbers from 1 to {most}, such as 2, 1-4 or 2,4,8, not {item!r}.")
+        found.update(range(int(match[1]), int(match[2] or match[1]) + 1))
+    return sorted(found)
+
+
 def ports(text: str | None, flag: str) -> tuple[int, ...]:
     for item in items(text):
         if not re.fullmatch(r"[0-9]{1,5}", item) or int(item) > 65535:

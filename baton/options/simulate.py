@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 
 from baton.options.flags import flag
+from node.settings import Dtype, KvCacheDtype, NodeSettings, Quantization
 from router.settings import DispatchSettings, Policy, Split
 
-_DISPATCH = DispatchSettings()
+MEASURED = "prefill_speed", "decode_speed", "context_speed", "cache_tokens", "token_bytes"  # a MODEL replaces these
+GPU_LINK_SPEED = 50e9
+_DISPATCH, _NODE = DispatchSettings(), NodeSettings(source="")
 
 
 @dataclass
@@ -42,9 +45,36 @@ class CostOptions:
     draft_speed: float | None = flag(None, "Steps per second of the proposer. The default is free.", min=0.001)
     cache_tokens: int = flag(2_048_000, "max_block_num times block_size in /ranks.", min=512)
     token_bytes: int = flag(131_072, "Of the cache: block_bytes over block_size in /ranks.", min=1)
-    link_speed: float = flag(10e9, "Bytes per second of a handoff.", min=1)
-    max_batch: int = flag(64, "Requests that a rank runs at once.", min=1)
-    max_batch_tokens: int = flag(2048, "Tokens in one step.", min=1)
+    link_speed: float | None = flag(
+        None, "Bytes per second of a handoff: 10e9. With MODEL, of each GPU's link to other hosts: 50e9.", min=1
+    )
+    max_batch: int | None = flag(None, "Requests that a rank runs at once: 64, or with MODEL as for a node.", min=1)
+    max_batch_tokens: int | None = flag(None, "Tokens in one step: 2048, or with MODEL as for a node.", min=1)
+
+    @property
+    def draft_seconds(self) -> float:
+        return 1 / self.draft_speed if self.draft_speed else 0.0
+
+
+@dataclass
+class GpuOptions:
+    """With MODEL, in place of a rank's speeds. The defaults are an H100's."""
+
+    gpus: str = flag("8", "Numbers of GPUs to plan for, such as 64 or 32,48,64.")
+    arithmetic: float = flag(798e12, "A GPU's floating-point operations per second.", min=1e9)
+    bandwidth: float = flag(3e12, "Bytes per second that a GPU reads from its memory.", min=1e9)
+    gpu_memory_gib: float = flag(80.0, "A GPU's memory.", min=1, max=1e6)
+    gpu_memory_utilization: float = flag(_NODE.gpu_memory_utilization, "As for a node.", min=0.01, max=1)
+    gpus_per_host: int = flag(8, "A rank with more spans hosts.", min=1)
+    host_link_speed: float = flag(450e9, "Bytes per second from a GPU to the others of its host.", min=1)
+    prefill_layout: list[str] | None = flag(
+        None, "A node's flags, such as '--tp 8 --pp 2' or tp=8,pp=2. Repeat it. The default is the best.", metavar="FLAGS"
+    )
+    decode_layout: list[str] | None = flag(None, "The same, for decode ranks.", metavar="FLAGS")
+    dtype: Dtype = flag("auto", "As for a node.", case_sensitive=False)
+    quantization: Quantization | None = flag(None, "As for a node.", case_sensitive=False)
+    kv_cache_dtype: KvCacheDtype = flag("auto", "As for a node.", case_sensitive=False)
+    max_model_len: int | None = flag(None, "As for a node.", min=2)
 
 
 @dataclass

@@ -1,9 +1,12 @@
 """The cost model: how long a rank's steps and copies take."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import takewhile
 from random import Random
+from typing import NamedTuple
 
+from adapter.cache_groups import CacheGroup
 from adapter.results import Token
 from node.handoff.state import CHUNK_SECONDS
 from node.text.step import Proposal, Row, RowResult, TextStep
@@ -11,6 +14,14 @@ from node.text.step import Proposal, Row, RowResult, TextStep
 MAX_DEPTH = 8  # of a proposal
 _TOKEN = Token(0)
 _SAMPLED, _NOTHING = RowResult(_TOKEN), RowResult()
+
+
+class Rows(NamedTuple):
+    """Rows of a step that are alike."""
+
+    tokens: int
+    start: int  # the tokens that each has in the cache
+    number: int = 1
 
 
 @dataclass(frozen=True)
@@ -29,16 +40,28 @@ class Costs:
     max_batch_tokens: int = 2048
     token_bytes: int = 131_072
     link_speed: float = 10e9  # bytes per second, into each rank and out of it
+    context_length: int = 2**31
+    # Only for a cache with windows or states, as in a payload. `token_bytes` is then a page's bytes over `block_size`.
+    cache_groups: tuple[CacheGroup, ...] = ()
 
     def seconds(self, step: TextStep) -> float:
+        rows = ((row.count, row.start, 1) for row in step.rows)
+        return self.seconds_for(rows) + self._depth(step) * self.draft_seconds
+
+    def seconds_for(self, rows: Iterable[tuple[int, int, int]]) -> float:
+        """Of a step with these `Rows`, and no proposals to make."""
         tokens = context = pairs = 0
-        for row in step.rows:
-            count, start = row.count, row.start
-            tokens += count
-            context += start
-            pairs += (count - 1) * (start + count // 2)
+        for count, start, number in rows:
+            tokens += number * count
+            context += number * start
+            pairs += number * (count - 1) * (start + count // 2)
         attention = context / self.context_speed + pairs / self.attention_speed
-        return self.step_seconds + tokens / self.prefill_speed + attention + self._depth(step) * self.draft_seconds
+        return self.step_seconds + tokens / self.prefill_speed + attention
+
+    def prompt_seconds(self, tokens: int, cached: int = 0) -> float:
+        """On an idle rank."""
+        chunk = self.max_batch_tokens
+        return sum(self.seconds_for([Rows(min(chunk, tokens - at), at)]) for at in range(cached, tokens, chunk))
 
     def run(self, step: TextStep) -> list[RowResult]:
         if not self.acceptance:

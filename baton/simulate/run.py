@@ -1,7 +1,8 @@
 """One simulated run: a layout of ranks under a load."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -14,6 +15,7 @@ from adapter.roles import Role, Stage
 from adapter.work import TextWork
 from baton.simulate.costs import MAX_DEPTH, Costs
 from baton.simulate.load import Arrival, Prompts
+from baton.simulate.misses import Diagnosis, Miss, RankMeter
 from baton.trace import Record
 from baton.virtual.rank import HANDOFF_PORT, VirtualRank
 from baton.virtual.router import VirtualRouter
@@ -27,7 +29,7 @@ MODEL = "simulated"
 QUIET_SECONDS = 1.0  # between the last rank's start and the first request
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Answer:
     """What one client saw."""
 
@@ -40,6 +42,7 @@ class Answer:
     worst_gap: float = 0.0
     split: bool = False
     outcome: Outcome | None = None
+    miss: Miss | None = None  # the cause of the first target that it missed
 
     @property
     def served(self) -> bool:
@@ -59,13 +62,15 @@ class Summary:
     latency_mean: float
     cache_hits: float  # the share of the served requests' prompt tokens
     split: float  # the share of all requests whose prefill and decode ran on two ranks
+    misses: dict[Miss, float]  # the share of all requests that missed for each cause, largest first
+    busy: dict[Role, float] = field(default_factory=dict)  # the share of their time that each role's ranks were in steps
     tenants: dict[str, "Summary"] = field(default_factory=dict)  # if there are several
 
 
 def simulate(
     roles: Sequence[Role],
     records: Sequence[Record],
-    costs: Costs,
+    costs: Costs | Mapping[Role, Costs],
     settings: DispatchSettings,
     routers: int = 1,
     advance: Callable[[], None] = lambda: None,
@@ -73,7 +78,10 @@ def simulate(
     """`advance` is called as each request ends."""
     world = World()
     card = TextCard(max(record.input_length + record.output_length + 1 for record in records), 2**31 - 1, "")
-    ranks = [costed_rank(world, f"rank-{index:04}", role, card, costs) for index, role in enumerate(roles)]
+    by_role = dict.fromkeys(roles, costs) if isinstance(costs, Costs) else costs
+    ranks = [costed_rank(world, f"rank-{index:04}", role, card, by_role[role]) for index, role in enumerate(roles)]
+    meters = [RankMeter(rank, by_role[role]) for rank, role in zip(ranks, roles, strict=True)]
+    diagnosis = Diagnosis(meters, settings)
     all_routers = [VirtualRouter(world, f"router-{index}", settings, seed=0) for index in range(routers)]
     for router in all_routers:
         for rank in ranks:
@@ -83,16 +91,27 @@ def simulate(
 
     arrivals = [each if isinstance(each, Arrival) else Arrival(*structs.astuple(each)) for each in records]
     prompts, answers, unanswered = Prompts(), list[Answer](), sequences_of(records)
+    waiting: dict[Answer, float] = {}  # for their first tokens, oldest first; each with `prefill_seconds` as it came
+
+    def prefill_load(answer: Answer) -> float:
+        return (diagnosis.prefill_seconds() - waiting[answer]) / max(world.now - answer.sent, 1e-9)
 
     def end(answer: Answer, outcome: Outcome) -> None:
         nonlocal unanswered
         answer.outcome = outcome
+        if outcome is Outcome.INVALID:
+            answer.miss = Miss.TOO_LONG
+        elif not answer.served and not answer.miss:
+            answer.miss = diagnosis.shortage(prefill_load(next(iter(waiting))) if waiting else 0)
+        waiting.pop(answer, None)
         unanswered -= 1
         advance()
 
-    def make_request(model: Model, arrival: Arrival, origin: Origin) -> Request:
+    def make_request(router: VirtualRouter, model: Model, arrival: Arrival, origin: Origin) -> Request:
         answers.append(answer := Answer(arrival.tenant.name, arrival.input_length, world.now))
+        waiting[answer] = diagnosis.prefill_seconds()
         work = TextWork(prompts(arrival), max(arrival.output_length, 1))
+        states = router.dispatcher.request_states
 
         def deliver(result: Result | End) -> None:
             if isinstance(result, End):
@@ -100,10 +119,15 @@ def simulate(
                 answer.split = len(set(request.route.values())) > 1
                 request.deliver = lambda result: None  # break the reference cycle that keeps the prompt alive
                 return end(answer, result.outcome)
-            if answer.last:
-                answer.worst_gap = max(answer.worst_gap, world.now - answer.last)
-            else:
+            if not answer.last:
                 answer.first_token = world.now - answer.sent
+                if answer.first_token > settings.first_token_target:
+                    answer.miss = diagnosis.late_first_token(states[request], prefill_load(answer))
+                del waiting[answer]
+            elif (gap := world.now - answer.last) > answer.worst_gap:
+                answer.worst_gap = gap
+                if gap > settings.gap_target and not answer.miss:
+                    answer.miss = diagnosis.long_gap(states[request], answer.last - answer.sent, gap)
             answer.last = world.now
 
         request = Request(str(len(answers)), model, work, deliver, arrival.tenant.priority(arrival.priority), origin)
@@ -111,7 +135,7 @@ def simulate(
 
     def send(router: VirtualRouter, arrival: Arrival) -> None:
         model, origin = router.dispatcher.registry.models[MODEL], Origin(str(len(answers)), tenant=arrival.tenant)
-        requests = [make_request(model, arrival, origin) for _ in range(arrival.prompts)]
+        requests = [make_request(router, model, arrival, origin) for _ in range(arrival.prompts)]
         try:
             if arrival.input_length + max(arrival.output_length, 1) > model.max_tokens:
                 raise Refusal(Outcome.INVALID, "too long")
@@ -126,8 +150,11 @@ def simulate(
     while unanswered:
         world.step()
     names = sorted({answer.tenant for answer in answers})
-    tenants = {name: _summarize([each for each in answers if each.tenant == name], settings) for name in names}
-    return replace(_summarize(answers, settings), tenants=tenants if len(names) > 1 else {})
+    tenants = {name: _summarize([each for each in answers if each.tenant == name]) for name in names}
+    busy, seconds = dict.fromkeys(roles, 0.0), max(world.now - answers[0].sent, 1e-9)
+    for role, meter in zip(roles, meters, strict=True):
+        busy[role] += meter.busy_seconds / seconds / roles.count(role)
+    return replace(_summarize(answers), busy=busy, tenants=tenants if len(names) > 1 else {})
 
 
 def sequences_of(records: Sequence[Record]) -> int:
@@ -135,11 +162,12 @@ def sequences_of(records: Sequence[Record]) -> int:
 
 
 def costed_rank(world: World, name: str, role: Role, card: TextCard, costs: Costs) -> VirtualRank:
+    pages = max(1, costs.cache_tokens // costs.block_size)
     identity = Payload(
         splitwise_role=role,
         block_size=costs.block_size,
-        max_block_num=max(1, costs.cache_tokens // costs.block_size),
-        max_input_token_num=card.context_length,
+        max_block_num=pages,
+        max_input_token_num=min(card.context_length, costs.context_length),
         rank_id=name,
         boot_id=name,
         host=name,
@@ -147,6 +175,8 @@ def costed_rank(world: World, name: str, role: Role, card: TextCard, costs: Cost
         fingerprint=MODEL,
         layout=MODEL,
         block_bytes=costs.block_size * costs.token_bytes,
+        cache_groups=costs.cache_groups,
+        max_page_num=pages if costs.cache_groups else 0,
         card_id=MODEL,
         handoff_host=name,
         handoff_port=HANDOFF_PORT,
@@ -158,11 +188,10 @@ def costed_rank(world: World, name: str, role: Role, card: TextCard, costs: Cost
     return VirtualRank(world, scheduler, card, costs)
 
 
-def _summarize(answers: list[Answer], settings: DispatchSettings) -> Summary:
+def _summarize(answers: list[Answer]) -> Summary:
     served = [answer for answer in answers if answer.served]
-    met = sum(
-        each.first_token <= settings.first_token_target and each.worst_gap <= settings.gap_target for each in served
-    )
+    misses = Counter(answer.miss for answer in answers if answer.miss)
+    met = len(answers) - misses.total()
 
     def mean(values: list[float]) -> float:
         return statistics.fmean(values) if values else float("nan")
@@ -183,4 +212,5 @@ def _summarize(answers: list[Answer], settings: DispatchSettings) -> Summary:
         latency_mean=mean([answer.last - answer.sent for answer in served]),
         cache_hits=sum(each.cached_tokens for each in served) / max(sum(each.prompt_tokens for each in served), 1),
         split=sum(each.split for each in answers) / len(answers),
+        misses={miss: count / len(answers) for miss, count in misses.most_common()},
     )

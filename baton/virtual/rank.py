@@ -1,6 +1,7 @@
 """A rank's core, with a cost model in place of its threads and its device."""
 
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
@@ -50,6 +51,7 @@ class VirtualRank(Process):
         super().__init__(world, address_of(scheduler.identity.rank_id, CONTROL_PORT), TICK_SECONDS)
         self.core, self.scheduler, self.device = RankCore(scheduler), scheduler, device
         self.copies: deque[Copy] = deque()
+        self.on_step: Callable[[Any, float], None] = lambda step, seconds: None  # as each ends
         self._card, self._depth = card, depth
         self._routers: set[str] = set()
         self._push_pending = False
@@ -127,6 +129,7 @@ class VirtualRank(Process):
 
     def _end_step(self, seconds: float) -> None:
         step = self.scheduler.in_flight[0]
+        self.on_step(step, seconds)
         try:
             results = self.device.run(step)
         except MemoryError as error:
