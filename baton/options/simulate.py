@@ -68,7 +68,9 @@ class GpuOptions:
     gpus_per_host: int = flag(8, "A rank with more spans hosts.", min=1)
     host_link_speed: float = flag(450e9, "Bytes per second from a GPU to the others of its host.", min=1)
     prefill_layout: list[str] | None = flag(
-        None, "A node's flags, such as '--tp 8 --pp 2' or tp=8,pp=2. Repeat it. The default is the best.", metavar="FLAGS"
+        None,
+        "A node's flags, such as '--tp 8 --pp 2' or tp=8,pp=2. Repeat it. The default is the best.",
+        metavar="FLAGS",
     )
     decode_layout: list[str] | None = flag(None, "The same, for decode ranks.", metavar="FLAGS")
     dtype: Dtype = flag("auto", "As for a node.", case_sensitive=False)

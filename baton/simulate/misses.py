@@ -117,7 +117,11 @@ class Diagnosis:
             return Miss.SLOTS_FULL
         largest = max((len(task.tokens) for task in tasks), default=0)
         no_room = any(load.free_pages < 2 * load.pages_for(largest) for load in loads)
-        return Miss.CACHE_FULL if no_room or max(load.available_resource for load in loads) < 1 - SATURATED else Miss.PREFILL_BUSY
+        return (
+            Miss.CACHE_FULL
+            if no_room or max(load.available_resource for load in loads) < 1 - SATURATED
+            else Miss.PREFILL_BUSY
+        )
 
     def long_gap(self, state: RequestState, began: float, seconds: float) -> Miss:
         """The gap `began` at this age of the request, and its latest token has just ended it."""

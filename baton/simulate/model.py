@@ -48,7 +48,9 @@ def config_folder(source: str) -> Iterator[Path]:
             try:
                 yield Path(folder)
             except StartupError as error:
-                raise StartupError(re.sub(f"{re.escape(folder)}(/config.json)?", lambda _: source, str(error))) from None
+                raise StartupError(
+                    re.sub(f"{re.escape(folder)}(/config.json)?", lambda _: source, str(error))
+                ) from None
     elif source.startswith((".", "/", "~")) or source.lower().endswith(".json") or source.count("/") > 1:
         raise StartupError(f"There is no file or folder {source}.")
     else:
@@ -103,7 +105,9 @@ def read_sizes(folder: Path, settings: ModelSettings) -> ModelSizes:
         expert_layers=len(stacks),
         expert_count=experts,
         active_experts=_active_experts(text, folder) if stacks else 0,
-        attention=tuple(attention(need, layers) for need, layers in Counter(needs).items() if isinstance(need, KvShape)),
+        attention=tuple(
+            attention(need, layers) for need, layers in Counter(needs).items() if isinstance(need, KvShape)
+        ),
         state_bytes=sum(state.heads * state.head_bytes for state in layout.states.values()),
         page_bytes=layout.page_bytes,
         cache_groups=layout.groups,

@@ -30,7 +30,9 @@ def report(results: Results, plan: PlanOptions, stem: Path, model: str | None) -
     for row in rows:
         table.add_row(*map(Text, row))
     Console(width=1000).print(table)  # a narrow terminal may wrap the lines, but no figure is cut short
-    named = {miss for each in results.values() for part in (each, *each.tenants.values()) for miss in _causes(part, plan)}
+    named = {
+        miss for each in results.values() for part in (each, *each.tenants.values()) for miss in _causes(part, plan)
+    }
     notes = [f"{miss}: {explain(miss, by_model=bool(model))}" for miss in Miss if miss in named]
     verdict = _verdict(results, plan)
     print("", *notes, verdict, sep="\n")
@@ -48,7 +50,9 @@ def report(results: Results, plan: PlanOptions, stem: Path, model: str | None) -
 def _causes(summary: Summary, plan: PlanOptions) -> dict[Miss, float]:
     """The main ones, if it missed."""
     least = MINOR * max(summary.misses.values(), default=0)
-    return {miss: share for miss, share in summary.misses.items() if summary.attainment < plan.attainment and share >= least}
+    return {
+        miss: share for miss, share in summary.misses.items() if summary.attainment < plan.attainment and share >= least
+    }
 
 
 def _rows(layout: Layout, summary: Summary, plan: PlanOptions) -> list[list[str]]:
@@ -89,7 +93,9 @@ def _chart(results: Results, plan: PlanOptions, by_model: bool) -> plot.Markup:
     title = "Requests that met both targets"
     if by_model:
         rows = [f"row {number}" for number, _ in enumerate(results, 1)]
-        return plot.bar_chart(title, rows, {"simulated": [100 * each.attainment for each in results.values()]}, y_label="%")
+        return plot.bar_chart(
+            title, rows, {"simulated": [100 * each.attainment for each in results.values()]}, y_label="%"
+        )
     lines: dict[str, list[tuple[float, float]]] = {}
     for layout, each in results.items():
         prefills, decodes = (ranks.number for ranks in layout.ranks.values())
@@ -102,7 +108,11 @@ def _as_json(layout: Layout) -> dict[str, object]:
     if layout.limit is None:
         return fields
     ranks = {
-        str(role): {"flags": str(each.sharding), "cache_tokens": each.costs.cache_tokens, "max_batch": each.costs.max_batch}
+        str(role): {
+            "flags": str(each.sharding),
+            "cache_tokens": each.costs.cache_tokens,
+            "max_batch": each.costs.max_batch,
+        }
         for role, each in layout.ranks.items()
     }
     return fields | {"gpus": layout.gpus, "limit": layout.limit, "ranks": ranks}

@@ -63,7 +63,9 @@ class Summary:
     cache_hits: float  # the share of the served requests' prompt tokens
     split: float  # the share of all requests whose prefill and decode ran on two ranks
     misses: dict[Miss, float]  # the share of all requests that missed for each cause, largest first
-    busy: dict[Role, float] = field(default_factory=dict)  # the share of their time that each role's ranks were in steps
+    busy: dict[Role, float] = field(
+        default_factory=dict
+    )  # the share of their time that each role's ranks were in steps
     tenants: dict[str, "Summary"] = field(default_factory=dict)  # if there are several
 
 

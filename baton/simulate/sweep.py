@@ -46,7 +46,9 @@ def run_sweep(model: str | None, load: LoadOptions, rank: CostOptions, gpus: Gpu
         task = progress.add_task("Simulating", total=len(layouts) * sequences_of(records))
         for layout in layouts:
             costs = {role: ranks.costs for role, ranks in layout.ranks.items()}
-            results[layout] = simulate(layout.roles, records, costs, settings, plan.routers, lambda: progress.advance(task))
+            results[layout] = simulate(
+                layout.roles, records, costs, settings, plan.routers, lambda: progress.advance(task)
+            )
     report(results, plan, stem, about)
 
 
@@ -56,7 +58,11 @@ def _refuse_unused(model: str | None, rank: CostOptions, gpus: GpuOptions, plan:
         given += [name for name in ("prefill", "decode") if getattr(plan, name) != getattr(PlanOptions, name)]
         why = "goes with measured speeds. With MODEL, the ranks follow from its config and --gpus"
     else:
-        given = [name for name in ("gpus", "arithmetic", "bandwidth", "prefill_layout", "decode_layout") if getattr(gpus, name) != getattr(GpuOptions, name)]
+        given = [
+            name
+            for name in ("gpus", "arithmetic", "bandwidth", "prefill_layout", "decode_layout")
+            if getattr(gpus, name) != getattr(GpuOptions, name)
+        ]
         why = "needs a model: baton simulate MODEL, where MODEL is a config.json, a folder or a hub name"
     if given:
         raise StartupError(f"--{given[0].replace('_', '-')} {why}.")

@@ -1,0 +1,118 @@
+"""Picks the few layouts that are worth simulating, by an estimate of what each sharding can serve."""
+
+import statistics
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from adapter.cache_groups import FULL_ONLY, pages_for
+from adapter.roles import Role
+from baton.simulate.costs import Costs, Rows
+from baton.simulate.layout import Layout, Ranks
+from baton.trace import Record
+from node.settings import Sharding
+from router.settings import DispatchSettings
+
+
+class Option(NamedTuple):
+    """One way to make a rank for a role."""
+
+    sharding: Sharding
+    costs: Costs
+    suits: int  # 0 if it can't hold the longest request, 1 if a lone request misses its target, or else 2
+    rate: float  # requests per second
+
+    def ranks(self, gpus: int) -> Ranks:
+        return Ranks(gpus // self.sharding.workers, self.costs, self.sharding)
+
+
+class Estimate:
+    """For a steady load of average requests, none of which finds its prefix cached."""
+
+    def __init__(self, records: Sequence[Record], settings: DispatchSettings) -> None:
+        prompts = sorted(each.input_length for each in records)
+        self._prompt, self._long_prompt = statistics.fmean(prompts), prompts[int(0.9 * len(prompts))]
+        self._position = statistics.fmean(prompts, prompts) / 2  # of an average prompt token
+        outputs = [max(each.output_length, 1) for each in records]
+        self._output = statistics.fmean(outputs)
+        self._context = round(
+            statistics.fmean([each.input_length + each.output_length / 2 for each in records], outputs)
+        )
+        self._longest = max(each.input_length + each.output_length for each in records)
+        self._settings = settings
+
+    def option(self, role: Role, sharding: Sharding, costs: Costs) -> Option:
+        stages = {Role.PREFILL: [self._prefill], Role.DECODE: [self._decode], Role.MIXED: [self._prefill, self._decode]}
+        in_time, seconds = zip(*(stage(costs) for stage in stages[role]), strict=True)
+        return Option(sharding, costs, (self._longest < costs.context_length) * (1 + all(in_time)), 1 / sum(seconds))
+
+    def _prefill(self, costs: Costs) -> tuple[bool, float]:
+        """Whether a long prompt leaves half the target for queueing, and the seconds that a request takes of the rank."""
+        chunk = min(round(self._prompt), costs.max_batch_tokens)
+        rows = Rows(
+            chunk, round(max(self._position - chunk / 2, 0)), min(costs.max_batch_tokens // chunk, self._room(costs))
+        )
+        step = costs.seconds_for([rows])
+        in_time = max(costs.prompt_seconds(self._long_prompt), step) <= self._settings.first_token_target / 2
+        return in_time, step * self._prompt / (rows.tokens * rows.number)
+
+    def _decode(self, costs: Costs) -> tuple[bool, float]:
+        """A step may take half the gap target, since a stream that is handed off waits for up to two."""
+
+        def step(streams: int) -> float:
+            return costs.seconds_for([Rows(1, self._context, streams)])
+
+        room = self._room(costs)
+        streams = bisect_right(range(1, room + 1), self._settings.gap_target / 2, key=step)
+        return streams > 0, self._output * step(streams or 1) / (streams or 1)
+
+    def _room(self, costs: Costs) -> int:
+        each = pages_for(costs.cache_groups or FULL_ONLY, -(-self._context // costs.block_size))
+        return max(min(costs.cache_tokens // costs.block_size // each, costs.max_batch, costs.max_batch_tokens), 1)
+
+
+class Search:
+    def __init__(self, starts: Callable[[Sharding], bool]) -> None:
+        """`starts` says whether a node would start with a sharding. It is slow, so only the winners are put to it."""
+        self._starts = starts
+
+    def split(self, prefills: list[Option], decodes: list[Option], gpus: int, count: int) -> list[Layout]:
+        """The best `count` ways to divide the GPUs between the two roles."""
+        pairs = [(self._best(prefills, share), self._best(decodes, gpus - share), share) for share in range(1, gpus)]
+        found: dict[tuple[str, str], tuple[tuple[int, float, float], Layout]] = {}
+        for prefill, decode, share in pairs:
+            if prefill and decode:
+                senders, receivers = prefill.ranks(share), decode.ranks(gpus - share)
+                rates = senders.number * prefill.rate, receivers.number * decode.rate
+                link = min(senders.costs.link_speed, receivers.costs.link_speed)
+                senders, receivers = (
+                    each._replace(costs=replace(each.costs, link_speed=link)) for each in (senders, receivers)
+                )
+                layout = Layout({Role.PREFILL: senders, Role.DECODE: receivers}, min(rates))
+                found[str(senders), str(receivers)] = (min(prefill.suits, decode.suits), min(rates), max(rates)), layout
+        return list(_distinct(layout for _, layout in sorted(found.values(), key=lambda each: each[0], reverse=True)))[
+            :count
+        ]
+
+    def mixed(self, options: list[Option], gpus: int) -> list[Layout]:
+        best = self._best(options, gpus)
+        return [Layout({Role.MIXED: best.ranks(gpus)}, best.ranks(gpus).number * best.rate)] if best else []
+
+    def _best(self, options: list[Option], gpus: int) -> Option | None:
+        def merit(option: Option) -> tuple[int, float, int]:
+            return option.suits, gpus // option.sharding.workers * option.rate, -option.sharding.workers
+
+        fitting = sorted((each for each in options if each.sharding.workers <= gpus), key=merit, reverse=True)
+        return next((each for each in fitting if self._starts(each.sharding)), None)
+
+
+def _distinct(layouts: Iterator[Layout]) -> Iterator[Layout]:
+    """Leaves out each that is an earlier one with a rank less."""
+    earlier: list[Layout] = []
+    for layout in layouts:
+        if not any(
+            all(other.ranks[role].gpus >= ranks.gpus for role, ranks in layout.ranks.items()) for other in earlier
+        ):
+            earlier.append(layout)
+            yield layout
