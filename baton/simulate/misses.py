@@ -34,7 +34,7 @@ _EXPLANATIONS = {
         "More ranks won't help: {prefill}, or raise --first-token-target."
     ),
     Miss.PREFILL_BUSY: "They waited behind other prompts, or found the queue full of them. Add prefill ranks.",
-    Miss.SLOTS_FULL: "They waited for a slot to decode in, or found the queue full. Raise --max-batch, or add decode ranks.",
+    Miss.SLOTS_FULL: "They waited for a slot, or found the queue full. Raise --max-batch, or add decode ranks.",
     Miss.CACHE_FULL: "They waited for room in a cache, or were preempted from one. Add decode ranks, or {cache}.",
     Miss.SLOW_LINK: "They waited for a handoff. Raise --link-speed, or let the router avoid it with --split auto.",
     Miss.SLOW_STEP: (

@@ -101,15 +101,11 @@ def _read_sharding(text: str, flag: str) -> Sharding:
 def _shardings(model: ModelSizes, gpus: int) -> Iterator[Sharding]:
     """All that a node's flags allow, with sizes that are powers of two. A pipeline may have any length."""
     powers = [2**each for each in range(min(gpus, MAX_WORKERS).bit_length())]
-    for tp, pp, cp, dp in itertools.product(
-        powers, range(1, MAX_STAGES + 1), powers, powers if model.expert_count else [1]
-    ):
-        if tp * pp * cp * dp <= gpus:
-            for ep, copies in itertools.product(
-                sorted({1, tp if model.expert_count else 1}), powers[: dp.bit_length()]
-            ):
-                with suppress(StartupError):
-                    yield ShardingOptions(tp=tp, pp=pp, ep=ep, cp=cp, dp_attention=dp, moe_dp=copies).sharding()
+    of_experts = powers if model.expert_count else [1]
+    for tp, pp, cp, dp, copies in itertools.product(powers, range(1, MAX_STAGES + 1), powers, of_experts, of_experts):
+        for ep in sorted({1, tp} & {*of_experts}) if tp * pp * cp * dp <= gpus else ():
+            with suppress(StartupError):
+                yield ShardingOptions(tp=tp, pp=pp, ep=ep, cp=cp, dp_attention=dp, moe_dp=copies).sharding()
 
 
 def _costs(model: ModelSizes, gpu: Gpu, sharding: Sharding, rank: CostOptions, block_size: int) -> Costs | None:

@@ -20,7 +20,7 @@ class Worker:
         self._model, self._gpu, self._sharding = model, gpu, sharding
         tp = sharding.tp
         self._layer_share = math.ceil(model.layers / sharding.pp) / model.layers
-        self._sharers = sharding.dp_attention // sharding.moe_dp  # groups of `tp` workers with one copy of the experts
+        self._sharers = sharding.expert_holders
         self._dense_bytes = model.split.nbytes / tp + model.whole.nbytes
         self._expert_bytes = model.experts.nbytes / (tp * self._sharers)
         self._token_flops = 2 * (model.split.parameters / tp + model.whole.parameters)
@@ -66,7 +66,7 @@ class Worker:
     def _row_seconds(self, tokens: int, start: int) -> float:
         """In all but the experts: its arithmetic, and the cache that it reads."""
         tp, cp = self._sharding.tp, self._sharding.cp
-        flops, nbytes = math.ceil(tokens / cp) * self._token_flops, 2 * self._model.state_bytes / tp
+        flops, nbytes = tokens / cp * self._token_flops, 2 * self._model.state_bytes / tp
         for kind in self._model.attention:
             window = kind.window or math.inf
             flops += kind.layers * kind.pair_flops * tokens * min(start + (tokens + 1) / 2, window) / (tp * cp)
@@ -82,7 +82,7 @@ class Worker:
         groups = self._sharers * sharding.ep  # that hold whole experts
         picked = model.expert_count * (1 - (1 - model.active_share) ** tokens)
         read = min(_most(picked, groups, model.expert_count), model.expert_count / groups) * groups / model.expert_count
-        picks = _most(math.ceil(tokens / sharding.cp) * model.active_experts, groups)
+        picks = _most(tokens * model.active_experts, groups)
         flops = 2 * picks * model.experts.parameters / model.expert_count * sharding.ep / sharding.tp
         return self._read(read * self._expert_bytes) + self._compute(flops)
 
@@ -90,10 +90,10 @@ class Worker:
         """For this many tokens of its own."""
         model, sharding = self._model, self._sharding
         tp, cp = sharding.tp, sharding.cp
-        hidden = math.ceil(tokens / cp) * model.hidden_bytes
+        hidden = max(tokens / cp, 1) * model.hidden_bytes
         seconds = 2 * model.layers * self._exchange(2 * hidden, tp, tp)  # an all-reduce sends its tensor twice
         copies = self._sharers * (1 - (1 - 1 / self._sharers) ** model.active_experts)  # workers that a token goes to
-        seconds += 2 * model.expert_layers * self._exchange(copies * hidden, self._sharers, self._sharers * tp * cp)
+        seconds += 2 * model.expert_layers * self._exchange(copies * hidden, self._sharers, self._sharers * tp)
         for kind in model.attention:  # the queries go out, and each share's result comes back
             seconds += 2 * kind.layers * self._exchange(tokens * kind.pair_flops / 2 / tp, cp, cp * tp)
         return seconds + (sharding.pp - 1) * self._exchange(2 * hidden, 2, sharding.workers)
@@ -150,7 +150,7 @@ def rank_costs(model: ModelSizes, gpu: Gpu, sharding: Sharding, cache_bytes: flo
         token_bytes=model.page_bytes // size,
         cache_groups=groups,
         context_length=min(model.context_length, blocks * size),
-        link_speed=LINK_SHARE * gpu.link_speed * sharding.cp * sharding.dp_attention / worker.cache_share,
+        link_speed=LINK_SHARE * gpu.link_speed * sharding.holders / worker.cache_share,
     )
     step = costs.seconds_for([Rows(1, 0)])
     chunk = max(limits.max_batch_tokens // sharding.dp_attention, 1)

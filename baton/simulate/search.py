@@ -48,7 +48,7 @@ class Estimate:
         return Option(sharding, costs, (self._longest < costs.context_length) * (1 + all(in_time)), 1 / sum(seconds))
 
     def _prefill(self, costs: Costs) -> tuple[bool, float]:
-        """Whether a long prompt leaves half the target for queueing, and the seconds that a request takes of the rank."""
+        """Whether a long prompt leaves half the target for queueing, and the rank's seconds for a request."""
         chunk = min(round(self._prompt), costs.max_batch_tokens)
         rows = Rows(
             chunk, round(max(self._position - chunk / 2, 0)), min(costs.max_batch_tokens // chunk, self._room(costs))
