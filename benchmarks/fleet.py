@@ -11,59 +11,21 @@ import random
 import resource
 import sys
 import time
-from functools import partial
 
 import aiohttp
 import psutil
 import uvloop
-import zmq
 
 from adapter.card import TextCard
-from adapter.messages import Command
 from adapter.roles import Role
-from adapter.wire import Decoder, encode
 from baton.simulate.costs import Costs
 from baton.simulate.run import MODEL, costed_rank
-from baton.virtual.world import World
 from tests.processes import Baton, until
+from tests.real_world import RealWorld
 
 TOKEN_SECONDS = 6.0  # any quicker, and the stand-ins and clients outrun the one core that they share
 PROMPT_TOKENS = 512
 ARRIVALS_PER_SECOND = 200
-
-
-class RealWorld(World):
-    """Real time, and a real control socket for each rank."""
-
-    def __init__(self):
-        super().__init__()
-        self.loop, self.context, self.sockets = asyncio.get_running_loop(), zmq.Context(), {}
-        self.context.set(zmq.MAX_SOCKETS, 20_000)
-        self.decode = Decoder(Command)
-
-    now = property(lambda self: time.monotonic(), lambda self, value: None)
-
-    def after(self, seconds, event):
-        self.loop.call_later(seconds, event)
-
-    def listen(self, rank):
-        socket = self.sockets[rank.address] = self.context.socket(zmq.ROUTER)
-        port = socket.bind_to_random_port("tcp://127.0.0.1")
-        self.loop.add_reader(socket.fileno(), self.read, rank.address)
-        self.read(rank.address)
-        return f"tcp://127.0.0.1:{port}"
-
-    def read(self, address):
-        socket, rank = self.sockets[address], self.processes[address]
-        while socket.get(zmq.EVENTS) & 1:
-            identity, _, body = socket.recv_multipart()
-            rank.handle(partial(rank.receive, identity.hex(), self.decode(body), None))
-
-    def send(self, sender, receiver, message, data=None, seconds=0.0):
-        if receiver in self.processes:
-            return super().send(sender, receiver, message, data, seconds)
-        self.sockets[sender].send_multipart([bytes.fromhex(receiver), b"", encode(message)])
-        self.loop.call_soon(self.read, sender)
 
 
 async def stand_in(count):
