@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
-PATIENCE_MS = int(os.environ.get("TMP_PATIENCE", 60_000))
+PATIENCE_MS = 60_000
 
 expect.set_options(timeout=PATIENCE_MS)
 

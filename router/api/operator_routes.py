@@ -90,8 +90,9 @@ class OperatorRoutes:
         if topic == "ranks":
             return Snapshot(in_flight=in_flight)
         metrics = self._dispatcher.metrics
-        open_requests = Counter(request.model.base for request in self._dispatcher.request_states)
-        waiting = {name: len(self._dispatcher.queues.get(name, ())) for name in self._registry.models}
+        states, queues = self._dispatcher.request_states.values(), self._dispatcher.queues
+        open_requests = Counter(state.request.model.base for state in states if not state.is_preview)
+        waiting = {name: sum(not state.is_preview for state in queues.get(name, ())) for name in self._registry.models}
         running = {name: open_requests[name] - count for name, count in waiting.items()}
         if topic == "status":
             records, history = self._request_log.records(), self.history.since(since)

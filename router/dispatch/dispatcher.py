@@ -82,7 +82,7 @@ class Dispatcher:
         states, queue = [RequestState(request, now) for request in requests], self.queues[name]
         shed = [] if states[0].is_preview else queue.to_shed(tenant, first.priority, size_of(requests))
         if refusal := Refusal(Outcome.OVERLOADED, _QUEUE_IS_FULL) if shed is None else self._no_route(first):
-            self.tracker.metrics_of(name).refuse(tenant, refusal.outcome, len(requests))
+            self.tracker.metrics_of(name).refuse(tenant, refusal.outcome, sum(not each.is_preview for each in states))
             raise refusal
         for state in shed or ():
             self.tracker.end(state, End(Outcome.OVERLOADED, _SHED))

@@ -34,7 +34,7 @@ class RequestMetrics:
     def _observe_stage(self, state: RequestState, stage: Stage | None, now: float) -> None:
         if state.stage:
             self._metrics.stage_time.labels(self._model, state.stage).observe(now - state.stage_began)
-        elif stage and not state.started:
+        elif stage and not state.started and not state.is_preview:
             state.started = True
             self._metrics.queue_time.labels(self._model).observe(now - state.arrived)
         state.stage, state.stage_began = stage, now
@@ -80,6 +80,8 @@ class RequestMetrics:
     def end(self, state: RequestState, outcome: Outcome, now: float) -> None:
         state.timeline.close(now)
         self._observe_stage(state, None, now)
+        if state.is_preview:  # it is a part of its image's request
+            return
         self._metrics.requests.labels(self._model, outcome).inc()
         tenant = state.request.origin.tenant.name
         self._metrics.tenant_requests.labels(self._model, tenant, outcome).inc()
@@ -91,7 +93,7 @@ class RequestMetrics:
             used = {"prompt": len(work.prompt), "cached": state.request.cached_tokens, "output": len(state.output)}
             for kind, tokens in used.items():
                 self._metrics.tenant_tokens.labels(self._model, tenant, kind).inc(tokens)
-        elif state.started and not state.is_preview:
+        elif state.started:
             kind = kind_of(state.request.model.card)
             self._metrics.tenant_tokens.labels(self._model, tenant, kind).inc(state.request.tokens)
             if isinstance(work, ImageWork) and work.clip and outcome is Outcome.STOP:

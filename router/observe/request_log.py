@@ -30,16 +30,18 @@ class RequestLog:
         runtime.dispatcher.tracker.on_end = self._add
 
     def records(self) -> list[Record]:
-        running = islice(reversed(self._runtime.dispatcher.request_states.values()), RUNNING)
+        newest = reversed(self._runtime.dispatcher.request_states.values())
+        running = islice((state for state in newest if not state.is_preview), RUNNING)
         ended = {record.id: record for record in (*self._troubled, *self._recent)}
         return [*ended.values(), *(self._record(state, "running", self._runtime.clock()) for state in running)]
 
     def _add(self, state: RequestState, outcome: Outcome, now: float) -> None:
         record = self._record(state, str(outcome), now)
-        self._recent.append(record)
+        if not state.is_preview:
+            self._recent.append(record)
+            if outcome.is_error or any(part.name == RECOVERY for part in record.parts):
+                self._troubled.append(record)
         level = logging.WARNING if outcome.is_error else logging.INFO
-        if outcome.is_error or any(part.name == RECOVERY for part in record.parts):
-            self._troubled.append(record)
         if log.isEnabledFor(level):
             log.log(level, _summary(record), extra={"request_id": record.request_id, "fields": structs.asdict(record)})
         if self._trace:

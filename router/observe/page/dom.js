@@ -22,21 +22,33 @@ function put(element, key, value) {
   else element.setAttribute(key, value);
 }
 
-/** Updates the parent's children in place to match `children`, so that focus, tooltips and selections outlast a poll. */
+/**
+ * Updates the parent's children in place to match `children`, so that focus, tooltips and selections outlast a poll.
+ * A child with a `data-key` is matched with the one that had that key, and any other by its order among its kind.
+ */
 function show(parent, ...children) {
-  const wanted = present(children).map((child) => (child instanceof Node ? child : new Text(child)));
-  const held = [...parent.childNodes];
-  wanted.forEach((node, index) => {
-    const old = held[index];
-    if (!old) parent.append(node);
-    else if (old.nodeName !== node.nodeName || old instanceof Text) old.isEqualNode(node) || old.replaceWith(node);
-    else if (!old.isEqualNode(node)) {
-      for (const { name } of [...old.attributes]) if (!node.hasAttribute(name)) old.removeAttribute(name);
-      for (const { name, value } of node.attributes) if (old.getAttribute(name) !== value) put(old, name, value);
-      show(old, [...node.childNodes]);
-    }
+  const kindOf = (node) => `${node.nodeName} ${node.dataset?.key ?? ""}`;
+  const unused = Map.groupBy(parent.childNodes, kindOf);
+  const wanted = present(children).map((child) => {
+    const node = child instanceof Node ? child : new Text(child);
+    const old = unused.get(kindOf(node))?.shift();
+    if (old && !old.isEqualNode(node)) update(old, node);
+    return old ?? node;
   });
-  held.slice(wanted.length).forEach((node) => node.remove());
+  for (const node of [...unused.values()].flat()) node.remove();
+  // Moving a node takes its focus away, so the others move around the one that has it.
+  let next = parent.firstChild;
+  for (const node of wanted) {
+    if (node === next || node.contains(document.activeElement)) next = node.nextSibling;
+    else parent.insertBefore(node, next);
+  }
+}
+
+function update(old, node) {
+  if (old instanceof Text) return void (old.data = node.data);
+  for (const { name } of [...old.attributes]) if (!node.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of node.attributes) if (old.getAttribute(name) !== value) put(old, name, value);
+  show(old, [...node.childNodes]);
 }
 
 const sum = (values) => values.reduce((total, value) => total + value, 0);

@@ -1,29 +1,17 @@
-// Polls the router and draws. Paths are relative, so the page also works behind a proxy that adds a prefix.
+// Polls the router and draws.
 
-const POLL_MS = 1000;
-const PATIENCE_MS = 8000;
-
-let key = sessionStorage.getItem("key") ?? "";
 let status = null;
 let slots = {};
 let requests = [];
 let lostAt = null;
-const view = { model: new URLSearchParams(location.hash.slice(1)).get("model"), chosen: null, opened: null };
-const playground = new Playground(call);
-
-async function call(path, options) {
-  // A header holds bytes, and the router compares the key's UTF-8.
-  const headers = key ? { Authorization: `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}` } : {};
-  const reply = await fetch(path, { ...options, cache: "no-store", headers: { ...headers, "Content-Type": "application/json" } });
-  if (reply.ok) return reply;
-  const body = await reply.json().catch(() => null);
-  throw Object.assign(new Error(body?.error?.message ?? `HTTP ${reply.status}`), { status: reply.status });
-}
+let shownModel = null; // as the router last described it
+const view = { model: new URLSearchParams(location.hash.slice(1)).get("model"), chosen: null, cursor: null, opened: null };
+const playground = new Playground();
 
 async function poll() {
   try {
     const since = status && !lostAt ? status.last_slot - 1 : 0;
-    status = await (await call(`status?since=${since}`, { signal: AbortSignal.timeout(PATIENCE_MS) })).json();
+    status = await statusSince(since);
     lostAt = null;
   } catch (error) {
     if (error.status === 401) return askForKey();
@@ -33,7 +21,8 @@ async function poll() {
   if (!lostAt) {
     const kept = Object.entries({ ...slots, ...status.history }).filter(([slot]) => slot > status.last_slot - POINTS - WINDOW);
     slots = Object.fromEntries(kept);
-    if (!$("hold").checked && !view.opened) requests = status.requests; // rows stay put while one is being read
+    const isBeingRead = $("hold").checked || view.opened || $("requests").querySelector(":focus-visible");
+    requests = isBeingRead ? refreshed(requests, status.requests) : status.requests;
   }
   draw();
 }
@@ -41,7 +30,7 @@ async function poll() {
 function askForKey() {
   $("refused").textContent = key ? "The router did not accept that key." : "";
   sessionStorage.removeItem("key");
-  status = null;
+  status = shownModel = null;
   $("main").hidden = true;
   for (const id of ["models", "about", "verdict", "notice"]) show($(id));
   $("login").hidden = false;
@@ -65,11 +54,14 @@ function draw() {
   document.body.classList.toggle("stale", lostAt !== null);
   if (!status) return;
 
-  const model = status.models.find(({ name }) => name === view.model) ?? status.models[0];
+  // A router that has just restarted lists its models one by one. The chosen one keeps its place meanwhile.
+  const isAway = shownModel?.name === view.model && !status.models.some(({ name }) => name === view.model);
+  const models = isAway ? [...status.models, { ...shownModel, ready: false, waiting: 0, running: 0 }] : status.models;
+  const model = (shownModel = models.find(({ name }) => name === view.model) ?? models[0]);
   view.model = model?.name ?? view.model;
   const ranksOf = ({ name }) => status.ranks.filter((rank) => rank.model === name);
   show($("about"), plural(status.ranks.length, "rank"), status.workers > 1 && ` · ${status.workers} router workers`);
-  show($("models"), status.models.map((each) => drawTab(each, ranksOf(each), each === model)));
+  show($("models"), models.toSorted((one, other) => (one.name < other.name ? -1 : 1)).map((each) => drawTab(each, ranksOf(each), each === model)));
   show($("notice"), drawNotice());
   $("main").hidden = !model;
   if (!model) return;
@@ -77,9 +69,9 @@ function draw() {
   const ranks = ranksOf(model).sort((one, other) => (one.id < other.id ? -1 : 1));
   const rates = ratesOf(slots, model, status);
   $("find").hidden = ranks.length <= CARDS && !$("find").value;
-  show($("stages"), drawStages(model, ranks, rates.at(-1), { query: $("find").value.trim().toLowerCase(), chosen: view.chosen }));
+  show($("stages"), drawStages(model, ranks, rates.at(-1), { query: $("find").value.trim().toLowerCase(), chosen: view.chosen, cursor: view.cursor }));
   show($("plots"), drawPlots(model, rates, status));
-  show($("legend"), ["queue", ...stagesOf(model), "handoff", "recovery"].map((name) => h(`span.key.${name}`, name)));
+  show($("legend"), ["queue", ...rolesOf(ranks, stagesOf(model)), "handoff", "recovery"].map((name) => h(`span.key.${name}`, name)));
   const own = requests.filter((request) => request.model === model.name);
   show($("requests"), drawRequests(own, { onlyTroubled: $("troubled").checked, opened: view.opened }));
   playground.use(model);
@@ -89,7 +81,7 @@ function drawTab(model, ranks, chosen) {
   const ready = ranks.filter((rank) => rank.state === "ready").length;
   return h(
     "button",
-    { "data-model": model.name, "aria-pressed": chosen, title: model.name },
+    { "data-key": model.name, "data-model": model.name, "aria-pressed": chosen, title: model.name },
     h(`span.dot.${!model.ready ? "bad" : ready < ranks.length ? "warn" : "good"}`),
     h("span.clip", model.name),
     h("small.quiet", `${ready}/${ranks.length}`),
@@ -115,10 +107,18 @@ document.addEventListener("click", ({ target }) => {
     Object.assign(view, { model, opened: null });
     history.replaceState(null, "", `#${new URLSearchParams({ model })}`);
   }
-  if (rank) view.chosen = rank === view.chosen ? null : rank;
+  if (rank) Object.assign(view, { chosen: rank === view.chosen ? null : rank, cursor: rank });
   if (request) view.opened = request === view.opened ? null : request;
   if (model || rank || request) draw();
 });
+$("stages").onkeydown = (event) => {
+  const cell = event.target.matches(".cell") && cellTowards(event.target, event.key);
+  if (!cell) return;
+  event.preventDefault();
+  view.cursor = cell.dataset.rank;
+  cell.focus();
+  draw();
+};
 $("find").oninput = draw;
 $("troubled").onchange = () => {
   view.opened = null;

@@ -1,4 +1,4 @@
-// Sends a prompt through the public API, as any client would.
+// The playground's form, and a conversation for each model. `replies.js` has the calls to the API.
 
 const HINTS = {
   chat: "Chat with the model, and watch the request pass from rank to rank.",
@@ -6,149 +6,141 @@ const HINTS = {
   embedding: "Give a text to see its embedding.",
   reranker: "Give a query on the first line, and a document on each further line.",
   image: "Describe an image. Previews appear while it is denoised.",
+  video: "Describe a video. It plays here once it is made.",
 };
+const PICTURE_USES = { chat: "to ask about it", image: "to edit it", video: "as its first frame" };
+const NUMBERS = {
+  limit: { kinds: ["chat", "completion"], field: "max_tokens", rule: "Max tokens must be a whole number from 1 up, or empty." },
+  temperature: { kinds: ["chat", "completion"], field: "temperature", rule: "Temperature must be from 0 to 2, or empty." },
+  seconds: { kinds: ["video"], field: "seconds", rule: "Seconds must be a whole number from 1 up, or empty." },
+};
+
+/** It goes on while another model is shown. */
+class Conversation {
+  turns = h("div.turns");
+  messages = [];
+  running = null; // an AbortController
+  draft = "";
+  pictures = []; // for the next message
+  problem = "";
+
+  /** Keeps the end in view through a change, unless the reader has scrolled up. */
+  following(change) {
+    const { turns } = this;
+    const atEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
+    change();
+    if (atEnd) turns.scrollTop = turns.scrollHeight;
+  }
+
+  clear() {
+    this.running?.abort();
+    for (const video of this.turns.querySelectorAll("video")) URL.revokeObjectURL(video.src);
+    this.turns.replaceChildren();
+    Object.assign(this, { messages: [], problem: "" });
+  }
+}
 
 class Playground {
   #model = null;
-  #messages = [];
-  #running = null;
+  #conversations = new Map();
+  #shown = null;
 
-  constructor(call) {
-    this.call = call;
-    $("clear").onclick = () => this.#clear();
-    $("ask").onsubmit = (event) => {
-      event.preventDefault();
-      if (this.#running) this.#running.abort();
-      else if ($("prompt").value.trim()) this.#send($("prompt").value);
+  constructor() {
+    $("clear").onclick = () => {
+      this.#shown.clear();
+      this.#drawForm();
     };
-    $("prompt").onkeydown = (event) => {
-      if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    // The button turns into its opposite, which the second click of a double click would press.
+    $("send").onclick = (event) => event.detail > 1 || (this.#shown.running ? this.#shown.running.abort() : this.#submit());
+    $("prompt").oninput = () => (this.#shown.draft = $("prompt").value);
+    $("ask").onkeydown = (event) => {
+      if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.target.matches("button")) return;
       event.preventDefault();
-      if (!this.#running) $("ask").requestSubmit();
+      if (!this.#shown.running) this.#submit();
     };
+    $("pictures").onclick = ({ target }) => {
+      const button = target.closest("button");
+      if (!button) return;
+      this.#shown.pictures.splice(button.value, 1);
+      this.#drawForm();
+      $("prompt").focus();
+    };
+    onFiles((files) => this.#attach(files));
   }
 
   use(model) {
-    if (model.name !== this.#model?.name) this.#clear();
-    this.#model = model;
-    $("turns").dataset.hint = HINTS[model.kind];
+    if (!this.#conversations.has(model.name)) this.#conversations.set(model.name, new Conversation());
+    const conversation = this.#conversations.get(model.name);
+    const pictureHint = model.takes_pictures ? ` Choose, paste or drop a picture ${PICTURE_USES[model.kind]}.` : "";
+    conversation.turns.dataset.hint = HINTS[model.kind] + pictureHint;
+    if (conversation !== this.#shown) {
+      $("turns").replaceChildren(conversation.turns);
+      conversation.turns.scrollTop = conversation.turns.scrollHeight;
+    }
+    [this.#model, this.#shown] = [model, conversation];
+    this.#drawForm();
+  }
+
+  #drawForm() {
+    const [model, { running, draft, pictures, problem }] = [this.#model, this.#shown];
+    if ($("prompt").value !== draft) $("prompt").value = draft;
     $("prompt").placeholder = model.kind === "chat" ? "Message" : "Prompt";
-    $("limit-label").hidden = !["chat", "completion"].includes(model.kind);
+    for (const [id, { kinds }] of Object.entries(NUMBERS)) $(id).parentNode.hidden = !kinds.includes(model.kind);
+    $("attach").hidden = !model.takes_pictures;
+    $("file").multiple = model.kind === "chat";
+    drawAttached(pictures);
+    show($("send"), running ? "Stop" : "Send");
+    show($("problem"), problem);
   }
 
-  #clear() {
-    this.#running?.abort();
-    this.#messages = [];
-    $("turns").replaceChildren();
-  }
-
-  async #send(prompt) {
-    const [output, facts] = [h("div.output"), h("small", "Waiting…")];
-    $("turns").append(h("div.turn.user", prompt), h("div.turn.model", output, facts));
-    $("turns").scrollTop = $("turns").scrollHeight;
-    $("prompt").value = "";
-    $("send").textContent = "Stop";
-    const { signal } = (this.#running = new AbortController());
-    const began = performance.now();
-    let route = "";
-    const turn = {
-      prompt,
-      output,
-      facts,
-      seconds: () => (performance.now() - began) / 1000,
-      post: async (path, fields) => {
-        const reply = await this.call(`v1/${path}`, { method: "POST", body: JSON.stringify({ model: this.#model.name, ...fields }), signal });
-        route = (reply.headers.get("x-baton-route") ?? "").replaceAll("=", " ").replaceAll(",", " → ");
-        return reply;
-      },
-    };
+  async #attach(files) {
+    const [model, conversation] = [this.#model, this.#shown];
     try {
-      const { kind } = this.#model;
-      const run = { image: this.#draw, embedding: this.#embed, reranker: this.#rerank }[kind] ?? this.#write;
-      const summary = await run.call(this, turn);
-      following(() => show(facts, `${summary}\n${route}`));
+      if (!model.takes_pictures) throw new Error(`${model.name} does not take pictures.`);
+      const read = await Promise.all(files.map(readPicture));
+      conversation.pictures = model.kind === "chat" ? [...conversation.pictures, ...read] : read.slice(-1);
+      conversation.problem = "";
     } catch (error) {
-      following(() => show(facts, signal.aborted ? "Stopped" : h("span.bad", error.message)));
-    } finally {
-      this.#running = null;
-      $("send").textContent = "Send";
+      conversation.problem = error.message;
     }
+    this.#drawForm();
   }
 
-  async #write({ prompt, output, facts, seconds, post }) {
-    const fields = { stream: true, stream_options: { include_usage: true }, max_tokens: $("limit").valueAsNumber || null };
-    const [past, question, answer] = [this.#messages, { role: "user", content: prompt }, { role: "assistant", content: "" }];
-    const chat = this.#model.kind === "chat";
-    const reply = await (chat ? post("chat/completions", { messages: [...past, question], ...fields }) : post("completions", { prompt, ...fields }));
-    past.push(question, answer);
-    const [thought, said] = [new Text(), new Text()];
-    output.append(h("span.quiet", thought), said);
-    let first, tokens;
-    for await (const { choices, usage } of eventsOf(reply)) {
-      first ??= seconds();
-      tokens = usage?.completion_tokens;
-      const { text, delta } = choices[0] ?? {};
-      following(() => {
-        thought.appendData(delta?.reasoning_content ?? "");
-        said.appendData(text ?? delta?.content ?? "");
-        show(facts, `First token after ${duration(first)}`);
-      });
-      answer.content = said.data;
+  #submit() {
+    const [model, conversation] = [this.#model, this.#shown];
+    const numbers = Object.entries(NUMBERS).filter(([, { kinds }]) => kinds.includes(model.kind));
+    const [wrong, { rule }] = numbers.find(([id]) => !$(id).validity.valid) ?? [null, { rule: "" }];
+    conversation.problem = rule;
+    if (wrong) $(wrong).focus();
+    else if (conversation.draft.trim() || (model.kind === "chat" && conversation.pictures.length)) {
+      const given = numbers.filter(([id]) => $(id).value).map(([id, { field }]) => [field, $(id).valueAsNumber]);
+      this.#send(model, conversation, Object.fromEntries(given));
     }
-    return `${plural(tokens, "token")} in ${duration(seconds())}, the first after ${duration(first)}`;
+    this.#drawForm();
   }
 
-  async #draw({ prompt, output, facts, seconds, post }) {
-    const reply = await post("images/generations", { prompt, stream: true, partial_images: 3, output_format: "jpeg", output_compression: 90 });
-    const previews = [];
-    let summary;
-    for await (const event of eventsOf(reply)) {
-      const done = event.type.endsWith(".completed");
-      const picture = (alt) => h("img", { src: `data:image/jpeg;base64,${event.b64_json}`, alt });
-      if (!done) previews.push(picture(`Preview ${event.partial_image_index + 1}`));
-      const latest = picture(done ? prompt : "The latest preview");
-      await latest.decode(); // so that its height is known
-      following(() => {
-        output.replaceChildren(latest, h("div.previews", previews));
-        show(facts, "Denoising…");
-      });
-      summary = `${event.size}, seed ${event.seed}, in ${duration(seconds())}`;
+  async #send(model, conversation, settings) {
+    const { draft: prompt, pictures, turns } = conversation;
+    const asked = h("div.turn.user", pictures.map(({ url, file }) => h("img", { src: url, alt: file.name })), prompt);
+    const running = new AbortController();
+    const reply = new Reply(model, conversation, { prompt, pictures, settings }, running.signal);
+    Object.assign(conversation, { running, draft: "", pictures: [] });
+    turns.append(asked, reply.node);
+    turns.scrollTop = turns.scrollHeight;
+    try {
+      await reply.fetch();
+    } catch (error) {
+      if (running.signal.aborted) reply.say("Stopped");
+      else if (reply.hasOutput) reply.say(h("span.bad", explain(error)));
+      else {
+        asked.remove();
+        reply.node.remove();
+        conversation.draft = [prompt, conversation.draft].filter(Boolean).join("\n");
+        conversation.pictures = model.kind === "chat" || !conversation.pictures.length ? [...pictures, ...conversation.pictures] : conversation.pictures;
+        conversation.problem = explain(error);
+      }
     }
-    return summary;
-  }
-
-  async #embed({ prompt, output, seconds, post }) {
-    const { embedding } = (await (await post("embeddings", { input: prompt })).json()).data[0];
-    output.append(h("code", `[${embedding.slice(0, 12).map((value) => value.toFixed(3)).join(", ")}, …]`));
-    return `${plural(embedding.length, "dimension")} in ${duration(seconds())}`;
-  }
-
-  async #rerank({ prompt, output, seconds, post }) {
-    const [query, ...documents] = prompt.split("\n").filter((line) => line.trim());
-    const { results } = await (await post("rerank", { query, documents })).json();
-    for (const { relevance_score, document } of results) output.append(h("div", h("code", relevance_score.toFixed(3)), ` ${document.text}`));
-    return `${plural(results.length, "document")} in ${duration(seconds())}`;
-  }
-}
-
-/** Keeps the end in view through a change, unless the reader has scrolled up. */
-function following(change) {
-  const turns = $("turns");
-  const atEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
-  change();
-  if (atEnd) turns.scrollTop = turns.scrollHeight;
-}
-
-async function* eventsOf(reply) {
-  const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let piece; !(piece = await reader.read()).done; ) {
-    const lines = (rest + piece.value).split("\n");
-    rest = lines.pop();
-    for (const line of lines.filter((line) => line.startsWith("data: {"))) {
-      const event = JSON.parse(line.slice("data: ".length));
-      if (event.error) throw new Error(event.error.message);
-      yield event;
-    }
+    conversation.running = null;
+    this.#drawForm();
   }
 }

@@ -4,20 +4,21 @@ const CARDS = 6; // a stage with more ranks than this is drawn as cells
 const FULL = 0.9;
 
 const tone = (state) => ({ ready: "good", draining: "warn" })[state] ?? "bad";
-const stagesOf = (model) => ({ image: ["encode", "denoise", "vae"], embedding: ["prefill"], reranker: ["prefill"] })[model.kind] ?? ["prefill", "decode"];
+const ROLES = ["encode", "prefill", "decode", "denoise", "vae"];
+const PAINTING = ["encode", "denoise", "vae"];
+const stagesOf = (model) => ({ image: PAINTING, video: PAINTING, embedding: ["prefill"], reranker: ["prefill"] })[model.kind] ?? ["prefill", "decode"];
+/** In order: the roles that have ranks, and those that are `needed`. */
+const rolesOf = (ranks, needed) => ROLES.filter((role) => needed.includes(role) || ranks.some((rank) => rank.role === role));
 
-function drawStages(model, ranks, recent, { query, chosen }) {
+function drawStages(model, ranks, recent, { query, ...picked }) {
   const of = (role) => ranks.filter((rank) => rank.role === role);
   const mixed = of("mixed").length > 0;
-  const roles = [...new Set([...stagesOf(model), "prefill", "decode"])].filter(
-    (role) => of(role).length || (!mixed && stagesOf(model).includes(role)),
-  );
   const matches = (rank) => [rank.id, rank.host, rank.address, rank.state].join(" ").toLowerCase().includes(query);
-  const stage = (role) => drawStage(role, of(role), of(role).filter(matches), chosen);
+  const stage = (role) => drawStage(role, of(role), of(role).filter(matches), picked);
   return [
     h("div.stage.queue", h("h3", "Router"), h("b", amount(model.waiting)), "waiting", h("b", amount(model.running)), "running"),
     h(`div.flow.plain.${model.running ? "moving" : ""}`, h("div.arrow")),
-    roles.map((role, index) => [index > 0 && drawFlow(role, of(role), recent), stage(role)]),
+    rolesOf(ranks, mixed ? [] : stagesOf(model)).map((role, index) => [index > 0 && drawFlow(role, of(role), recent), stage(role)]),
     mixed && stage("mixed"),
   ];
 }
@@ -35,20 +36,21 @@ function drawFlow(role, pullers, recent) {
   );
 }
 
-function drawStage(role, ranks, shown, chosen) {
+function drawStage(role, ranks, shown, { chosen, cursor }) {
   const ready = ranks.filter((rank) => rank.state === "ready");
   const total = (field) => sum(ready.map((rank) => rank[field]));
   const crowded = shown.length > CARDS;
   const troubled = shown.filter((rank) => rank.state !== "ready" && rank.address !== chosen);
   troubled.sort((one, other) => (one.state === "draining") - (other.state === "draining"));
   const cards = crowded ? [...shown.filter((rank) => rank.address === chosen), ...troubled.slice(0, 2)] : shown;
+  const tabStop = shown.find((rank) => rank.address === cursor) ?? shown[0]; // the arrow keys reach the other cells
   return h(
     `div.stage.${role}`,
-    { style: `--weight: ${Math.sqrt(Math.max(1, ranks.length / 100))}` },
+    { "data-key": role, style: `--weight: ${Math.sqrt(Math.max(1, ranks.length / 100))}` },
     h("div.row", h("h3", role), h(`span.${ready.length === ranks.length ? "quiet" : "bad"}`, `${ready.length} of ${ranks.length} ready`)),
     crowded && [
       h("div.row.quiet", `${amount(total("running"))} running · ${amount(total("queued"))} queued · cache ${percent(total("cache") / ready.length || 0)}`),
-      h("div.cells", shown.map((rank) => drawCell(rank, rank.address === chosen))),
+      h("div.cells", { "data-key": "cells", role: "toolbar", "aria-label": `${role} ranks` }, shown.map((rank) => drawCell(rank, rank.address === chosen, rank === tabStop))),
     ],
     h("div.cards", cards.map(drawCard)),
     !shown.length && h(`p.empty.${ranks.length ? "" : "bad"}`, ranks.length ? "No match" : "No rank has this role"),
@@ -57,12 +59,23 @@ function drawStage(role, ranks, shown, chosen) {
 
 const percent = (share) => `${Math.round(share * 100)}%`;
 
-function drawCell(rank, chosen) {
-  return h(`i.cell.${tone(rank.state)}.${rank.cache >= FULL ? "full" : ""}.${chosen ? "chosen" : ""}`, {
+function drawCell(rank, chosen, isTabStop) {
+  return h(`button.cell.${tone(rank.state)}.${rank.cache >= FULL ? "full" : ""}.${chosen ? "chosen" : ""}`, {
+    "data-key": rank.address,
     "data-rank": rank.address,
+    "aria-pressed": chosen,
+    tabindex: isTabStop ? 0 : -1,
     style: `--use: ${percent(0.2 + 0.8 * rank.cache)}`,
     title: `${rank.id} on ${rank.host}: ${rank.state}, cache ${percent(rank.cache)}`,
   });
+}
+
+/** The cell to which a key moves the focus, if any. */
+function cellTowards(cell, key) {
+  const cells = [...cell.parentNode.children];
+  const [index, columns] = [cells.indexOf(cell), cells.filter((each) => each.offsetTop === cells[0].offsetTop).length];
+  const to = { ArrowLeft: index - 1, ArrowRight: index + 1, ArrowUp: index - columns, ArrowDown: index + columns, Home: 0, End: cells.length - 1 };
+  return key in to && (cells[to[key]] ?? cell);
 }
 
 function drawSpeculation({ proposer, acceptance, speedup }) {

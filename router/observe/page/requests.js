@@ -6,6 +6,12 @@ const ERRORS = ["overloaded", "no_route", "failed"];
 const recovered = (request) => request.parts.some((part) => part.name === "recovery");
 const inTrouble = (request) => ERRORS.includes(request.outcome) || recovered(request);
 
+/** The same rows, each as it is now. A busy router may stop listing a request before the page has seen its end. */
+function refreshed(rows, listed) {
+  const latest = new Map(listed.map((request) => [request.id, request]));
+  return rows.map((row) => latest.get(row.id) ?? (row.outcome === "running" ? { ...row, outcome: "unknown" } : row));
+}
+
 function drawRequests(requests, { onlyTroubled, opened }) {
   const rows = requests
     .filter((request) => !onlyTroubled || inTrouble(request))
@@ -16,7 +22,7 @@ function drawRequests(requests, { onlyTroubled, opened }) {
   const lengths = rows.map((request) => request.seconds).sort((one, other) => one - other);
   const scale = Math.min(lengths.at(-1), 3 * lengths[lengths.length >> 1]) || 1;
   return [
-    h("div.heads", h("span", "Arrived"), h("span.wide", "Id"), h("span.row", h("span", "0"), h("span", duration(scale))), h("span.number.wide", "Tokens"), h("span.number", "Time"), h("span", "Outcome")),
+    h("div.heads", h("span", "Arrived"), h("span.wide", "Id"), h("span.row.scale", h("span", "0"), h("span", duration(scale))), h("span.number", rows.some((row) => row.prompt_tokens) && "Tokens"), h("span.number", "Time"), h("span", "Outcome")),
     rows.map((request) => drawRequest(request, Math.max(scale, request.seconds), request.id === opened)),
   ];
 }
@@ -33,13 +39,14 @@ function drawRequest(request, scale, open) {
   const hue = ERRORS.includes(request.outcome) ? "bad" : recovered(request) ? "warn" : finished ? "good" : "quiet";
   return h(
     "div.request",
+    { "data-key": request.id },
     h(
       "button",
       { "data-request": request.id, "aria-expanded": open },
       h("span.quiet", new Date(request.arrived * 1000).toLocaleTimeString("en-GB")),
       h("code.clip.wide", request.request_id),
       h("span.track", request.parts.map(bar)),
-      h("span.number.quiet.wide", request.prompt_tokens ? `${amount(request.prompt_tokens)} → ${amount(request.output_tokens)}` : ""),
+      h("span.number.quiet", request.prompt_tokens ? `${amount(request.prompt_tokens)} → ${amount(request.output_tokens)}` : ""),
       h("span.number", duration(request.seconds)),
       h(`span.dot.${hue}`, outcome),
     ),

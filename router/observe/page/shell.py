@@ -7,7 +7,8 @@ from importlib.resources import files
 
 from aiohttp import web
 
-_SCRIPTS = ("dom", "ranks", "plots", "requests", "playground", "main")  # they make one module, in this order
+# They make one module, in this order.
+_SCRIPTS = "dom", "api", "ranks", "plots", "requests", "pictures", "replies", "playground", "main"
 
 
 @cache
@@ -24,7 +25,7 @@ def _build() -> tuple[bytes, dict[str, str]]:
     page = read("page.html").replace("/* style */", style).replace("/* script */", script)
     policy = (
         f"default-src 'none'; script-src {digest(script)}; style-src {digest(style)}; connect-src 'self'; "
-        "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "img-src data:; media-src blob:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
         "require-trusted-types-for 'script'; trusted-types 'none'"
     )
     return page.encode(), {

@@ -63,7 +63,7 @@ def _model(registry: RankRegistry, model: Model, snapshots: list[Snapshot]) -> d
     return {
         "name": model.name,
         "kind": kind,
-        "takes_pictures": bool(model.processor),
+        "takes_pictures": bool(model.processor) if isinstance(card, TextCard) else "image" in card.options,
         "ready": registry.routable(model.name),
         "waiting": sum(snapshot.waiting.get(model.name, 0) for snapshot in snapshots),
         "running": sum(snapshot.running.get(model.name, 0) for snapshot in snapshots),

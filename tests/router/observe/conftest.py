@@ -1,0 +1,42 @@
+from contextlib import closing
+
+import pytest
+
+from tests.browser import MARKUP, chromium, tab
+from tests.router.observe.toy_ranks import CHAT, PAINTER, ToyRanks
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def toys(browser):
+    with closing(ToyRanks()) as toys:
+        yield toys
+
+
+@pytest.fixture(scope="module")
+def chat(toys):
+    return toys.add(MARKUP, CHAT, "prefill", *["decode"] * 8)
+
+
+@pytest.fixture(scope="module")
+def painter(toys):
+    return toys.add("painter", PAINTER, "encode", "denoise", "vae")
+
+
+@pytest.fixture(scope="module")
+def server(toys, chat, painter):
+    with toys.router([*chat, *painter]) as router:
+        yield router.started().until_ranks(12)
+
+
+@pytest.fixture
+def page(browser, server):
+    with tab(browser, server, viewport={"width": 1360, "height": 900}) as page:
+        page.goto(server.url)
+        page.get_by_label("Max tokens").fill("8")
+        yield page
