@@ -56,6 +56,7 @@ class Payload(Struct, frozen=True, kw_only=True):
     pid: int = 0
     model: str
     fingerprint: str  # of the weights, and of any quantization that flags ask for
+    version: str = ""  # the operator's name for those weights
     layout: str  # of what it hands off; two ranks pair only if this and the fingerprint are equal
     page_order: str = "tiled"  # or "standard"; it has no part in pairing, since a copy converts
     block_bytes: int = 0  # of a page

@@ -12,6 +12,7 @@ models: {}
 #  chat:
 #    source: Qwen/Qwen3-8B       # a Hugging Face name, REPO:QUANT for GGUF, or a folder or GGUF file in a volume
 #    name: chat                  # what clients ask for; the key by default
+#    traffic: 10                 # its percentage of the requests, if another entry has the same name
 #    loras: {sql: my-team/sql}   # LoRA adapters, served as models: hub names, or folders in a volume
 #    flags: {dtype: bfloat16}    # for all its pools, such as speculate, draft-model, max-loras or lora-dir
 #    pools:                      # one `mixed` pool by default; each may override anything in `nodes`

@@ -121,6 +121,7 @@ class RankSettings(Struct, frozen=True, kw_only=True):
     max_batch: int | None = None
     max_batch_tokens: int | None = None
     sharding: Sharding = Sharding()
+    model_version: str = ""
     logs: LogSettings = LogSettings()
     secret: str | None = None
     handoff_encryption: bool = True  # if there is a secret

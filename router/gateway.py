@@ -1,6 +1,6 @@
 """All that the HTTP API needs from the ranks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
 from router.request import Model, Outcome, Request
@@ -10,6 +10,12 @@ from router.tenant import Tenant
 class Gateway(Protocol):
     def models(self) -> Mapping[str, Model]:
         """The models that ranks have described, by name. One stays listed while its ranks restart."""
+
+    def version_of(self, model: Model) -> Model:
+        """The model as one request sees it, if several sets of weights have shares of its traffic."""
+
+    def card_ids(self) -> Collection[str]:
+        """Of every version of every model."""
 
     def submit(self, requests: Sequence[Request]) -> None:
         """Admits all the requests of one HTTP request, or raises `Refusal` and admits none."""

@@ -48,6 +48,7 @@ class Model(Struct, frozen=True):
     lora: str = ""  # the digest, if it is an adapter
     parent: str | None = None  # an adapter's base model
     processor: str = ""  # if it takes pictures: as in the payloads of the ranks that get them
+    fingerprint: str | None = None  # of the weights that were drawn for one request, if its traffic is divided
 
     @property
     def base(self) -> str:
@@ -78,7 +79,8 @@ class Request(Struct, eq=False):
     # The dispatcher fills these in before it delivers anything.
     route: dict[Stage, str] = {}  # the rank ids of the latest attempt, in order
     cached_tokens: int = 0
-    fingerprint: str | None = None  # of the weights that gave the first result. The rest must come from the same.
+    fingerprint: str | None = None  # of the weights that give its results, which change only if they are gone
+    version: str = ""  # the name of those
     checkpoint: bytes | None = None  # the latest of an image or a video
 
     @property

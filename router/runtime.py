@@ -3,7 +3,7 @@
 import asyncio
 import random
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -150,6 +150,12 @@ class RouterRuntime:
 
     def models(self) -> Mapping[str, Model]:
         return self.dispatcher.registry.served
+
+    def version_of(self, model: Model) -> Model:
+        return self.dispatcher.version_of(model)
+
+    def card_ids(self) -> Collection[str]:
+        return {*self.dispatcher.registry.cards, *(model.card_id for model in self.models().values())}
 
     def check_room(self, model: str, tenant: Tenant, priority: int) -> None:
         self.dispatcher.check_room(model, tenant, priority)

@@ -23,6 +23,7 @@ class DispatchSettings(Struct, frozen=True, kw_only=True):
     rebalance: bool = False
     min_prefill: int = 1  # ranks of each role that rebalancing leaves
     min_decode: int = 1
+    traffic: dict[str, float] = {}  # percentages of a model's requests, by the version that is to get them
 
 
 class ImageLimits(Struct, frozen=True, kw_only=True):

@@ -10,6 +10,7 @@ from adapter.roles import Role
 from node.settings import StartupError
 
 MAX_RANKS = 256
+_VERSION = r"[A-Za-z0-9._-]{1,64}"
 
 
 def items(*texts: str | None) -> list[str]:
@@ -38,6 +39,26 @@ def counts(text: str, flag: str, most: int) -> list[int]:
             raise StartupError(f"{flag} takes numbers from 1 to {most}, such as 2, 1-4 or 2,4,8, not {item!r}.")
         found.update(range(int(match[1]), int(match[2] or match[1]) + 1))
     return sorted(found)
+
+
+def version(text: str) -> str:
+    if (name := text.strip()) and not re.fullmatch(_VERSION, name):
+        raise StartupError(
+            f"--model-version takes up to 64 letters, digits, dots, dashes and underscores, not {text!r}."
+        )
+    return name
+
+
+def percents(texts: Iterable[str]) -> dict[str, float]:
+    found = {}
+    for item in items(*(re.sub(r"\s*%", "", text) for text in texts)):
+        match = re.fullmatch(rf"({_VERSION})=([0-9]*\.?[0-9]+)", item)
+        if not match or float(match[2]) > 100 or match[1] in found:
+            raise StartupError(
+                f"--traffic takes VERSION=PERCENT, once for a version and up to 100, such as v2=10, not {item!r}."
+            )
+        found[match[1]] = float(match[2])
+    return found
 
 
 def ports(text: str | None, flag: str) -> tuple[int, ...]:

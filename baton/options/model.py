@@ -31,6 +31,7 @@ class ModelOptions:
 
     revision: str | None = flag(None, "The branch, tag or commit on the hub.")
     served_model_name: str | None = flag(None, "The name that clients use. The default is MODEL.")
+    model_version: str | None = flag(None, "A name for these weights, for a router's --traffic and for replies.")
     dtype: Dtype = flag(_MODEL.dtype, "The precision of the weights and the cache.", case_sensitive=False)
     quantization: Quantization | None = flag(
         None, "Quantize the 16-bit layers of a text model or a denoiser as they load.", case_sensitive=False

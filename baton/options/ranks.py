@@ -52,6 +52,7 @@ class RankOptions:
                 max_batch=model.max_batch,
                 max_batch_tokens=model.max_batch_tokens,
                 sharding=workers.sharding(),
+                model_version=lists.version(model.model_version or ""),
                 logs=access.logs,
                 secret=access.cluster_secret,
                 handoff_encryption=self.handoff_encryption == "on",

@@ -36,6 +36,11 @@ class RouterOptions:
     rebalance: bool = flag(False, "Change text ranks between prefill and decode as the load asks.")
     min_prefill: int = flag(_DISPATCH.min_prefill, "Prefill ranks that --rebalance leaves.", min=1)
     min_decode: int = flag(_DISPATCH.min_decode, "Decode ranks that --rebalance leaves.", min=1)
+    traffic: list[str] | None = flag(
+        None,
+        "The share of its model's requests that a --model-version gets. Other versions get the rest. Repeat it.",
+        metavar="VERSION=PERCENT",
+    )
     vllm_metrics: bool = flag(False, "Give /metrics under vLLM's names too.")
     otlp_endpoint: str | None = flag(None, "Send traces to this OTLP/HTTP collector, such as http://HOST:4318.")
 
@@ -53,8 +58,10 @@ class RouterOptions:
     ) -> RouterSettings:
         if clients.tenants and not access.admin_key:
             log.warning("Without --admin-key, every tenant may change ranks' roles and see the others' requests.")
+        dispatch = {name: getattr(self, name) for name in DispatchSettings.__struct_fields__}
+        dispatch["traffic"] = lists.percents(self.traffic or ())
         return RouterSettings(
-            dispatch=DispatchSettings(**{name: getattr(self, name) for name in DispatchSettings.__struct_fields__}),
+            dispatch=DispatchSettings(**dispatch),
             ranks=ranks,
             rank_names=names,
             http=structs.replace(clients.http, link_key=access.link_key()),

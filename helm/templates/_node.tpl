@@ -14,6 +14,7 @@
 - {name: HF_HOME, value: /var/cache/huggingface}
 - {name: BATON_MODEL, value: {{ include "baton.literal" $pool.source }}}
 - {name: BATON_SERVED_MODEL_NAME, value: {{ include "baton.literal" $pool.model }}}
+- {name: BATON_MODEL_VERSION, value: {{ quote $pool.version }}}
 - {name: BATON_RANKS, value: {{ join "," $ranks | quote }}}
 - {name: BATON_METRICS_PORT, value: "8100"}
 - {name: BATON_CONTROL_PORTS, value: {{ untilStep 8200 (add 8200 $count | int) 1 | join "," | quote }}}

@@ -33,7 +33,7 @@
       {{- end -}}
     {{- end -}}
 
-    {{- $known := dict "id" $id "path" $path "source" $model.source "model" ($model.name | default $key) -}}
+    {{- $known := dict "id" $id "path" $path "source" $model.source "version" $key "model" ($model.name | default $key) -}}
     {{- $_ = set $known "name" (include "baton.name" (list $ $id)) -}}
     {{- $_ = set $known "ranks" ($pool.ranks | default (dict $name 1)) -}}
     {{- $_ = set $pools $id (mergeOverwrite $pool $known) -}}

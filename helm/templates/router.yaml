@@ -9,6 +9,10 @@
 {{- else if and $store.volume (gt (int $router.replicas) 1) }}
 {{- fail "store.volume serves one router. Set router.replicas to 1, or give store.url." }}
 {{- end }}
+{{- $traffic := list }}
+{{- range $key, $model := .Values.models }}
+{{- if hasKey $model "traffic" }}{{ $traffic = append $traffic (printf "%s=%s" $key (toJson $model.traffic)) }}{{ end }}
+{{- end }}
 {{- $pause := 5 }}
 apiVersion: apps/v1
 kind: Deployment
@@ -72,6 +76,9 @@ spec:
             {{- if $router.tlsSecret }}
             - {name: BATON_TLS_CERT, value: /run/baton/tls.crt}
             - {name: BATON_TLS_KEY, value: /run/baton/tls.key}
+            {{- end }}
+            {{- with $traffic }}
+            - {name: BATON_TRAFFIC, value: {{ join "," . | quote }}}
             {{- end }}
             {{- with $router.corsOrigins }}
             - {name: BATON_CORS_ORIGIN, value: {{ include "baton.literal" (join "," .) }}}

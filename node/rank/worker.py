@@ -108,6 +108,7 @@ def _load(boot: Boot, progress: Callable[[str], None]) -> "Loaded":
         pid=os.getpid(),
         model=boot.model_name,
         fingerprint="",
+        version=boot.settings.model_version,
         layout="",
         card_id="",
         handoff_host=boot.settings.advertise_host,

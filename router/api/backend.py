@@ -68,7 +68,7 @@ class Backend:
         model = self.named(client.tenant, name or "".join(defaults))
         if kind_of(model.card) != kind:
             raise invalid("model", f"{name!r} is no {kind} model. Those served: {', '.join(fitting) or 'none'}.")
-        return model
+        return self.gateway.version_of(model)
 
     def check_room(self, client: Client, model: Model, priority: int) -> None:
         tenant = client.tenant
@@ -78,7 +78,7 @@ class Backend:
         """Loads a model's tokenizer once, however many requests are waiting for it."""
         assert isinstance(model.card, TextCard)
         if model.card_id not in self._text_models:
-            served = {other.card_id for other in self.gateway.models().values()}
+            served = self.gateway.card_ids()
             self._text_models = {key: task for key, task in self._text_models.items() if key in served}
             self._text_models[model.card_id] = asyncio.create_task(asyncio.to_thread(TextModel, model.card))
         return await asyncio.shield(self._text_models[model.card_id])

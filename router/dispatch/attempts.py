@@ -138,7 +138,7 @@ class AttemptTracker:
                 metrics.handoff(self._previous(task), task, event, self.now)
             case Checkpoint() if event.steps > state.checkpoint_steps:
                 state.request.checkpoint, state.checkpoint_steps = event.state, event.steps
-                state.request.fingerprint = rank.payload.fingerprint
+                state.answered_by(rank.payload)
                 state.clear_failures()
                 metrics.checkpoint(state, len(event.state), self.now)
             case Done():
@@ -148,7 +148,7 @@ class AttemptTracker:
 
     def _on_output(self, task: RemoteTask, output: Output) -> None:
         state, result = task.request_state, output.result
-        state.request.fingerprint = task.rank.payload.fingerprint
+        state.answered_by(task.rank.payload)
         if isinstance(result, Token):
             if output.position == len(state.output):
                 self._on_token(task, result)

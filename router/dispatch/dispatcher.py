@@ -13,8 +13,9 @@ from metrics.router import RouterMetrics
 from router.dispatch.attempts import AttemptTracker
 from router.dispatch.lora_turns import LoraTurns
 from router.dispatch.queue import Placement, RequestQueue, size_of
-from router.dispatch.request_state import RequestState
+from router.dispatch.request_state import Preference, RequestState
 from router.dispatch.shortage import Shortage
+from router.dispatch.traffic import Traffic
 from router.placement.image import place_image
 from router.placement.links import Links
 from router.placement.rebalance import Balance
@@ -23,7 +24,7 @@ from router.placement.text import TextPlacement
 from router.ranks.monitor import RankMonitor
 from router.ranks.prefix_index import hints_of
 from router.ranks.registry import Pool, PoolKey
-from router.request import End, Outcome, Refusal, Request
+from router.request import End, Model, Outcome, Refusal, Request
 from router.settings import DispatchSettings
 from router.tenant import Tenant
 
@@ -60,12 +61,17 @@ class Dispatcher:
         self.may_place = False  # if this still holds after a `flush`, call that again soon
         self._placing_budget = 0
         self.lora_turns = LoraTurns(settings.first_token_target)
+        self._traffic = Traffic(settings.traffic, rng)
+        self._full_weights: set[str] = set()  # in this pass over a queue: those whose requests are being passed
         self._running_suspect: dict[str, RequestState] = {}  # by model
 
     def _set_time(self, now: float) -> None:
         self._now = self.tracker.now = self._placer.now = now
 
     # From clients.
+
+    def version_of(self, model: Model) -> Model:
+        return self._traffic.version_of(model, self.registry.pools_with(model.base, (), model.lora))
 
     def check_room(self, model: str, tenant: Tenant, priority: int) -> None:
         if model in self.queues and self.queues[model].to_shed(tenant, priority, 0) is None:
@@ -79,7 +85,8 @@ class Dispatcher:
         name, tenant = first.model.base, first.origin.tenant
         if name not in self.queues:
             self.queues[name] = RequestQueue(self.settings.max_queue)
-        states, queue = [RequestState(request, now) for request in requests], self.queues[name]
+        preference = Preference(first.model.fingerprint, len(requests) > 1)
+        states, queue = [RequestState(request, now, preference) for request in requests], self.queues[name]
         shed = [] if states[0].is_preview else queue.to_shed(tenant, first.priority, size_of(requests))
         if refusal := Refusal(Outcome.OVERLOADED, _QUEUE_IS_FULL) if shed is None else self._no_route(first):
             self.tracker.metrics_of(name).refuse(tenant, refusal.outcome, sum(not each.is_preview for each in states))
@@ -190,6 +197,7 @@ class Dispatcher:
             for queue in self.queues.values():
                 self._placing_budget = PLACING_BUDGET
                 self.lora_turns.begin_pass()
+                self._full_weights.clear()
                 queue.serve(self._try_to_place, self._now)
                 self._preempt(queue, room_grew)
         # Polls go first: each counts only the dispatches that were made before it.
@@ -245,24 +253,44 @@ class Dispatcher:
             return Placement.PASS
         if self.lora_turns.waits(state, self._now):
             return Placement.PASS
-        routes = [route for pool in pools if (route := self._place(pool, state))]
+        with_room = (pool for pool in pools if pool.fingerprint not in self._full_weights)
+        routes = [route for pool in with_room if (route := self._place(pool, state))]
         if not routes:
             lacks_slot = state.request.lora and self.lora_turns.lacks_slot(state, pools, self._now)
-            return Placement.PASS if lacks_slot else Placement.NO_ROOM
+            return Placement.PASS if lacks_slot or self._others_may_have_room(state, pools) else Placement.NO_ROOM
         self._placing_budget -= _placing_cost(state.work)
         if state.suspect:
             self._running_suspect[name] = state
-        self.tracker.launch(state, min(routes, key=lambda route: (route.cost, len(route.hops[-1].rank.tasks))))
+        route = min(routes, key=lambda route: (route.cost, len(route.hops[-1].rank.tasks)))
+        if state.preference.is_shared and not state.preference.fingerprint:
+            state.preference.fingerprint = route.hops[-1].rank.payload.fingerprint
+        self.tracker.launch(state, route)
         return Placement.GONE
 
+    def _others_may_have_room(self, state: RequestState, full: list[Pool]) -> bool:
+        """For a request that must wait for these pools. If so, those that are meant for other weights pass it."""
+        weights = self._full_weights | {pool.fingerprint for pool in full}
+        if weights.issuperset(self._traffic.shares(self._able_pools(state))):
+            return False
+        self._full_weights = weights
+        return True
+
     def _pools_for(self, state: RequestState) -> list[Pool]:
+        """A request with results keeps to their weights. One without keeps to its preference while that has a route."""
+        pools, preference = self._able_pools(state), state.preference
+        if not state.request.fingerprint and all(pool.fingerprint != preference.fingerprint for pool in pools):
+            preference.fingerprint = self._traffic.draw(pools)
+        fingerprint = state.request.fingerprint or preference.fingerprint
+        return [pool for pool in pools if fingerprint in (None, pool.fingerprint)]
+
+    def _able_pools(self, state: RequestState) -> list[Pool]:
         pools = self.registry.pools_with(state.request.model.base, state.work.needs, state.request.lora)
         return [pool for pool in pools if self._could_serve(pool, state)]
 
     @staticmethod
     def _could_serve(pool: Pool, state: RequestState) -> bool:
         work, card = state.work, state.request.model.card
-        if not pool.serves(work.stages) or state.request.fingerprint not in (None, pool.key[0]):
+        if not pool.serves(work.stages):
             return False
         if isinstance(work, TextWork) and isinstance(card, TextCard) and isinstance(pool.card, TextCard):
             fits = len(work.prompt) + work.max_tokens - work.embed <= pool.max_tokens
@@ -277,6 +305,10 @@ class Dispatcher:
         lost = self._adapter_is_lost(state.request)
         if not lost and self._now - state.no_route_since < self.settings.recovery_timeout:
             return Placement.PASS
+        if not lost and self._able_pools(state):
+            log.warning("its weights are gone, so it goes on with others", extra={"request_id": state.request.log_id})
+            state.leave_weights(self._now)
+            return self._try_to_place(state)
         self.tracker.end(state, End(Outcome.INVALID if lost else Outcome.NO_ROUTE, self._why_no_route(state.request)))
         return Placement.GONE
 

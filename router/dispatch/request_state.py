@@ -2,6 +2,7 @@
 
 from msgspec import Struct, structs
 
+from adapter.payload import Payload
 from adapter.results import Score
 from adapter.roles import Stage
 from adapter.work import TextWork, Work
@@ -43,11 +44,18 @@ class Account:
         self.served += tokens / self.tenant.weight
 
 
+class Preference(Struct):
+    """The weights on which all the requests of one HTTP request begin, so that its reply comes from one set."""
+
+    fingerprint: str | None
+    is_shared: bool  # by several requests
+
+
 class RequestState:
     account: Account  # the queue sets it
 
-    def __init__(self, request: Request, now: float) -> None:
-        self.request = request
+    def __init__(self, request: Request, now: float, preference: Preference) -> None:
+        self.request, self.preference = request, preference
         self.arrived = self.queued = now
 
         self.output = list(request.work.output) if isinstance(request.work, TextWork) else []
@@ -93,6 +101,17 @@ class RequestState:
 
     def clear_failures(self) -> None:
         self.strikes = self.failures = 0
+
+    def answered_by(self, rank: Payload) -> None:
+        self.request.fingerprint, self.request.version = rank.fingerprint, rank.version
+
+    def leave_weights(self, now: float) -> None:
+        """Lets it go on with any. A text keeps its tokens, but an image's latents are of no use to other weights."""
+        request = self.request
+        request.fingerprint = request.checkpoint = self.no_route_since = None
+        if not isinstance(request.work, TextWork):
+            request.work, self.checkpoint_steps = structs.replace(request.work, checkpoint=None), 0
+        self.rewind(now)
 
     def rewind(self, now: float) -> None:
         """Prepares another attempt, which starts from what the client already has."""

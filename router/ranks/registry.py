@@ -34,6 +34,7 @@ class Pool:
     by_role: dict[Role, list[RankState]] = field(default_factory=lambda: {role: [] for role in Role})
     by_stage: dict[Stage, list[RankState]] = field(default_factory=dict)  # by their role, or as stand-ins
     by_host: dict[tuple[str, Role], list[RankState]] = field(default_factory=dict)
+    versions: set[str] = field(default_factory=set)  # the names that its ranks give their weights
     max_tokens: int = 0  # the longest text that some route through it can hold
     processor: str = ""  # the one that most of its ranks with a tower have; only those ranks get pictures
     encoders: list[RankState] = field(default_factory=list)  # encode ranks, which may serve several pools
@@ -42,11 +43,16 @@ class Pool:
         return sum(map(len, self.by_role.values()))
 
     @property
+    def fingerprint(self) -> str:
+        return self.key[0]
+
+    @property
     def ranks(self) -> list[RankState]:
         return [rank for ranks in self.by_role.values() for rank in ranks]
 
     def add(self, rank: RankState) -> None:
         self.by_role[rank.payload.splitwise_role].append(rank)
+        self.versions.add(rank.payload.version)
         self.by_host.setdefault((rank.payload.host, rank.payload.splitwise_role), []).append(rank)
 
     def serves(self, stages: tuple[Stage, ...]) -> bool:

@@ -40,6 +40,19 @@ def test_every_flag_and_variable_is_one_that_the_command_takes(example):
         assert used | {arg.partition("=")[0] for arg in container["args"]} <= known
 
 
+def test_changing_a_versions_traffic_restarts_only_the_routers():
+    def rendered(percent):
+        new = {"name": "chat", "source": "org/new", "traffic": percent}
+        return render({"models": {"chat": {"source": "org/old"}, "chat-v2": new}})
+
+    before, after = rendered(0), rendered(12.5)
+    node = variables(after.pod("chat-v2-mixed")["spec"]["containers"][0])
+    assert (node["BATON_SERVED_MODEL_NAME"], node["BATON_MODEL_VERSION"]) == ("chat", "chat-v2")
+    routers = [variables(each.pod("router")["spec"]["containers"][0]) for each in (before, after)]
+    assert [each["BATON_TRAFFIC"] for each in routers] == ["chat-v2=0", "chat-v2=12.5"]
+    assert all(before.pod(pool) == after.pod(pool) for pool in ("chat-mixed", "chat-v2-mixed"))
+
+
 def test_a_pool_overrides_its_model_which_overrides_nodes():
     values = chat(
         prefill={"gpus": 0, "maxSurge": 0, "flags": {"max-batch": 3, "trust-remote-code": False}}, decode=None

@@ -77,7 +77,7 @@ class Client:
     def __init__(self, router, name, model, work, priority, origin):
         self.router, self.work = router, work
         self.results, self.times, self.end = [], [], None
-        self.request = Request(name, router.dispatcher.registry.served[model], work, self._deliver, priority, origin)
+        self.request = Request(name, model, work, self._deliver, priority, origin)
 
     def _deliver(self, result):
         assert self.end is None, f"{self.request.id} got {result} after it had ended with {self.end}"
@@ -167,6 +167,7 @@ class Cluster:
         slots=8,
         depth=1,
         weights=0,
+        version="",
         layout="toy",
         step_tokens=16,
         cache="dense",
@@ -177,7 +178,7 @@ class Cluster:
         name, role = name or f"rank-{len(self.ranks)}", Role(role)
         model = model or ("image" if role in (Role.ENCODE, Role.DENOISE, Role.VAE) else "text")
         sizes = {"blocks": blocks, "slots": slots, "depth": depth, "weights": weights, "layout": layout}
-        sizes |= {"page_seconds": page_seconds, "speculate": speculate}
+        sizes |= {"page_seconds": page_seconds, "speculate": speculate, "version": version}
         self._recipes[name] = functools.partial(
             self.add_rank, role, model=model, name=name, step_tokens=step_tokens, cache=cache, **sizes
         )
@@ -192,6 +193,7 @@ class Cluster:
             boot_id=f"boot-{next(self._serial)}",
             model=model,
             fingerprint=f"weights-{weights}",
+            version=version,
             layout=layout,
             block_bytes=1024,
             cache_groups=groups,
@@ -256,6 +258,7 @@ class Cluster:
     def _submit(self, model, works, priority, tenant, router):
         router, first = router or self.router, len(self.clients)
         origin = Origin(f"request-{first}", tenant=tenant or Tenant())
+        model = router.dispatcher.version_of(router.dispatcher.registry.served[model])
         clients = [Client(router, f"request-{n}", model, work, priority, origin) for n, work in enumerate(works, first)]
         router.handle(lambda: router.dispatcher.submit([client.request for client in clients], router.now))
         self.clients += clients

@@ -193,18 +193,6 @@ def test_a_request_waits_for_a_restart_up_to_the_limit(cluster):
         cluster.submit(LONG)
 
 
-@scripted
-def test_a_stream_never_goes_on_with_other_weights(cluster):
-    (old,) = yield from cluster.start("mixed", recovery_timeout=5)
-    client = cluster.submit(LONG, 100)
-    yield cluster.tokens(client, 5)
-    cluster.add_rank("mixed", weights=1)
-    old.kill()
-    yield cluster.done()
-    assert client.end.outcome is Outcome.NO_ROUTE
-    assert client.output == client.expected()[: len(client.output)]
-
-
 @pytest.mark.parametrize("harm", ["raises", "kills"])
 @scripted
 def test_a_request_that_breaks_every_rank_fails_alone(cluster, harm):

@@ -4,7 +4,7 @@ import hashlib
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import cached_property
+from functools import lru_cache
 from typing import Any
 
 import orjson
@@ -18,7 +18,6 @@ from router.api.openai.text_body import StreamOptions, TextBody
 from router.api.sse import data_error
 from router.errors import ApiError
 from router.generate.events import Delta, Scored, Usage
-from router.request import Request
 
 Json = dict[str, Any]
 
@@ -75,11 +74,14 @@ class ReplyWriter(StreamWriter):
         self._final_usage = bool(options.include_usage) or self._running_usage
         self._counts = [0] * len(writers)  # of the tokens that have been written
 
-    @cached_property
-    def _fields(self) -> Json:
-        """Known once a rank has given a result."""
-        served = next(request for request in self._generation.requests if request.fingerprint)
-        return self._names | {"system_fingerprint": _system_fingerprint(served)}
+    def _fields(self, choice: int) -> Json:
+        """They name the weights that this choice's latest result came from."""
+        request = self._generation.requests[choice]
+        if request.fingerprint:  # it has none between losing its weights and the next result
+            self._names["system_fingerprint"] = _system_fingerprint(
+                request.fingerprint, request.model.card_id, request.version
+            )
+        return self._names
 
     async def respond(self, http: web.Request) -> web.StreamResponse:
         if self._streamed:
@@ -106,7 +108,9 @@ class ReplyWriter(StreamWriter):
 
     def _chunk(self, choices: list[Json], counts: Json | None) -> bytes:
         tail = {"usage": counts} if self._final_usage else {}
-        return b"data: %b\n\n" % orjson.dumps({**self._fields, "choices": choices, **tail})
+        return b"data: %b\n\n" % orjson.dumps(
+            {**self._fields(choices[0]["index"] if choices else 0), "choices": choices, **tail}
+        )
 
     def _whole(self, events: list[Events], usage: Usage) -> bytes:
         choices = []
@@ -117,14 +121,15 @@ class ReplyWriter(StreamWriter):
             own.clear()  # freed a choice at a time, as the reply grows
             # One call of orjson for a whole batch would hold the GIL for too long.
             choices.append(orjson.Fragment(orjson.dumps(writer.write(deltas, streamed=False))))
-        fields = self._fields | self._writers[0].reply_fields
+        fields = self._fields(0) | self._writers[0].reply_fields
         return orjson.dumps({**fields, "choices": choices, "usage": _usage(usage)})
 
 
-def _system_fingerprint(request: Request) -> str:
+@lru_cache(maxsize=256)
+def _system_fingerprint(weights: str, card_id: str, version: str) -> str:
     """It changes with Baton's version, the weights, their quantization, the tokenizer and the chat template."""
-    digest = hashlib.sha256(f"{request.fingerprint} {request.model.card_id}".encode())
-    return f"baton-{VERSION}-{digest.hexdigest()[:8]}"
+    digest = hashlib.sha256(f"{weights} {card_id}".encode())
+    return f"baton-{VERSION}-{digest.hexdigest()[:8]}{version and '-'}{version}"
 
 
 def _counts(prompt: int, completion: int) -> Json:

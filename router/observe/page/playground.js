@@ -12,7 +12,7 @@ const PICTURE_USES = { chat: "to ask about it", image: "to edit it", video: "as 
 const NUMBERS = {
   limit: { kinds: ["chat", "completion"], field: "max_tokens", rule: "Max tokens must be a whole number from 1 up, or empty." },
   temperature: { kinds: ["chat", "completion"], field: "temperature", rule: "Temperature must be from 0 to 2, or empty." },
-  seconds: { kinds: ["video"], field: "seconds", rule: "Seconds must be a whole number from 1 up, or empty." },
+  seconds: { kinds: ["video"], field: "seconds", rule: "Seconds must be above 0, or empty." },
 };
 
 /** It goes on while another model is shown. */

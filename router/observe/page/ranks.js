@@ -13,7 +13,7 @@ const rolesOf = (ranks, needed) => ROLES.filter((role) => needed.includes(role) 
 function drawStages(model, ranks, recent, { query, ...picked }) {
   const of = (role) => ranks.filter((rank) => rank.role === role);
   const mixed = of("mixed").length > 0;
-  const matches = (rank) => [rank.id, rank.host, rank.address, rank.state].join(" ").toLowerCase().includes(query);
+  const matches = (rank) => [rank.id, rank.host, rank.address, rank.state, rank.version].join(" ").toLowerCase().includes(query);
   const stage = (role) => drawStage(role, of(role), of(role).filter(matches), picked);
   return [
     h("div.stage.queue", h("h3", "Router"), h("b", amount(model.waiting)), "waiting", h("b", amount(model.running)), "running"),
@@ -92,7 +92,7 @@ function drawCard(rank) {
   return h(
     `div.rank.${rank.state}`,
     { title: `${rank.address} on ${rank.host}, with ${plural(rank.in_flight, "request")} from this router` },
-    h("div.row", h("code", rank.id), h("span.quiet.clip", { style: "flex: 1" }, rank.host), h(`span.dot.${tone(rank.state)}`, rank.state)),
+    h("div.row", h("code", rank.id), h("span.quiet.clip", { style: "flex: 1" }, rank.version && `${rank.version} on `, rank.host), h(`span.dot.${tone(rank.state)}`, rank.state)),
     rank.state === "down"
       ? h("p.quiet", `No answer from ${rank.address}`)
       : [

@@ -89,6 +89,8 @@ def _rank(registry: RankRegistry, rank: RankState, in_flight: int) -> dict[str, 
             "transports": sorted(set(payload.transports.values())),
             "pulls": describe_pulls(payload.transports, payload.pull_speeds),
         }
+        if payload.version:
+            row["version"] = payload.version
         if payload.speculation and payload.acceptance:
             figures = {"acceptance": round(payload.acceptance, 2), "speedup": round(payload.speedup, 2)}
             row["speculation"] = {"proposer": payload.speculation, **figures}

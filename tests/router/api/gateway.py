@@ -104,6 +104,12 @@ class ScriptedGateway:
     def models(self) -> dict[str, Model]:
         return self.served
 
+    def version_of(self, model: Model) -> Model:
+        return model
+
+    def card_ids(self) -> set[str]:
+        return {model.card_id for model in self.served.values()}
+
     def check_room(self, *request) -> None:
         if self.refusal:
             raise self.refusal

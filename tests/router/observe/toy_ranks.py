@@ -48,11 +48,11 @@ class ToyRanks:
 
         return asyncio.run_coroutine_threadsafe(call(), self._loop).result(PATIENCE)
 
-    def add(self, model, card, *roles):
+    def add(self, model, card, *roles, **options):
         def start(role):
             kind = "text" if isinstance(card, TextCard) else "image"
-            rank = self._cluster.add_rank(role, model=kind, name=f"toy-{len(self.addresses)}", blocks=256)
-            names = {"model": model, "card_id": model, "host": "vm", "handoff_host": rank.id}
+            rank = self._cluster.add_rank(role, model=kind, name=f"toy-{len(self.addresses)}", blocks=256, **options)
+            names = {"model": model, "card_id": str(id(card)), "host": "vm", "handoff_host": rank.id}
             rank.scheduler.identity = structs.replace(rank.scheduler.identity, **names)
             rank._card = card
             rank.device = rank.device if kind == "text" else Painter(0)
