@@ -32,4 +32,4 @@ class PictureFormat(Struct, frozen=True):
 
     placeholder: str  # the chat template writes it once for each picture
     slot: int  # a token id
-    chat_template: str | None = None  # the processor's, if that is not the card's
+    chat_template: str | None = None  # the processor's, which may differ from the tokenizer's on the card

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
+from adapter.vision import Expansion, PictureFormat, Size
 from router.request import Model, Outcome, Request
 from router.tenant import Tenant
 
@@ -25,6 +26,9 @@ class Gateway(Protocol):
 
     def close(self, request: Request, outcome: Outcome) -> None:
         """Ends a request early and frees what it holds. Nothing more is delivered. Harmless once it has ended."""
+
+    async def expand_picture(self, model: Model, size: Size) -> tuple[PictureFormat, Expansion]:
+        """What the model's processor makes of a picture of this size. May raise `Refusal`."""
 
     async def store_image(self, request: Request, image: bytes) -> str:
         """Keeps an encoded image on a rank for a while, and returns a URL-safe key. May raise `Refusal`."""

@@ -13,8 +13,19 @@ from adapter.auth import Keys
 from adapter.client import RankClient
 from adapter.clock import AwakeClock
 from adapter.lora import Lora
-from adapter.messages import Command, GetImage, GetMetrics, GetPayload, PutImage, Reply, ResetPrefixCache, SetRole
+from adapter.messages import (
+    Command,
+    ExpandPicture,
+    GetImage,
+    GetMetrics,
+    GetPayload,
+    PutImage,
+    Reply,
+    ResetPrefixCache,
+    SetRole,
+)
 from adapter.roles import Role, Stage
+from adapter.vision import Expansion, PictureFormat, Size
 from router.dispatch.dispatcher import Dispatcher
 from router.ranks.loras import command_for
 from router.ranks.state import RankState
@@ -25,6 +36,7 @@ from router.tenant import Tenant
 LONGEST_TICK = 0.25
 CALL_SECONDS = 5.0
 LOAD_SECONDS = 600.0  # for an adapter, which the rank may have to download
+EXPAND_SECONDS = 30.0
 
 
 class RouterRuntime:
@@ -129,9 +141,12 @@ class RouterRuntime:
 
     async def change_lora(self, rank: RankState, change: Lora) -> Reply | None:
         """None if the rank is lost first. It tells every router of its new catalog before it answers."""
+        return await self._long_call(rank, partial(command_for, change), LOAD_SECONDS)
+
+    async def _long_call(self, rank: RankState, make: Callable[[str], Command], seconds: float) -> Reply | None:
         if (lease := rank.lease) is None:
             return None
-        call = asyncio.create_task(self._clients[rank.address].call(partial(command_for, change), LOAD_SECONDS))
+        call = asyncio.create_task(self._clients[rank.address].call(make, seconds))
         try:
             while not call.done() and rank.lease == lease:
                 await asyncio.wait([call], timeout=LONGEST_TICK)
@@ -168,6 +183,20 @@ class RouterRuntime:
         if request in self.dispatcher.request_states:
             self.dispatcher.close(request, outcome, self.clock())
             self.flush_soon()
+
+    async def expand_picture(self, model: Model, size: Size) -> tuple[PictureFormat, Expansion]:
+        deadline = self.clock() + self.dispatcher.settings.recovery_timeout
+        while True:
+            ranks = [rank for rank in self.ranks.values() if rank.ready and rank.payload.model == model.base]
+            if ranks := [rank for rank in ranks if rank.payload.processor == model.processor]:
+                rank = min(ranks, key=lambda rank: (not rank.payload.only_encodes, rank.decoding, random.random()))
+                if reply := await self._long_call(rank, lambda task_id: ExpandPicture(task_id, *size), EXPAND_SECONDS):
+                    if reply.expansion is None:
+                        raise Refusal(Outcome.INVALID, reply.error or "")
+                    return reply.expansion
+            if self.clock() > deadline:
+                raise Refusal(Outcome.NO_ROUTE, f"No rank of {model.base} that takes pictures is ready. See /ranks.")
+            await asyncio.sleep(LONGEST_TICK)
 
     async def store_image(self, request: Request, image: bytes) -> str:
         maker = self.dispatcher.monitor.rank(request.route[Stage.VAE])

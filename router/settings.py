@@ -56,6 +56,7 @@ class HttpSettings(Struct, frozen=True, kw_only=True):
     body_memory: int = 512 * 2**20
     images: ImageLimits = ImageLimits()
     videos: VideoLimits = VideoLimits()
+    picture_hosts: tuple[str, ...] = ()  # from which pictures are fetched: HOST, *.DOMAIN, or either with :PORT
     store: StoreSettings = StoreSettings()
     link_key: bytes = b""  # signs the URLs of images, which then load with no API key
 

@@ -1,5 +1,7 @@
 """Flags for what a router's clients may do."""
 
+import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,6 +38,9 @@ class ClientOptions:
     max_video_frames: int = flag(_HTTP.videos.frames, "The most frames of a video.", min=1, max=10_000)
     max_video_pixels: int = flag(_HTTP.videos.pixels, "The greatest width times height times frames.", min=4096)
     max_video_steps: int = flag(_HTTP.videos.steps, "The most denoising steps of a video.", min=1, max=1000)
+    allowed_media_domains: list[str] | None = flag(
+        None, "Fetch pictures' URLs from this HOST, *.DOMAIN or HOST:PORT. Repeat it. The default is none."
+    )
     store: str | None = flag(
         None, "Keeps responses and videos: an SQLite file, or valkey://HOST:PORT for several routers.", metavar="URL"
     )
@@ -46,6 +51,7 @@ class ClientOptions:
         """Reads the files now, so that a mistake shows before a model is downloaded."""
         self.tenants, self.tls_cert, self.tls_key = map(_absolute, (self.tenants, self.tls_cert, self.tls_key))
         self.cors_origin = list(map(_origin, lists.items(*self.cors_origin or ())))
+        self.allowed_media_domains = list(map(_picture_host, lists.items(*self.allowed_media_domains or ())))
         if self.tenants:
             read_tenants(self.tenants)
         self.store = (self.store or "").strip() or None
@@ -72,6 +78,7 @@ class ClientOptions:
             body_memory=self.body_memory_mib * MIB,
             images=ImageLimits(side=self.max_image_side, pixels=self.max_image_pixels, steps=self.max_image_steps),
             videos=VideoLimits(frames=self.max_video_frames, pixels=self.max_video_pixels, steps=self.max_video_steps),
+            picture_hosts=tuple(self.allowed_media_domains or ()),
             store=StoreSettings(location=self.store, seconds=self.store_days * _DAY, tenant_bytes=self.store_mib * MIB),
         )
 
@@ -88,6 +95,17 @@ def read_tenants(path: str) -> Tenants:
 def _absolute(path: str | None) -> str | None:
     """Links stay as they are, since Kubernetes changes a mounted file by swapping one."""
     return None if path is None else str(Path(path.strip()).expanduser().absolute())
+
+
+def _picture_host(text: str) -> str:
+    """As a URL spells it: in lower case, and with a name that is not ASCII in Punycode."""
+    name = text.removeprefix("*.")
+    with suppress(ValueError):
+        url = URL(name if "://" in name else f"//{name}")
+        if url.host_subcomponent and url.path in ("", "/") and not re.search(r"[*@?#\s]", name):
+            port = f":{url.explicit_port}" if url.explicit_port else ""
+            return "*." * (name != text) + url.host_subcomponent.rstrip(".") + port
+    raise StartupError(f"--allowed-media-domains takes a host, as in cdn.example.com or *.example.com; not {text!r}.")
 
 
 def _origin(text: str) -> str:

@@ -7,7 +7,9 @@ from typing import Any
 from aiohttp import web
 
 from adapter.card import Kind, TextCard, kind_of
+from router import limits
 from router.api.client import Client
+from router.api.pictures.reader import PictureReader
 from router.api.read_budget import ReadBudget
 from router.api.sse import EventStream
 from router.api.thread_pools import BoundedPool
@@ -35,8 +37,16 @@ class Backend:
         self.long_text_pool = BoundedPool("long-text", threads=2, capacity=256)
         self.grammar_pool = BoundedPool("grammar", threads=2, capacity=1024)
         self.image_pool = BoundedPool("image", threads=2, capacity=64)
+        self.picture_pool = BoundedPool("picture", threads=2, capacity=1024)
+        self.pictures = PictureReader(gateway, self.picture_pool, settings.picture_hosts)
         self.check_grammar = GrammarCheck()
         self._text_models: dict[str, asyncio.Task[TextModel]] = {}
+
+    @property
+    def body_limit(self) -> int:
+        """In bytes, for JSON. A few photos in base64 are more than any text."""
+        takes_pictures = any(model.processor for model in self.gateway.models().values())
+        return limits.UPLOAD_BYTES if takes_pictures else limits.BODY_BYTES
 
     def pool_for(self, client: Client) -> BoundedPool:
         """The thread pool for a request's text work."""
@@ -84,7 +94,7 @@ class Backend:
         return await asyncio.shield(self._text_models[model.card_id])
 
     async def close(self) -> None:
-        for pool in (self.text_pool, self.long_text_pool, self.grammar_pool, self.image_pool):
+        for pool in (self.text_pool, self.long_text_pool, self.grammar_pool, self.image_pool, self.picture_pool):
             pool.close()
         self.check_grammar.close()
         await self.store.close()

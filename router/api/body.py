@@ -10,7 +10,6 @@ import msgspec
 import orjson
 from aiohttp import web
 
-from router import limits
 from router.api.access import tenant_of
 from router.api.backend import BACKEND
 from router.api.client import client_of
@@ -43,7 +42,7 @@ T = TypeVar("T")
 async def read_body(request: web.Request, shape: type[B]) -> B:
     """Ignores Content-Type, since `curl -d` labels JSON as a form."""
     backend = request.app[BACKEND]
-    with backend.bodies.upload(request, tenant_of(request).name, limits.BODY_BYTES) as upload:
+    with backend.bodies.upload(request, tenant_of(request).name, backend.body_limit) as upload:
         raw = await upload.read()
         if len(raw) <= _INLINE_BYTES:
             return parse_body(raw, shape)

@@ -2,6 +2,7 @@
 
 from msgspec import Struct, structs
 
+from adapter.vision import PromptPicture
 from adapter.work import ThinkingBudget
 from router import limits
 from router.api.backend import Backend
@@ -14,6 +15,7 @@ from router.generate.constraint import Constraint
 from router.generate.detokenizer import Detokenizer
 from router.generate.grammar import CheckedGrammar
 from router.generate.options import TextOptions
+from router.generate.picture_prompt import PicturePrompt
 from router.generate.text_model import TextModel
 from router.generate.vocabulary import Vocabulary
 from router.request import Model
@@ -38,29 +40,47 @@ class ChatRequest(Struct):
         model = backend.find(client, self.options.model, "text")
         backend.check_room(client, model, self.options.priority)
         text_model, pool, grammar = await backend.text_model(model), backend.pool_for(client), None
-        prompt, ids = await pool.admit(client, self._prompt, text_model, model.max_tokens)
+        pictures = await backend.pictures.read(client, model, self.chat.messages)
+        prompt, ids, placed = await pool.admit(client, self._prompt, text_model, model.max_tokens, pictures)
         if prompt.is_constrained(self.answer):
             grammar = await backend.grammar_pool.admit(client, prompt.grammar, backend.check_grammar, self.answer)
-        choices = await pool.run(client, self._choices, id, text_model, model.max_tokens, prompt, ids, grammar)
+        choices = await pool.run(client, self._choices, id, text_model, model.max_tokens, prompt, ids, placed, grammar)
         generation = Generation(backend, client, model, id, self.options, choices, grammar)
         return PreparedChat(model, text_model.vocabulary, generation)
 
     async def count_tokens(self, backend: Backend, client: Client) -> int:
         """Of the prompt, which may be longer than the model's context."""
-        model = await backend.text_model(backend.find(client, self.options.model, "text"))
-        return len((await backend.pool_for(client).admit(client, self._prompt, model, limits.TOKENIZE_TOKENS))[1])
+        model, pool = backend.find(client, self.options.model, "text"), backend.pool_for(client)
+        text_model = await backend.text_model(model)
+        pictures = await backend.pictures.read(client, model, self.chat.messages)
+        return len((await pool.admit(client, self._prompt, text_model, limits.TOKENIZE_TOKENS, pictures))[1])
 
-    def _prompt(self, model: TextModel, limit: int) -> tuple[ChatPrompt, list[int]]:
-        prompt = ChatPrompt(model, self.chat)
+    def _prompt(
+        self, model: TextModel, limit: int, pictures: PicturePrompt | None
+    ) -> tuple[ChatPrompt, list[int], list[PromptPicture]]:
+        prompt = ChatPrompt(model, self.chat, pictures)
         special, truncation = self.add_special_tokens, self.options.truncation(limit)
-        ids = model.prompt_ids(prompt.text, "messages", limit=limit, special=special, truncation=truncation)
+        given: str | list[int] = prompt.text
+        placed: list[PromptPicture] = []
+        if pictures:
+            if truncation:
+                raise invalid("truncate_prompt_tokens", "can't cut a prompt with pictures.", "unsupported_parameter")
+            given, placed = pictures.tokenize(prompt.text, model.vocabulary, limit=limit, special=special)
+        ids = model.prompt_ids(given, "messages", limit=limit, special=special, truncation=truncation)
         if (total := self.options.n * len(ids)) > limits.PROMPT_TOKENS:
             problem = f"makes {total} prompt tokens over all choices, and the limit is {limits.PROMPT_TOKENS}."
             raise invalid("n", problem)
-        return prompt, ids
+        return prompt, ids, placed
 
     def _choices(
-        self, id: str, model: TextModel, limit: int, prompt: ChatPrompt, ids: list[int], grammar: CheckedGrammar | None
+        self,
+        id: str,
+        model: TextModel,
+        limit: int,
+        prompt: ChatPrompt,
+        ids: list[int],
+        pictures: list[PromptPicture],
+        grammar: CheckedGrammar | None,
     ) -> list[Choice]:
         options, vocabulary, choices = self.options, model.vocabulary, []
         works = options.works(
@@ -73,6 +93,7 @@ class ChatRequest(Struct):
             logprobs=self.logprobs,
             thinking_budget=self._thinking_budget(prompt, vocabulary),
         )
+        works = [structs.replace(work, pictures=pictures) for work in works]
         works[0] = structs.replace(works[0], prompt_logprobs=self.prompt_logprobs)  # all choices have one prompt
         options.check_scores(works, "logprobs" if self.prompt_logprobs is None else "prompt_logprobs")
         hidden = vocabulary.special - prompt.markers if options.skip_special_tokens else frozenset()

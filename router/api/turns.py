@@ -1,17 +1,19 @@
 """Makes a template's messages from the flat items or blocks that Responses and Messages send."""
 
+from itertools import groupby
 from typing import Any, Literal
 
 from msgspec import Struct
 
-from router.generate.conversation import Invocation, Message, PastCall
+from router.generate.conversation import Invocation, Message, Part, PastCall, PicturePart
 
 Role = Literal["system", "user", "assistant", "tool"]
+Piece = str | PicturePart
 
 
 class _Turn(Struct):
     role: Role
-    texts: list[str] = []
+    pieces: list[Piece] = []
     reasoning: list[str] = []
     calls: list[PastCall] = []
     call_id: str | None = None
@@ -24,10 +26,10 @@ class Turns:
         self._turns: list[_Turn] = []
         self._names: dict[str, str] = {}  # of the calls, by id
 
-    def text(self, role: Role, text: str) -> None:
+    def say(self, role: Role, *pieces: Piece) -> None:
         """A system message that comes later becomes the user's, since many templates refuse or drop it."""
         late = role == "system" and self._turns and self._turns[-1].role != "system"
-        self._turn("user" if late else role).texts.append(text)
+        self._turn("user" if late else role).pieces += pieces
 
     def reasoning(self, text: str) -> None:
         if text:
@@ -37,8 +39,8 @@ class Turns:
         self._names[id] = name
         self._turn("assistant").calls.append(PastCall(Invocation(name, arguments), id))
 
-    def result(self, id: str, text: str) -> None:
-        self._turns.append(_Turn("tool", [text], call_id=id))
+    def result(self, id: str, pieces: list[Piece]) -> None:
+        self._turns.append(_Turn("tool", pieces, call_id=id))
 
     def has_call(self, id: str) -> bool:
         return id in self._names
@@ -47,7 +49,7 @@ class Turns:
         return [
             Message(
                 role=turn.role,
-                content="\n\n".join(filter(None, turn.texts)),
+                content=_content(turn.pieces),
                 name=self._names.get(turn.call_id or ""),
                 tool_calls=turn.calls,
                 tool_call_id=turn.call_id,
@@ -60,3 +62,19 @@ class Turns:
         if not self._turns or self._turns[-1].role != role:
             self._turns.append(_Turn(role))
         return self._turns[-1]
+
+
+def joined(pieces: list[Piece], separator: str) -> list[Piece]:
+    """Neighbouring texts become one."""
+    merged: list[Piece] = []
+    for is_text, group in groupby(pieces, lambda piece: isinstance(piece, str)):
+        run = list(group)
+        merged += [separator.join(map(str, run))] if is_text else run
+    return merged
+
+
+def _content(pieces: list[Piece]) -> str | list[Part]:
+    pieces = joined([piece for piece in pieces if piece], "\n\n")
+    if all(isinstance(piece, str) for piece in pieces):
+        return "".join(map(str, pieces))
+    return [Part("text", piece) if isinstance(piece, str) else piece for piece in pieces]

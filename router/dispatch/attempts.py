@@ -90,7 +90,7 @@ class AttemptTracker:
         self._submit(state.tasks[0], None)
 
     def _submit(self, task: RemoteTask, previous: RemoteTask | None) -> None:
-        state, work = task.request_state, task.request_state.work
+        state, work = task.request_state, task.work
         if isinstance(work, ImageWork) and Stage.DENOISE not in task.stages:
             work = structs.replace(work, checkpoint=None)  # a video's is tens of megabytes
         order = Submit(
@@ -107,6 +107,7 @@ class AttemptTracker:
             max_step_seconds=task.hop.max_step_seconds,
             tenant=state.request.origin.tenant.name,
             scores_in_parts=isinstance(state.work, TextWork) and state.work.prompt_logprobs is not None,
+            pulls_pictures=bool(previous and previous.hop.pictures),
         )
         task.rank.tasks[task.id] = self.order(task.rank, order)
         task.source_ready_at = self.now
@@ -126,6 +127,8 @@ class AttemptTracker:
         state, rank, metrics = task.request_state, task.rank, self._metrics_for(task.request_state)
         match event:
             case Started():
+                if event.stage not in state.request.route:  # a rank that prefills has had to encode a picture
+                    state.request.route = {event.stage: rank.payload.rank_id} | state.request.route
                 metrics.enter(state, event.stage, self.now)
                 if not state.output:
                     state.request.cached_tokens = event.cached_tokens

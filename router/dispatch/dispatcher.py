@@ -318,7 +318,7 @@ class Dispatcher:
             return place_image(self._placer, pool, work)
         stride = pool.by_stage[work.stages[0]][0].payload.hint_stride
         if stride not in state.hints:
-            state.hints[stride] = hints_of(work.prompt + work.output, work.prefix_salt, stride)
+            state.hints[stride] = hints_of(work.prompt + work.output, work.prefix_salt, stride, work.pictures)
         waited = self._now - state.queued
         return TextPlacement(self._placer, self.monitor.index, pool, work, state.hints[stride], waited).best()
 
@@ -330,4 +330,5 @@ def _placing_cost(work: Work) -> int:
     sampling = work.sampling
     listed = len(work.prompt) + 2 * len(sampling.logit_bias) + sum(map(len, sampling.bad_words))
     copied = len(sampling.grammar or "") + len(sampling.grammar_prefix) + len(sampling.allowed_tokens or b"")
+    copied += sum(len(picture.file) for picture in work.pictures)
     return 2000 + listed + copied // 100

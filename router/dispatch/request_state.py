@@ -32,6 +32,16 @@ class RemoteTask(Struct, eq=False):
     next: "RemoteTask | None" = None
     source_ready_at: float = 0.0  # when the previous task had all its tensors ready
 
+    @property
+    def work(self) -> Work:
+        """Pictures' files go only where they may be encoded. Prefill gets them in case its cache has changed."""
+        work = self.request_state.work
+        if not isinstance(work, TextWork) or not work.pictures or Stage.PREFILL in self.stages:
+            return work
+        if self.hop.pictures:
+            return TextWork(work.prompt, 1, cache_salt=work.cache_salt, pictures=self.hop.pictures)
+        return structs.replace(work, pictures=[structs.replace(picture, file=b"") for picture in work.pictures])
+
 
 class Account:
     """How much a tenant has been served: tokens, divided by its weight."""

@@ -15,6 +15,7 @@ from router.generate.formats.known import LLAMA_JSON
 from router.generate.grammar import CheckedGrammar, chat_grammar, completion_grammar
 from router.generate.grammar_check import GrammarCheck
 from router.generate.parsing.output_parser import OutputParser
+from router.generate.picture_prompt import PicturePrompt
 from router.generate.text_model import TextModel
 
 _THINKING_SWITCH = re.compile(r"reasoning_effort|enable_thinking|\b(if|not) thinking\b")
@@ -50,7 +51,7 @@ class ReasoningTags(Struct, frozen=True):
 class ChatPrompt:
     """Making one blocks, so do it in a thread pool."""
 
-    def __init__(self, model: TextModel, chat: Chat) -> None:
+    def __init__(self, model: TextModel, chat: Chat, pictures: PicturePrompt | None = None) -> None:
         self._model, self._format = model, model.chat_format
         self._calling = _calling(chat, model)
         variables = _switch(chat.thinking) | _effort(chat.reasoning_effort, model) | chat.variables
@@ -61,6 +62,7 @@ class ChatPrompt:
             variables,
             add_generation_prompt=chat.add_generation_prompt,
             continued=chat.continue_final_message,
+            pictures=pictures,
         )
         self._continued = final_text(chat.messages) if chat.continue_final_message else None
         self._thinking = self._format.thinking(self.text, self._continued)

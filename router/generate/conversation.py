@@ -2,8 +2,11 @@
 
 import json
 from contextlib import suppress
+from functools import partial
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
+from jinja2 import Template
 from msgspec import Meta, Struct, ValidationError, convert
 
 from adapter.chat_settings import RESERVED_VARIABLES
@@ -12,16 +15,32 @@ from router.errors import invalid
 from router.generate.calling import Function
 from router.generate.client_json import load_json, parse_arguments
 from router.generate.formats.history import History
-from router.generate.template import render_within_limits
+from router.generate.picture_prompt import IMAGE, PicturePrompt
+from router.generate.template import prints_strings, render_within_limits
 from router.generate.text_model import TextModel
 
 _CURSOR = "\ue000baton\ue000"  # marks where a continued message ends, whatever the template puts after it
+
+
+class ImageUrl(Struct):
+    url: str
+    detail: str | None = None
 
 
 class Part(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: ImageUrl | str | None = None
+
+
+class PicturePart(Part, kw_only=True):
+    """A picture, in whichever API it came."""
+
+    type: str = "image_url"
+    url: str
+    path: str  # its place in the request
+    detail: str | None = None
 
 
 class Invocation(Struct):
@@ -69,21 +88,22 @@ def render(
     *,
     add_generation_prompt: bool,
     continued: bool,
+    pictures: PicturePrompt | None = None,
 ) -> str:
     """With `continued`, the prompt ends inside the last message, for the model to go on with it."""
     if clash := sorted(RESERVED_VARIABLES & variables.keys()):
         raise invalid("chat_template_kwargs", f"can't set {clash[0]!r}. Use the request's own field.")
     history = model.chat_format.history
     turns = history.turns([_turn(message, f"messages[{place}]", history) for place, message in enumerate(messages)])
+    if continued and isinstance(turns[-1]["content"], list):
+        raise invalid("continue_final_message", "can't be honoured: the last message has a picture.")
     if continued:
         turns[-1]["content"] = (turns[-1]["content"] or "") + _CURSOR + " "
-    template = model.template
+    template = (pictures and pictures.template(tools=bool(tools))) or model.template
     context: dict[str, Any] = {"documents": None, "add_generation_prompt": add_generation_prompt and not continued}
-    try:
-        context |= model.chat_format.variables | variables | {"messages": turns, "tools": history.tools(tools) or None}
-        text = render_within_limits(template, context)
-    except Exception as error:  # a template is a program, and an odd conversation can fail it in any way
-        raise invalid("messages", f"were refused by the model's chat template: {error}") from None
+    context |= model.chat_format.variables | variables | {"messages": turns, "tools": history.tools(tools) or None}
+    fill = partial(_fill, template)
+    text = pictures.render(context, model.vocabulary, fill) if pictures else fill(context)
     if not continued:
         return text
     if _CURSOR not in text:
@@ -92,8 +112,41 @@ def render(
     return prompt if rest.startswith(" ") else prompt.rstrip()  # a template that trims messages drops that space
 
 
+def _fill(template: Template, context: dict[str, Any]) -> str:
+    if not prints_strings(template):
+        context = context | {"messages": list(map(_in_parts, context["messages"]))}
+    try:
+        return render_within_limits(template, context)
+    except Exception as error:  # a template is a program, and an odd conversation can fail it in any way
+        raise invalid("messages", f"were refused by the model's chat template: {error}") from None
+
+
+def _in_parts(turn: dict[str, Any]) -> dict[str, Any]:
+    content = turn["content"]
+    return turn | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else turn
+
+
 def final_text(messages: list[Message]) -> str:
     return _text(messages[-1].content or "", f"messages[{len(messages) - 1}].content")
+
+
+def pictures_of(messages: list[Message]) -> list[PicturePart]:
+    found = []
+    for number, message in enumerate(messages):
+        for place, part in enumerate(message.content if isinstance(message.content, list) else ()):
+            if isinstance(part, PicturePart):
+                found.append(part)
+            elif _is_picture(part):
+                path = f"messages[{number}].content[{place}].image_url"
+                if part.image_url is None:
+                    raise invalid(path, "is required.", "missing_required_parameter")
+                given = ImageUrl(part.image_url) if isinstance(part.image_url, str) else part.image_url
+                found.append(PicturePart(url=given.url, path=path, detail=given.detail))
+    return found
+
+
+def _is_picture(part: Part) -> bool:
+    return part.type == "image_url"
 
 
 def _turn(message: Message, path: str, history: History) -> dict[str, Any]:
@@ -101,7 +154,7 @@ def _turn(message: Message, path: str, history: History) -> dict[str, Any]:
         raise invalid(f"{path}.content", f"is required in a {message.role} message.")
     turn: dict[str, Any] = {
         "role": "system" if message.role == "developer" else message.role,
-        "content": _text(message.content or "", f"{path}.content"),
+        "content": _content(message.content or "", f"{path}.content"),
     }
     # Templates test whether a key is there, so an absent field must not become a null.
     reasoning = message.reasoning_content or message.reasoning
@@ -117,14 +170,27 @@ def _turn(message: Message, path: str, history: History) -> dict[str, Any]:
     return turn | {key: value for key, value in optional.items() if value}
 
 
-def _text(content: str | list[Part], path: str) -> str:
+def _content(content: str | list[Part], path: str) -> str | list[dict[str, str]]:
+    """A string, which all templates take, unless it has a picture."""
+    if isinstance(content, str) or not any(map(_is_picture, content)):
+        return _text(content, path)
+    parts, first = list[dict[str, str]](), 0
+    for pictures, group in groupby(content, _is_picture):
+        run = list(group)
+        parts += [IMAGE] * len(run) if pictures else [{"type": "text", "text": _text(run, path, first)}]
+        first += len(run)
+    return parts
+
+
+def _text(content: str | list[Part], path: str, first: int = 0) -> str:
     if isinstance(content, str):
         return content
     texts = []
-    for place, part in enumerate(content):
+    for place, part in enumerate(content, first):
         text = {"text": part.text, "refusal": part.refusal}.get(part.type)
         if text is None:
-            raise invalid(f"{path}[{place}]", f"is a {part.type[:40]!r} part with no text. Only text parts are served.")
+            problem = f"is a {part.type[:40]!r} part with no text. Only text and image_url parts are served."
+            raise invalid(f"{path}[{place}]", problem)
         texts.append(text)
     return "\n".join(texts)
 

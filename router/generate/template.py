@@ -4,6 +4,8 @@ import json
 import math
 import threading
 import time
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
@@ -66,6 +68,18 @@ def render_within_limits(template: Template, variables: dict[str, Any]) -> str:
     finally:
         SANDBOX.budget.deadline = math.inf
     return "".join(parts)
+
+
+@lru_cache(64)
+def prints_strings(template: Template) -> bool:
+    """False for a vision model's template that takes every content to be a list of parts."""
+
+    def prints(content: object) -> bool:
+        with suppress(Exception):
+            return "Hello" in render_within_limits(template, {"messages": [{"role": "user", "content": content}]})
+        return False
+
+    return prints("Hello") or not prints([{"type": "text", "text": "Hello"}])
 
 
 SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation])

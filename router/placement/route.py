@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from msgspec import Struct
 
 from adapter.roles import Stage
+from adapter.vision import PromptPicture
 from router.placement.links import Links
 from router.ranks.state import RankState, Reservation
 from router.settings import DispatchSettings
@@ -33,6 +34,7 @@ class Hop(Struct):
     max_backlog: int | None = None
     max_step_seconds: float | None = None
     hints: list[int] = []  # the prefixes that the task will cache
+    pictures: list[PromptPicture] = []  # those that a vision model's encode task hands on
 
 
 class Route(Struct):
@@ -75,7 +77,7 @@ class Placer:
         return self._split_shares.get(model, 1.0)
 
     def took(self, model: str, route: Route) -> None:
-        share, split = self.split_share(model), sum(bool(hop.stages) for hop in route.hops) > 1
+        share, split = self.split_share(model), sum(bool(hop.stages and not hop.pictures) for hop in route.hops) > 1
         self._split_shares[model] = share + SPLIT_SMOOTHING * (split - share)
         self.links.in_use = True
 

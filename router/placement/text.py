@@ -7,6 +7,7 @@ from operator import itemgetter
 from adapter.roles import TEXT_STAGES, Role, Stage
 from adapter.work import TextWork
 from router.placement.route import BACKOFF_COST, MAX_COMPARED, Hop, Placer, Route, with_paging
+from router.placement.pictures import Encoding, PicturePlacement
 from router.placement.text_costs import HANDOFF_SECONDS, TextCosts, kv_bytes
 from router.ranks.prefix_index import HOLDERS, PrefixIndex, cached_tokens, held_tokens
 from router.ranks.registry import Pool, capacity, pool_key
@@ -36,6 +37,9 @@ class TextPlacement:
         self._holders = [
             rank for rank in index.holders(self._hints) if rank.ready and pool_key(rank.payload) == pool.key
         ]
+        self._pictures = PicturePlacement(placer, pool, work) if work.pictures else None
+        if work.pictures:  # any other rank would take the pictures' tokens for text
+            self._holders = [rank for rank in self._holders if rank.payload.processor == pool.processor]
         self._decoders_of: dict[Role, list[RankState]] = {}
         self._prefill_costs: dict[RankState, tuple[float, bool]] = {}
         self._cached_on: dict[RankState, int] = {}
@@ -128,8 +132,26 @@ class TextPlacement:
         """What prefill costs on this rank, and whether that includes pulling the prefix from the peer."""
         if rank not in self._prefill_costs:
             cost, pulls_prefix = self._price_prefill(rank)
+            if self._pictures:
+                cost, pulls_prefix = self._with_pictures(self._pictures, rank, cost, pulls_prefix)
             self._prefill_costs[rank] = self._with_paging(cost, rank), pulls_prefix
         return self._prefill_costs[rank]
+
+    def _encoding(self, pictures: PicturePlacement, rank: RankState, pulls_prefix: bool) -> Encoding:
+        if pulls_prefix:
+            return pictures.choose(rank, self._peer_prefix, alone=True)
+        # A prefix that it is only about to compute may be waiting for these very pictures.
+        return pictures.choose(rank, cached_tokens(rank, self._hints, soon=False))
+
+    def _with_pictures(
+        self, pictures: PicturePlacement, rank: RankState, cost: float, pulls_prefix: bool
+    ) -> tuple[float, bool]:
+        """A task has one source, so a rank that pulls a prefix encodes the pictures after it itself."""
+        options = [(cost + self._encoding(pictures, rank, pulls_prefix).cost, pulls_prefix)]
+        if pulls_prefix:
+            alone = self._costs.queueing(rank) + self._costs.prefill(self._prefill_length - self._cached(rank), rank)
+            options.append((alone + self._encoding(pictures, rank, False).cost, False))
+        return min(options)
 
     def _price_prefill(self, rank: RankState) -> tuple[float, bool]:
         costs, cached = self._costs, self._cached(rank)
@@ -154,13 +176,19 @@ class TextPlacement:
 
     # The routes.
 
+    def _encode(self, hops: list[Hop], pulls_prefix: bool) -> list[Hop]:
+        """The hops up to prefill, with an encode rank before them if that pays."""
+        if not (pictures := self._pictures):
+            return hops
+        return pictures.before(hops[-1], self._encoding(pictures, hops[-1].rank, pulls_prefix)) + hops
+
     def _prefill(self, rank: RankState, stages: tuple[Stage, ...], pulls_prefix: bool) -> list[Hop]:
         if not pulls_prefix or self._peer is None:
-            return [self._hop(rank, stages, self._cached(rank))]
+            return self._encode([self._hop(rank, stages, self._cached(rank))], False)
         source = Hop(self._peer, (), Reservation(1, self._new_pages(self._peer, self._peer_prefix)))
         hop = self._hop(rank, stages, self._peer_prefix)
         hop.reservation.pulled = kv_bytes(self._peer_prefix - self._cached(rank), rank)
-        return [source, hop]
+        return self._encode([source, hop], True)
 
     def _on_one_rank(self, ranks: list[RankState], stages: tuple[Stage, ...]) -> Route | None:
         options = []
@@ -214,11 +242,11 @@ class TextPlacement:
             return None
         first = self._placer.baseline(fitting[0], PREFILL)
         if first in fitting[-1]:
-            return Route(0.0, [self._hop(first, stages)])
+            return Route(0.0, self._encode([self._hop(first, stages)], False))
         receivers = (
             self._reachable(first, fitting[-1]) if self._reachable(first, self._pool.by_stage[DECODE]) else fitting[-1]
         )
         if not receivers:
             return None
         last = self._placer.baseline(receivers, DECODE)
-        return Route(0.0, [self._hop(first, (PREFILL,)), self._hop(last, (DECODE,))])
+        return Route(0.0, [*self._encode([self._hop(first, (PREFILL,))], False), self._hop(last, (DECODE,))])

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from adapter.messages import MAX_STEP_SECONDS
-from adapter.roles import TEXT_STAGES, Role
+from adapter.roles import TEXT_STAGES, Role, Stage
 from adapter.work import TextWork
 from router.placement.route import Placer
 from router.ranks.state import RankState
@@ -27,6 +27,11 @@ def token_gap(rank: RankState) -> float:
     """The time between this rank's steps, if it decodes one more request. Speculation gives a step several tokens."""
     speeds = rank.payload.speeds
     return 1 / speeds[DECODE] + (rank.decoding + 1) / speeds[PREFILL]
+
+
+def encode_wait(rank: RankState) -> float:
+    """For the pictures that it has still to encode."""
+    return rank.backlog(Stage.ENCODE) / rank.payload.speeds.get(Stage.ENCODE, math.inf)
 
 
 def kv_bytes(tokens: int, rank: RankState) -> int:
@@ -64,8 +69,8 @@ class TextCosts:
         return self._speeds[rank]
 
     def wait(self, rank: RankState) -> float:
-        """For the prompts that are ahead."""
-        return rank.backlog(PREFILL) / self._speed(rank)
+        """For the prompts that are ahead, and their pictures."""
+        return rank.backlog(PREFILL) / self._speed(rank) + encode_wait(rank)
 
     def queueing(self, rank: RankState) -> float:
         """Past the first-token target a wait counts for more and more, so that a burst is spread evenly by its work."""

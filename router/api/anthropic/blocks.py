@@ -6,8 +6,9 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from router.api.body import check_part
-from router.api.turns import Turns
+from router.api.turns import Piece, Turns, joined
 from router.errors import invalid
+from router.generate.conversation import PicturePart
 
 Content = str | list[dict[str, Any]]
 
@@ -58,10 +59,20 @@ class _Document(Struct):
     title: str = ""
 
 
+class _ImageSource(Struct):
+    type: Literal["base64", "url"]
+    data: str = ""
+    url: str = ""
+
+
+class _Image(Struct):
+    source: _ImageSource
+
+
 def add_system(turns: Turns, system: Content) -> None:
     for block, path in _blocks(system, "system"):
         if text := _BILLING_LINE.sub("", _text(block, path)):
-            turns.text("system", text)
+            turns.say("system", text)
 
 
 def add_message(turns: Turns, message: InputMessage, path: str) -> None:
@@ -76,16 +87,23 @@ def add_message(turns: Turns, message: InputMessage, path: str) -> None:
                 result = check_part(block, _ToolResult, where)
                 if not turns.has_call(result.tool_use_id):
                     raise invalid(f"{where}.tool_use_id", "matches no earlier `tool_use` block.")
-                text = "\n".join(_text(*each) for each in _blocks(result.content, f"{where}.content"))
-                turns.result(result.tool_use_id, f"Error: {text}" if result.is_error else text)
+                pieces = joined([_piece(*each) for each in _blocks(result.content, f"{where}.content")], "\n")
+                turns.result(result.tool_use_id, joined(["Error: ", *pieces], "") if result.is_error else pieces)
             case _:
-                turns.text(message.role, _text(block, where))
+                turns.say(message.role, _piece(block, where))
 
 
 def _blocks(content: Content, path: str) -> list[tuple[dict[str, Any], str]]:
     if isinstance(content, str):
         return [({"type": "text", "text": content}, path)]
     return [(block, f"{path}[{place}]") for place, block in enumerate(content)]
+
+
+def _piece(block: dict[str, Any], path: str) -> Piece:
+    if check_part(block, _Block, path).type != "image":
+        return _text(block, path)
+    source = check_part(block, _Image, path).source
+    return PicturePart(url=source.url if source.type == "url" else f"data:;base64,{source.data}", path=f"{path}.source")
 
 
 def _text(block: dict[str, Any], path: str) -> str:
@@ -99,5 +117,5 @@ def _text(block: dict[str, Any], path: str) -> str:
             if document.source.type != "text":
                 raise invalid(f"{path}.source.type", 'must be "text". Extract the text first.', "unsupported_parameter")
             return f"{document.title}\n\n{document.source.data}" if document.title else document.source.data
-    served = "text, the assistant's thinking and tool_use, and the user's tool_result"
+    served = "text, images, the assistant's thinking and tool_use, and the user's tool_result"
     raise invalid(f"{path}.type", f"can't be {kind[:64]!r} here. Served are {served}.", "unsupported_parameter")

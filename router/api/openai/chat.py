@@ -34,6 +34,7 @@ class ChatBody(TextBody, kw_only=True):
         "function_call": ("none",),
         "functions": ([],),
         "include_reasoning": (True,),
+        "mm_processor_kwargs": ({},),
         "modalities": (["text"], []),
         "moderation": (),
         "separate_reasoning": (True,),

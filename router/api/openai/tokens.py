@@ -13,6 +13,7 @@ from router.api.client import Client, client_of, origin_of
 from router.api.openapi import takes
 from router.errors import invalid
 from router.generate.conversation import Messages, Tools, render
+from router.generate.picture_prompt import PicturePrompt
 from router.generate.text_model import TextModel
 from router.generate.vocabulary import too_long
 from router.tenants.quota import Quota
@@ -41,7 +42,8 @@ async def tokenize(http: web.Request) -> web.Response:
     body, client = await read_body(http, TokenizeBody), client_of(http)
     model = backend.find(client, body.model, "text")
     text_model = await backend.text_model(model)
-    return json_reply(await backend.pool_for(client).admit(client, _tokenize, body, text_model, model.max_tokens))
+    pictures, pool = await backend.pictures.read(client, model, body.messages or []), backend.pool_for(client)
+    return json_reply(await pool.admit(client, _tokenize, body, text_model, model.max_tokens, pictures))
 
 
 @takes(DetokenizeBody)
@@ -64,7 +66,7 @@ async def tokenizer_info(http: web.Request) -> web.Response:
     return json_reply(tokens | {"chat_template": card.chat_template, "model_max_length": model.max_tokens})
 
 
-def _tokenize(body: TokenizeBody, model: TextModel, context: int) -> bytes:
+def _tokenize(body: TokenizeBody, model: TextModel, context: int, pictures: PicturePrompt | None) -> bytes:
     if body.messages is not None and body.prompt is None:
         param = "messages"
         text = render(
@@ -74,13 +76,17 @@ def _tokenize(body: TokenizeBody, model: TextModel, context: int) -> bytes:
             body.chat_template_kwargs,
             add_generation_prompt=body.add_generation_prompt,
             continued=body.continue_final_message,
+            pictures=pictures,
         )
     elif body.prompt is not None and body.messages is None:
         param, text = "prompt", body.prompt
     else:
         raise invalid("prompt", "or `messages` is required, and only one of them.")
     special = param == "prompt" if body.add_special_tokens is None else body.add_special_tokens
-    ids = model.vocabulary.encode(text, param, limit=limits.TOKENIZE_TOKENS, special=special)
+    if pictures:
+        ids, _ = pictures.tokenize(text, model.vocabulary, limit=limits.TOKENIZE_TOKENS, special=special)
+    else:
+        ids = model.vocabulary.encode(text, param, limit=limits.TOKENIZE_TOKENS, special=special)
     if len(ids) > limits.TOKENIZE_TOKENS:
         raise too_long(param, len(ids), limits.TOKENIZE_TOKENS)
     names = [model.vocabulary.name(id) for id in ids] if body.return_token_strs else None

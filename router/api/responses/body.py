@@ -108,7 +108,7 @@ class ResponsesBody(TextOptions, kw_only=True):
             raise invalid("input", "is required.", "missing_required_parameter")
         turns = Turns()
         if self.instructions:
-            turns.text("system", self.instructions)
+            turns.say("system", self.instructions)
         for item in earlier:
             add_item(turns, item, "previous_response_id")
         for place, item in enumerate(items):

@@ -51,10 +51,10 @@ async def gather(backend: Backend, client: Client, body: ResponsesBody) -> Conve
             raise not_found(item_id, param)
         items[place], size = outputs[id][item_id]
         conversation.stored_bytes += size
-        if conversation.stored_bytes > limits.BODY_BYTES:
+        if conversation.stored_bytes > backend.body_limit:
             break
-    if conversation.stored_bytes > limits.BODY_BYTES:
-        raise invalid("input", f"draws on more than {limits.BODY_BYTES} stored bytes. Start a new conversation.")
+    if conversation.stored_bytes > backend.body_limit:
+        raise invalid("input", f"draws on more than {backend.body_limit} stored bytes. Start a new conversation.")
     return conversation
 
 

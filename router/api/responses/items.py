@@ -7,14 +7,17 @@ from msgspec import Struct
 from router.api.body import check_part
 from router.api.responses.record import Json
 from router.api.responses.tools import CUSTOM_ARGUMENT, Callee
-from router.api.turns import Turns
+from router.api.turns import Piece, Turns, joined
 from router.errors import invalid
+from router.generate.conversation import PicturePart
 
 
 class _Part(Struct):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: str | None = None
+    detail: str | None = None
 
 
 class _Item(Struct):
@@ -60,7 +63,7 @@ def add_item(turns: Turns, item: Json, path: str) -> None:
         case "message":
             message = check_part(item, _Message, path)
             role = "system" if message.role == "developer" else message.role
-            turns.text(role, _text(message.content, f"{path}.content"))
+            turns.say(role, *_pieces(message.content, f"{path}.content"))
         case "reasoning":
             reasoning = check_part(item, _Reasoning, path)
             turns.reasoning(_text(reasoning.content, f"{path}.content") or _text(reasoning.summary, f"{path}.summary"))
@@ -73,7 +76,7 @@ def add_item(turns: Turns, item: Json, path: str) -> None:
             if not turns.has_call(result.call_id):
                 problem = "matches no earlier call. Send the call too, or its response as `previous_response_id`."
                 raise invalid(f"{path}.call_id", problem)
-            turns.result(result.call_id, _text(result.output, f"{path}.output"))
+            turns.result(result.call_id, _pieces(result.output, f"{path}.output"))
         case _:
             served = "messages, reasoning, and the calls and outputs of function and custom tools"
             raise invalid(f"{path}.type", f"can't be {kind[:64]!r}. Served are {served}.", "unsupported_parameter")
@@ -92,12 +95,25 @@ def listed(item: Json) -> Json:
     return {"status": "completed"} | item | {"type": "message", "content": content}
 
 
-def _text(content: str | list[_Part], path: str) -> str:
+def _pieces(content: str | list[_Part], path: str) -> list[Piece]:
     if isinstance(content, str):
-        return content
-    texts = []
-    for place, part in enumerate(content):
-        if (text := part.refusal if part.type == "refusal" else part.text) is None:
-            raise invalid(f"{path}[{place}]", f"is a {part.type[:40]!r} part with no text. Only text parts are served.")
-        texts.append(text)
-    return "\n".join(texts)
+        return [content]
+    return joined([_piece(part, f"{path}[{place}]") for place, part in enumerate(content)], "\n")
+
+
+def _piece(part: _Part, path: str) -> Piece:
+    if part.type != "input_image":
+        return _part_text(part, path)
+    if part.image_url is None:
+        raise invalid(f"{path}.image_url", "is required, since no files are kept here.", "missing_required_parameter")
+    return PicturePart(url=part.image_url, path=f"{path}.image_url", detail=part.detail)
+
+
+def _text(parts: list[_Part], path: str) -> str:
+    return "\n".join(_part_text(part, f"{path}[{place}]") for place, part in enumerate(parts))
+
+
+def _part_text(part: _Part, path: str) -> str:
+    if (text := part.refusal if part.type == "refusal" else part.text) is None:
+        raise invalid(path, f"is a {part.type[:40]!r} part with no text. Only text and input_image parts are served.")
+    return text
