@@ -97,7 +97,7 @@ class Chunk(Struct, frozen=True, tag=True):
     start: Count = 0
     blocks: list[Count] = []  # pages of the sender's cache
     tokens: Count = 0  # how many the sequence has, up to the end of these blocks
-    stage_output: bytes | None = field(default=None, name="parcel")  # what an image stage hands on, in place of blocks
+    stage_output: bytes | None = field(default=None, name="parcel")  # what other stages hand on, in place of blocks
     last: bool = True
     shards: list[Shard] = []  # which workers hold which layers and KV heads of them
     ticket: bytes = b""  # the secret that lets the receiver read from those workers

@@ -1,5 +1,7 @@
 """The pictures in a prompt, and what a model's processor makes of them."""
 
+from collections.abc import Iterable
+
 from msgspec import Struct
 
 Size = tuple[int, int]  # width and height
@@ -17,6 +19,11 @@ class PromptPicture(Struct, frozen=True, omit_defaults=True):
     size: Size  # to which the upright picture is scaled before the processor gets it
     shift: int = 0  # of the positions of later tokens: in three dimensions, a picture takes fewer than it has tokens
     file: bytes = b""  # left out for a task that encodes nothing
+
+
+def tokens_of(pictures: Iterable[PromptPicture]) -> int:
+    """The unit in which encoding is counted."""
+    return sum(picture.end - picture.start for picture in pictures)
 
 
 class Expansion(Struct, frozen=True):

@@ -26,6 +26,8 @@ class RankMetrics:
         self.spec_accepted = counter("spec_accepted_tokens", "Proposed tokens that equalled the model's own")
         self.cache_queries = counter("prefix_cache_query_tokens", "Prompt tokens looked up in the prefix cache")
         self.cache_hits = counter("prefix_cache_hit_tokens", "Prompt tokens found in the prefix cache")
+        self.encoded_pictures = counter("encoded_pictures", "Pictures that went through the vision tower here")
+        self.picture_hits = counter("picture_cache_hits", "Pictures whose embeddings were found in the cache")
         self.lora_page_ins = counter("lora_page_ins", "Times that a LoRA adapter was written into a slot")
         self.denoise_steps = counter("denoise_steps", "Denoising steps, counted once for each image in them")
         self.handoff_bytes = counter("handoff_bytes", "Bytes pulled from other ranks", "transport")

@@ -1,6 +1,6 @@
 """What a node and its ranks are told at start-up."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from msgspec import UNSET, Struct, UnsetType, structs
 
@@ -61,6 +61,9 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     speculate: Speculate = "auto"
     draft_model: str | None = None  # a draft model or an EAGLE-3 head, named as `NodeSettings.source` is
     draft_quantization: DraftQuantization = "auto"
+    pictures: bool = True  # load a vision model's tower
+    processor: dict[str, Any] = {}  # options for its image processor
+    picture_cache_bytes: int = 2**29  # of main memory, for embeddings
 
     def fingerprint(self, of_checkpoint: str) -> str:
         """A rank's. Quantizing changes the text, so ranks that differ in it neither pair nor resume one another."""

@@ -65,6 +65,11 @@ class ModelOptions:
     tool_call_parser: str | None = flag(None, "The format of tool calls. The default is read from the chat template.")
     reasoning_parser: str | None = flag(None, "The format of reasoning. The default is read from the chat template.")
     strict_schemas: bool = flag(False, "Refuse a schema with a keyword that can't be enforced, such as uniqueItems.")
+    language_model_only: bool = flag(False, "Serve a vision model for text alone, and leave its tower unread.")
+    mm_processor_kwargs: str | None = flag(None, "A JSON object of options for a vision model's image processor.")
+    picture_cache_mib: int = flag(
+        _MODEL.picture_cache_bytes >> 20, "Each rank's main memory for the embeddings of pictures.", min=0
+    )
     trust_remote_code: bool = flag(False, "Run Python code that comes with the checkpoint.")
     kv_blocks: int | None = flag(None, "Blocks in each rank's cache. The default fits the memory.", min=1)
     commit_cache: bool = flag(False, "Take all the cache's memory at start-up, so that no request waits for it.")
@@ -100,6 +105,9 @@ class ModelOptions:
             speculate=self.speculate,
             draft_model=self._draft_model(),
             draft_quantization=self.draft_quantization,
+            pictures=not self.language_model_only,
+            processor=_json_object("--mm-processor-kwargs", self.mm_processor_kwargs, '{"max_pixels": 1003520}'),
+            picture_cache_bytes=self.picture_cache_mib << 20,
         )
 
     def _draft_model(self) -> str | None:
@@ -116,7 +124,7 @@ class ModelOptions:
         chat = ChatSettings(
             _format_name("--tool-call-parser", self.tool_call_parser, CALL_FORMATS),
             _format_name("--reasoning-parser", self.reasoning_parser, REASONING_FORMATS),
-            _template_variables(self.default_chat_template_kwargs or "{}"),
+            _template_variables(self.default_chat_template_kwargs),
             self.strict_schemas,
         )
         return UNSET if chat == ChatSettings() else chat
@@ -131,14 +139,15 @@ def _format_name(option: str, name: str | None, formats: dict[str, Any]) -> str 
         raise StartupError(f"{option} {error}. Leave it out to read the format from the chat template.") from None
 
 
-def _template_variables(text: str) -> dict[str, Any]:
+def _json_object(option: str, text: str | None, example: str) -> dict[str, Any]:
     try:
-        variables = json.decode(text, type=dict[str, Any])
+        return json.decode(text or "{}", type=dict[str, Any])
     except DecodeError as error:
-        example = """\'{"enable_thinking": false}\'"""
-        raise StartupError(
-            f"--default-chat-template-kwargs must be a JSON object, such as {example}: {error}"
-        ) from None
+        raise StartupError(f"{option} must be a JSON object, such as '{example}': {error}") from None
+
+
+def _template_variables(text: str | None) -> dict[str, Any]:
+    variables = _json_object("--default-chat-template-kwargs", text, '{"enable_thinking": false}')
     if clash := sorted(RESERVED_VARIABLES & variables.keys()):
         raise StartupError(f"--default-chat-template-kwargs can't set {clash[0]!r}, which each request gives.")
     return dict(sorted(variables.items()))  # ranks pair only if their cards are equal byte for byte

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from adapter.cache_groups import FULL_ONLY, CacheGroup, Keeps
 from adapter.hashes import PrefixHashes
 from adapter.payload import Payload
+from adapter.vision import PromptPicture
 from node.cache.block import Block
 from node.cache.block_pool import BlockPool
 from node.cache.tables import State, StateTable, TokenTable
@@ -26,10 +27,12 @@ def state_group(pages: int) -> CacheGroup:
 
 
 class TaskCache:
-    def __init__(self, pool: BlockPool, identity: Payload, tokens: list[int], salt: str) -> None:
+    def __init__(
+        self, pool: BlockPool, identity: Payload, tokens: list[int], salt: str, pictures: Sequence[PromptPicture] = ()
+    ) -> None:
         """`tokens` is the task's own list, which grows."""
         self._pool, self._tokens, self._block_size = pool, tokens, (size := identity.block_size)
-        self._hashes = PrefixHashes(salt, size)
+        self._hashes = PrefixHashes(salt, size, pictures)
         groups = list(enumerate(identity.cache_groups or FULL_ONLY))
         attention = [
             TokenTable(group, number, pool, size, identity.hint_stride)

@@ -22,7 +22,9 @@ def plan_workers(settings: NodeSettings, checkpoint: Checkpoint, machine: Machin
     cpu_memory = machine.memory if "cpu" in devices else 0
     roles = _roles(settings, checkpoint, max(1, len(devices) // workers), cpu_memory)
     worker_roles = [role for role in roles for _ in range(_size(role, workers))]
-    specs = iter(_assign_devices(settings, worker_roles, devices, machine))
+    # A tower would take the cores from the streams that its rank is there to spare.
+    light = () if checkpoint.has_tower and devices == ["cpu"] else _LIGHT_ROLES
+    specs = iter(_assign_devices(settings, worker_roles, light, devices, machine))
     planned = []
     for role in roles:
         lead, *followers = group = list(islice(specs, _size(role, workers)))
@@ -57,6 +59,10 @@ def _roles(settings: NodeSettings, checkpoint: Checkpoint, max_ranks: int, cpu_m
     model, sharding = settings.rank.model, settings.rank.sharding
     roles = settings.roles or _default_roles(checkpoint, model, max_ranks, cpu_memory)
     allowed = [stage.role for stage in (IMAGE_STAGES if checkpoint.is_diffusion else TEXT_STAGES)] + [Role.MIXED]
+    if checkpoint.has_tower and model.pictures:
+        allowed.insert(0, Role.ENCODE)
+    elif model.processor:
+        raise StartupError(f"{settings.source} is served with no vision tower. Leave out --mm-processor-kwargs.")
     kind = "an image" if checkpoint.is_diffusion else "a text"
     if wrong := [role for role in roles if role not in allowed]:
         raise StartupError(f"{settings.source} is {kind} model, whose roles are {', '.join(allowed)}; not {wrong[0]}.")
@@ -75,10 +81,10 @@ def _roles(settings: NodeSettings, checkpoint: Checkpoint, max_ranks: int, cpu_m
 
 
 def _assign_devices(
-    settings: NodeSettings, roles: list[Role], devices: list[str], machine: Machine
+    settings: NodeSettings, roles: list[Role], light: tuple[Role, ...], devices: list[str], machine: Machine
 ) -> list[WorkerSpec]:
     """Gives each worker, listed by its role, a device, cores and a share of memory."""
-    busy = [index for index, role in enumerate(roles) if role not in _LIGHT_ROLES] or list(range(len(roles)))
+    busy = [index for index, role in enumerate(roles) if role not in light] or list(range(len(roles)))
     order = range(len(roles)) if len(devices) == len(roles) else busy + [i for i in range(len(roles)) if i not in busy]
     device_of = {index: devices[place % len(devices)] for place, index in enumerate(order)}
     sharing = Counter(device_of.values())

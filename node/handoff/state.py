@@ -149,7 +149,7 @@ class HandoffState:
         if chunk.tail:
             incoming.next_tail_page += len(into)
         else:
-            incoming.next_page += len(into)
+            incoming.next_page += len(into) or bool(chunk.stage_output)  # a stage's output is counted in pieces
         incoming.size += len(chunk.stage_output or b"")
         if chunk.last:
             incoming.last = chunk

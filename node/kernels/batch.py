@@ -12,6 +12,7 @@ from torch import Tensor
 from node.cache.kv_cache import KvCache
 from node.cache.tables import State
 from node.kernels.device import upload
+from node.kernels.pictures import Slots
 
 T = TypeVar("T")
 Ints = NDArray[np.int32]
@@ -63,6 +64,8 @@ class Batch:
         self.positions: list[int] = []
         self.spans: list[Span] = []
         self.loras: Sequence[int | None] = ()  # the slot of each row's adapter; may be empty if no row has one
+        self.shifts: Sequence[int] = ()  # what earlier pictures add to each row's rotary positions; may be empty
+        self.pictures: tuple[Slots, Tensor] | None = None
         self._derived: dict[Hashable, Any] = {}
         for row, (tokens, start, *tables) in enumerate(rows):
             if not tokens or start < 0:
@@ -149,6 +152,13 @@ def _uploaded(batch: Batch, device: torch.device, pack: Callable[..., Ints], *ar
 
 def pack_positions(batch: Batch) -> Ints:
     return np.array(batch.positions, np.int32)
+
+
+def pack_rotary_positions(batch: Batch) -> Ints:
+    positions = pack_positions(batch)
+    for span, shift in zip(batch.spans, batch.shifts, strict=False):
+        positions[span.first : span.first + span.length] += shift
+    return positions
 
 
 def pack_runs(batch: Batch, cache_pages: int, block_pages: int, row_count: int = 0) -> Ints:

@@ -44,7 +44,7 @@ class StaticBatch(Batch):
         padded = batch
         if missing := len(self) - len(batch):
             padded = Batch(*self._padded(batch.spans, [missing] if self.prefills else [1] * missing))
-            padded.loras = batch.loras
+            padded.loras, padded.shifts = batch.loras, batch.shifts
         if len(padded.spans) > len(self.spans):
             return False
         inputs = [(buffer, pack(padded, *arguments)) for (pack, arguments), buffer in self._inputs.items()]

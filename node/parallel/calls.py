@@ -5,6 +5,7 @@ from msgspec import Struct
 from adapter.handoff import Shard
 from adapter.payload import Process
 from node.cache.tables import State
+from node.kernels.pictures import Slots
 
 
 class Forward(Struct, frozen=True, tag=True, array_like=True):
@@ -12,7 +13,9 @@ class Forward(Struct, frozen=True, tag=True, array_like=True):
     states: list[list[State]]
     wanted: list[int]
     tokens_follow: bool = False  # they are only on the lead's device, and `rows` has zeros
-    loras: list[int | None] = []  # as in `Batch`
+    loras: list[int | None] = []  # this and the next are as in `Batch`
+    shifts: list[int] = []
+    slots: Slots | None = None  # their features follow
 
 
 class Logits(Struct, frozen=True, tag=True, array_like=True):

@@ -2,7 +2,7 @@
 
 import math
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
 import zmq
@@ -14,6 +14,7 @@ from adapter.messages import (
     Command,
     ConnectRdma,
     Dispatch,
+    ExpandPicture,
     GetCard,
     GetImage,
     GetMetrics,
@@ -26,12 +27,15 @@ from adapter.messages import (
     Source,
     UnloadLora,
 )
+from adapter.picture_files import MAX_PIXELS
 from adapter.server import Server
+from adapter.vision import Expansion, PictureFormat
 from metrics.exposition import render
 from metrics.payload import PayloadGauges
 from node.handoff.probe import Measure, probe
 from node.process.child import Channel
 from node.process.messages import Drain, Heartbeat, ToRank
+from node.rank.boot.loaded import Expand
 from node.rank.image_store import ImageStore
 from node.rank.locked_core import LockedCore
 from node.rank.lora_loader import LoraLoader
@@ -53,13 +57,14 @@ class ControlLoop:
         measure: Measure,
         transport: Transport = "auto",
         loras: LoraLoader | None = None,
+        expand: Expand | None = None,
     ) -> None:
         self._locked, self._server, self._engine, self._card, self._watchdog = locked, server, engine, card, watchdog
         self._probe = partial(probe, keys=keys, transport=transport)
         self._probers = ThreadPoolExecutor(4, "probe")
         self._measure = measure
         self._measurer = ThreadPoolExecutor(1, "measure")  # two trials at once would slow each other
-        self._loras = loras
+        self._loras, self._expand = loras, expand
         self._images = ImageStore()
         self._next_tick = 0.0
         with locked.acquire() as (core, _):
@@ -121,6 +126,10 @@ class ControlLoop:
                 self._server.send(peer, Reply(task_id, error="This rank has no room for LoRA adapters."))
             case ConnectRdma():
                 self._probers.submit(self._connect, peer, command)
+            case ExpandPicture(_, width, height) if self._expand and width * height <= MAX_PIXELS:
+                self._expand((width, height)).add_done_callback(partial(self._on_expanded, peer, task_id))
+            case ExpandPicture():
+                self._server.send(peer, Reply(task_id, error="This rank takes no such picture."))
             case GetCard():
                 self._server.send(peer, Reply(task_id, card=self._card))
             case PutImage():
@@ -133,6 +142,11 @@ class ControlLoop:
         ports = command.rdma_ports if isinstance(command.rdma_ports, list) else str(command.rdma_ports).split(",")
         success = all(self._probe(command.ip, str(port).strip()) for port in ports)
         self._locked.replies.put([(peer, Reply(command.task_id, {"task_id": command.task_id, "success": success}))])
+
+    def _on_expanded(self, peer: Peer, task_id: str, future: Future[tuple[PictureFormat, Expansion]]) -> None:
+        error = future.exception()
+        reply = Reply(task_id, error=str(error)[:300]) if error else Reply(task_id, expansion=future.result())
+        self._locked.replies.put([(peer, reply)])
 
     def _measure_link(self, source: Source) -> None:
         speed = self._measure(source.address, source.encrypted)

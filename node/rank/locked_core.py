@@ -50,7 +50,7 @@ class LockedCore:
             # Under the lock, so that the runner can't be told to release a task before it has begun to prepare it.
             tasks, scheduler.to_prepare = scheduler.to_prepare, []
             prepare = self._prepare
-            preparing = [(task, prepare(task.id, task.order.work)) for task in tasks if prepare and not task.ended]
+            preparing = [(task, prepare(task.id, task.preparation)) for task in tasks if prepare and not task.ended]
             if wake and (scheduler.tasks or scheduler.to_release):
                 self.changed.set()
         for task, future in preparing:

@@ -18,6 +18,7 @@ from adapter.auth import Keys
 from adapter.card import TextCard
 from adapter.messages import Command
 from adapter.payload import Payload, Process
+from adapter.roles import Role
 from adapter.server import Server
 from node.logs import start_logging
 from node.process.child import Channel
@@ -121,6 +122,8 @@ def _load(boot: Boot, progress: Callable[[str], None]) -> "Loaded":
         from node.rank.boot.diffusion import load
     elif checkpoint.is_encoder:
         from node.rank.boot.encoder import load
+    elif boot.spec.role is Role.ENCODE:
+        from node.rank.boot.vision import load
     else:
         from node.rank.boot.text import load
     loaded = load(boot, identity, progress)
@@ -175,7 +178,7 @@ def _lead(boot: Boot, engine: Channel[ToRank]) -> tuple[Callable[[], None], Loop
     watchdog = Watchdog(settings, computes_on_this_thread=boot.spec.device == "cpu" and not group)
     probed = settings.transport if loaded.store else "tcp"  # an image rank's tensors go in its messages
     control = ControlLoop(
-        locked, server, engine, loaded.card, watchdog, handoff_keys, handoff_loop.measure, probed, loras
+        locked, server, engine, loaded.card, watchdog, handoff_keys, handoff_loop.measure, probed, loras, loaded.expand
     )
     engine.send(Ready(loaded.summary + (f", {settings.sharding}" if group else "")))
     return StepLoop(locked, loaded.runner).run, {"control": control.run, "handoff": handoff_loop.run}

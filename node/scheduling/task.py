@@ -40,6 +40,7 @@ class Task:
         self.copy_is_overdue = False  # it has ended, and a copy may keep its blocks for ever
 
         self.preparing = False  # it waits for its grammar to be compiled, or for a mask that came too late for its step
+        self.preparation: object = order.work  # what the runner is to prepare: this for a grammar, or else a picture
 
     @property
     def ended(self) -> bool:

@@ -128,7 +128,7 @@ class GraphedModel:
         size = next(
             (size for size in self._sizes if size.tokens >= len(batch) and size.prefills == batch.prefills), None
         )
-        if size is None or cache is not self._cache or not self._graphs[size][0].load(batch):
+        if size is None or batch.pictures or cache is not self._cache or not self._graphs[size][0].load(batch):
             return self._model.forward(batch, cache, wanted)
         hidden = self._graphs[size][1]()
         if list(wanted) == list(range(len(wanted))) or not len(hidden):  # later pipeline stages get no rows back

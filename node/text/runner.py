@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from adapter.results import Embedding, Token
+from adapter.vision import PromptPicture
 from adapter.work import TextWork
 from node.cache.layout import Cache
 from node.kernels.batch import Batch, DeviceTokens
@@ -33,6 +34,7 @@ from node.text.sampling.placeholders import fill_placeholders
 from node.text.sampling.step_sampler import StepSampler
 from node.text.speculation.proposer import Proposer, Stem
 from node.text.step import NOT_FINITE, Cutoff, Proposal, Row, RowResult, TextStep
+from node.text.vision.runner import PictureRunner
 from node.weights.formats.choice import read_config
 
 Finish = Callable[[], object]  # waits for some of a step's work, and fills in its rows' results
@@ -69,6 +71,7 @@ class TextRunner:
         allocate: Callable[[int], Tensor],
         loaded: tuple[Model, Cache] | None = None,
         proposer: Proposer | None = None,
+        pictures: PictureRunner | None = None,
     ) -> None:
         """A sharded rank's workers load their models and caches together, and the lead's come as `loaded`."""
         config = read_config(folder)
@@ -79,7 +82,7 @@ class TextRunner:
             cache = Cache(model.cache_layout, pages, spec.device, allocate)
             loaded = with_graphs(model, cache, settings), cache
         self.model, self.cache = loaded
-        self.proposer = proposer
+        self.proposer, self.pictures = proposer, pictures
         self.summary = summarize(self.model)
         self._sampler = StepSampler(self.card, model.kernels)
         # Tokens are sampled on the device, and stay there for the next step.
@@ -93,9 +96,12 @@ class TextRunner:
         """Whether to launch the step before the previous one is collected. Results that are ready go out first."""
         return not (step.waits or is_idle(self.cache.device))
 
-    def prepare(self, task: str, work: TextWork) -> Future[Any]:
-        """What a task with a grammar must wait for before its next row. It fails with words for the client."""
-        return self._sampler.prepare(task, work)
+    def prepare(self, task: str, what: TextWork | PromptPicture) -> Future[Any]:
+        """What a task must wait for before its next row: its grammar, or a picture. It fails with words for clients."""
+        if isinstance(what, TextWork):
+            return self._sampler.prepare(task, what)
+        assert self.pictures
+        return self.pictures.prepare(task, what)
 
     def index_vocabulary(self) -> None:
         """Does what would otherwise stall every stream when the first grammar comes."""
@@ -105,6 +111,8 @@ class TextRunner:
     def release(self, task: str) -> None:
         """Call it after the task's last step has run, since a row sets its task up again."""
         self._sampler.release(task)
+        if self.pictures:
+            self.pictures.release(task)
         if self.proposer:
             self.proposer.release(task)
 
@@ -114,6 +122,8 @@ class TextRunner:
     @torch.inference_mode()
     def launch(self, step: TextStep) -> Callable[[], list[RowResult]]:
         """Queues the step on the device, and never waits for it. The returned function does, and gives the results."""
+        if self.pictures and step.rows[0].encodes:
+            return self.pictures.launch(step)
         results = [RowResult() for _ in step.rows]
         fed, late = [], []
         for row, result in zip(step.rows, results, strict=True):
@@ -164,6 +174,8 @@ class TextRunner:
             raise ValueError("This checkpoint's embedding is not its last token's, which is all that Baton gives.")
         if not card.generates and (not work.embed or work.prompt_logprobs is not None):
             raise ValueError("This checkpoint has no output head. Use /v1/embeddings.")
+        if self.pictures:
+            self.pictures.format.check(row)
         if row.tokens and not 0 <= min(row.tokens) <= max(row.tokens) < card.vocab_size:
             stray = next(token for token in row.tokens if not 0 <= token < card.vocab_size)
             raise ValueError(f"The input holds token {stray}, but this model's run from 0 to {card.vocab_size - 1}.")
@@ -172,6 +184,9 @@ class TextRunner:
         rows = ((item.tokens, item.row.start, *item.row.tables) for item in fed)
         batch = Batch(rows, [item.row.states for item in fed])
         batch.loras = [item.row.lora for item in fed]
+        if self.pictures and any(item.row.work.pictures for item in fed):
+            kernels = self.model.kernels
+            self.pictures.format.add_to(batch, [item.row for item in fed], kernels.device, kernels.activation_dtype)
         draws, embedded, scorings = list[Draw](), list[RowResult](), list[_Scoring]()
         to_sample, to_embed, to_score = list[int](), list[int](), list[int]()  # indices in the batch
         for item, (first, length, start, _, _) in zip(fed, batch.spans, strict=True):

@@ -66,6 +66,8 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
             return "this rank serves a text model"
         if len(work.output) >= work.max_tokens:
             return f"the output already has {len(work.output)} of its {work.max_tokens} tokens"
+        if order.stages and (work.pictures or order.pulls_pictures) and not self.identity.processor:
+            return "this rank takes no pictures"
         if order.stages == (Stage.DECODE,) and order.source is None:
             return "a task that only decodes needs a rank to pull its prompt from"
         if not order.stages:
@@ -88,6 +90,8 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
                 return self.give_back(task, Reason.REFUSED)
         if order.source is None and order.stages:
             self._enqueue(task)
+        elif order.source and order.pulls_pictures:
+            task.enter(Phase.PULLING)  # embeddings need no blocks, so it queues once it has them
         elif not self._admit_handoff(task):
             # A handoff never queues: two full ranks that each held blocks for the other would deadlock.
             return self.give_back(task, Reason.REFUSED)
@@ -121,6 +125,10 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
             hit = task.cache.shared_prefix(task.max_cached_tokens)
             return self._admit(task, hit, task.admission_tokens, pulls=True)
         return self._admit(task, task.cache.longest_hit(task.max_cached_tokens), 0)
+
+    def _can_start(self, task: TextTask, hit: int) -> bool:
+        """Whether it has all that it needs, apart from room, to prefill from there."""
+        return True
 
     def _admit_prefill(self, task: TextTask, hit: int) -> bool:
         if not self._admit(task, hit, task.admission_tokens):
@@ -178,7 +186,7 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         handed_off = [task for task in self.admitted.values() if not task.prefills and task.awaits_second_token]
         for task in self._prefilling():
             budget = self._prompt_budget(task, num_decoding, handed_off)
-            count = min(task.num_unscheduled, budget - prompt_tokens)
+            count = self._chunk(task, min(task.num_unscheduled, budget - prompt_tokens), first=not prompt_tokens)
             if count > 0 and not task.ended and self._grow(task, count):
                 rows.append(self._row(task, count))
                 prompt_tokens += count
@@ -189,6 +197,10 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         if self._planner:
             self._planner.plan(step, overlaps=bool(self.in_flight))
         return step if rows else None
+
+    def _chunk(self, task: TextTask, count: int, *, first: bool) -> int:
+        """The prompt tokens that it takes, of the `count` that the step has for it."""
+        return count
 
     def _first_token_is_near(self) -> bool:
         """Whether the step in flight ends a prompt, and would end before the host had launched another prompt."""
@@ -228,7 +240,7 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
             if task.preparing or not has_room:
                 continue
             hit = task.cache.longest_hit(task.max_cached_tokens)
-            if any(self._will_cache_more(other, task, hit) for other in running):
+            if not self._can_start(task, hit) or any(self._will_cache_more(other, task, hit) for other in running):
                 continue
             if has_room := self._admit_prefill(task, hit):
                 del self.waiting[task.id]
@@ -362,7 +374,8 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         # What it pulled is in the prefix cache now, so the task starts like any other, from the longest hit.
         task.cache.release()
         del self.admitted[task.id]
-        if not self._admit_prefill(task, task.cache.longest_hit(task.max_cached_tokens)):
+        hit = task.cache.longest_hit(task.max_cached_tokens)
+        if not (self._can_start(task, hit) and self._admit_prefill(task, hit)):
             self._enqueue(task)
 
     # Accounts.

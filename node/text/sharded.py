@@ -45,7 +45,8 @@ class LeadModel:
             for span in batch.spans
         ]
         states, on_device = [list(span.states) for span in batch.spans], isinstance(batch.tokens, DeviceTokens)
-        with self._lead.calling(Forward(rows, states, list(wanted), on_device, list(batch.loras))):
+        pictures = list(batch.shifts), batch.pictures[0] if batch.pictures else None
+        with self._lead.calling(Forward(rows, states, list(wanted), on_device, list(batch.loras), *pictures)):
             return _forward(self._shard, batch, cache, wanted)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -73,7 +74,13 @@ def follow_text(boot: Boot) -> tuple[Callable[[Call], Done], Store]:
         match call:
             case Forward():
                 batch = Batch(((tokens, start, *tables) for tokens, start, tables in call.rows), call.states)
-                batch.loras = call.loras
+                batch.loras, batch.shifts = call.loras, call.shifts
+                if slots := call.slots:
+                    shape = len(slots.indices), slots.wiring.features
+                    batch.pictures = (
+                        slots,
+                        torch.empty(shape, dtype=model.kernels.activation_dtype, device=cache.device),
+                    )
                 if call.tokens_follow:
                     batch.tokens = DeviceTokens(torch.empty(len(batch), dtype=torch.int64, device=cache.device))
                 _forward(model, batch, cache, call.wanted)
@@ -90,6 +97,8 @@ def _forward(shard: Model, batch: Batch, cache: Cache, wanted: Sequence[int]) ->
     if isinstance(batch.tokens, DeviceTokens):
         batch.tokens = DeviceTokens(batch.tokens.ids.long().contiguous())
         dist.broadcast(batch.tokens.ids, 0)
+    if batch.pictures:
+        dist.broadcast(batch.pictures[1], 0)
     hidden = shard.forward(batch, cache, wanted)
     _meet_on(cache.device)  # once the lead's step has ended it may offer these blocks, so all must have written them
     return hidden

@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from adapter.results import Embedding, Score, Token
+from adapter.vision import PromptPicture
 from adapter.work import TextWork
 from node.cache.tables import State
 
 NOT_FINITE = "The model gave NaN or infinite values. Check its weights, or serve it with --dtype float32."
+
+Embeddings = list[bytes]  # of a picture, in pieces that each fit a chunk of a handoff
 
 
 class Row(Struct):
@@ -27,10 +30,12 @@ class Row(Struct):
     proposed: int = 0  # this many of `tokens`, at the end, are proposals to verify
     depth: int = 0  # the most tokens to propose for the task's next row
     decodes: bool = True  # the task goes on after its first token, and on this rank
+    pictures: list[tuple[PromptPicture, Embeddings]] = []  # those that overlap its tokens
+    encodes: PromptPicture | None = None  # it feeds no token, and is its step's only row
 
     @property
     def count(self) -> int:  # of tokens to feed
-        return 0 if self.samples_only else len(self.tokens) or 1
+        return 0 if self.samples_only or self.encodes else len(self.tokens) or 1
 
 
 class Proposal(Struct, frozen=True):
@@ -75,3 +80,4 @@ class RowResult(Struct):
     accepted: list[Token] = []  # the proposals that the sampler picked too. They come before all of the above.
     proposal: Proposal | None = None  # of what comes after `value`
     propose_seconds: float = 0.0  # this row's share of the time that the proposer took
+    embeddings: Embeddings = []  # of the picture that the row encodes

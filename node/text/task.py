@@ -22,7 +22,7 @@ class TextTask(Task):
         self.decodes = Stage.DECODE in order.stages
         self.tokens = work.prompt + work.output
         self.prefill_length = len(self.tokens)  # the prompt, and the output of any earlier attempt
-        self.cache = TaskCache(pool, identity, self.tokens, work.prefix_salt)
+        self.cache = TaskCache(pool, identity, self.tokens, work.prefix_salt, work.pictures)
         self.num_computed = 0  # tokens whose KV is in the cache
         self.num_scheduled = 0  # the same, counting the steps in flight
         self.num_placeholders = 0  # tokens that the steps in flight will sample

@@ -18,6 +18,7 @@ ENCODERS = (
     *("bert", "camembert", "deberta-v2", "distilbert", "electra", "gte", "jina_embeddings_v3"),
     *("modernbert", "mpnet", "nomic_bert", "roberta", "xlm-roberta"),
 )
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 SAMPLE_BYTES = 4096  # from three places in each tensor
 # Rewritten by every save, whatever the weights.
 _INCIDENTAL_KEYS = ("_name_or_path", "transformers_version", "_diffusers_version")
@@ -41,6 +42,13 @@ class Checkpoint:
     def is_encoder(self) -> bool:
         config = read_json(self.folder / "config.json", optional=True) if self.folder.is_dir() else {}
         return config.get("model_type") in ENCODERS and not config.get("is_decoder")
+
+    @property
+    def has_tower(self) -> bool:
+        """It is a text model that has a vision tower, and a processor for it."""
+        if not any((self.folder / name).is_file() for name in PROCESSOR_FILES):
+            return False
+        return bool(read_json(self.folder / "config.json", optional=True).get("vision_config"))
 
     @property
     def is_eagle(self) -> bool:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from adapter.hashes import hint, picture_key
 from adapter.roles import Stage
-from adapter.vision import PromptPicture
+from adapter.vision import PromptPicture, tokens_of
 from adapter.work import TextWork
 from router.placement.route import Hop, Placer
 from router.placement.text_costs import (
@@ -39,7 +39,7 @@ class PicturePlacement:
         lacking = self._lacking(rank, [picture for picture in self._pictures if picture.end > cached])
         if not lacking:
             return Encoding(0.0, rank, [])
-        seconds, settings = _tokens(lacking) / rank.payload.speeds[ENCODE], self._placer.settings
+        seconds, settings = tokens_of(lacking) / rank.payload.speeds[ENCODE], self._placer.settings
         # Unlike a prompt, a picture can't be cut into short steps, so streams wait for all of it.
         stall = rank.decoding * (MISSED_GAP_WEIGHT if seconds > settings.gap_target else 1) + ARRIVING_STREAMS
         here = Encoding((COMPUTE_WEIGHT + stall) * seconds, rank, lacking)
@@ -54,7 +54,7 @@ class PicturePlacement:
     def before(self, hop: Hop, encoding: Encoding) -> list[Hop]:
         """The hop that must come before this one, which prefills, if any. Otherwise it gets the work itself."""
         fresh = self._lacking(encoding.rank, encoding.pictures)
-        hints, work = [self._hints[picture.digest] for picture in encoding.pictures], {ENCODE: _tokens(fresh)}
+        hints, work = [self._hints[picture.digest] for picture in encoding.pictures], {ENCODE: tokens_of(fresh)}
         if encoding.rank is hop.rank:
             hop.hints, hop.reservation.work = hop.hints + hints, hop.reservation.work | work
             return []
@@ -63,14 +63,10 @@ class PicturePlacement:
         return [Hop(encoding.rank, (ENCODE,), Reservation(work=work), hints=hints, pictures=encoding.pictures)]
 
     def _on(self, encoder: RankState, pictures: list[PromptPicture]) -> Encoding:
-        seconds = _tokens(self._lacking(encoder, pictures)) / encoder.payload.speeds[ENCODE]
+        seconds = tokens_of(self._lacking(encoder, pictures)) / encoder.payload.speeds[ENCODE]
         return Encoding(encode_wait(encoder) + COMPUTE_WEIGHT * seconds + HANDOFF_SECONDS, encoder, pictures)
 
     def _lacking(self, rank: RankState, pictures: list[PromptPicture]) -> list[PromptPicture]:
         """Each once, and without those that the rank has, or is about to encode."""
         by_hint = {self._hints[picture.digest]: picture for picture in pictures}
         return [picture for name, picture in by_hint.items() if name not in rank.hints and name not in rank.expected]
-
-
-def _tokens(pictures: list[PromptPicture]) -> int:
-    return sum(picture.end - picture.start for picture in pictures)

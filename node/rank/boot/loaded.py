@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from adapter.card import Card
+from adapter.vision import Expansion, PictureFormat, Size
 from adapter.wire import encode
 from node.handoff.store import Store
 from node.scheduling.runner import Runner
@@ -15,6 +16,8 @@ from node.scheduling.scheduler import Scheduler
 if TYPE_CHECKING:
     from node.linear.lora.library import LoraLibrary
     from node.parallel.calls import Joined
+
+Expand = Callable[[Size], Future[tuple[PictureFormat, Expansion]]]
 
 
 @dataclass
@@ -27,6 +30,7 @@ class Loaded:
     prepare: Callable[[str, Any], Future[Any]] | None = None
     followers: Sequence["Joined"] = ()
     loras: "LoraLibrary | None" = None
+    expand: Expand | None = None  # if it takes pictures
 
 
 def card_id(card: Card) -> str:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from msgspec import structs
@@ -16,6 +17,7 @@ from node.handoff.annex import AnnexStore
 from node.handoff.cache_memory import CacheMemory
 from node.process.messages import Boot
 from node.rank.boot.loaded import Loaded, card_id
+from node.rank.boot.vision import beside_tower, load_pictures
 from node.settings import StartupError
 from node.text.cache_share import CacheShare
 from node.text.loading import load_whole
@@ -25,12 +27,14 @@ from node.text.scheduler import TextScheduler
 from node.text.speculation.head import HeadProposer
 from node.text.speculation.policy import DepthPolicy
 from node.text.step import Row, TextStep
+from node.text.vision_scheduler import VisionScheduler
 
 WARM_UP_TOKENS = 32  # of the first prompt
 REALISTIC = 4  # a step this many times as long as the shortest prompt shows the speed of prefill
 
 
 def load(boot: Boot, identity: Payload, progress: Callable[[str], None]) -> Loaded:
+    boot = beside_tower(boot, pictures := load_pictures(boot))
     folder, settings, memory = Path(boot.folder), boot.settings.model, CacheMemory(boot)
     if boot.group:
         from node.text.sharded import lead_text
@@ -39,7 +43,7 @@ def load(boot: Boot, identity: Payload, progress: Callable[[str], None]) -> Load
         followers = lead.followers
     else:
         (loaded, proposer), followers = load_whole(folder, boot.draft, settings, boot.spec, memory.allocate), []
-    runner = TextRunner(folder, settings, boot.spec, memory.allocate, loaded, proposer)
+    runner = TextRunner(folder, settings, boot.spec, memory.allocate, loaded, proposer, pictures)
     store = memory.store(runner.cache, CacheShare.of(runner.model).cells)
     if isinstance(proposer, HeadProposer):
         store = replace(store, annex=AnnexStore(proposer.annex_name, proposer.annex, runner.cache.layout))
@@ -48,6 +52,7 @@ def load(boot: Boot, identity: Payload, progress: Callable[[str], None]) -> Load
         card_id=card_id(runner.card),
         segment=None if followers else store.shard.segment,
         speculation=proposer.name if proposer else "",
+        processor=pictures.tower.name if pictures else "",
     )
     loras = text_library(runner.model, boot.folder, settings.lora, restarted=boot.restarted) if settings.lora else None
     progress("warming up")
@@ -55,12 +60,18 @@ def load(boot: Boot, identity: Payload, progress: Callable[[str], None]) -> Load
         runner.index_vocabulary()
     speeds, eager_seconds = _warm_up(runner, identity, settings.max_batch_tokens)
     policy = DepthPolicy(proposer.max_depth, runs_model=proposer.runs_model) if proposer else None
-    scheduler = TextScheduler(identity, settings.max_batch, speeds, settings.max_batch_tokens, eager_seconds, policy)
+    make: Callable[..., TextScheduler] = TextScheduler
+    if pictures:
+        speeds[Stage.ENCODE], bidirectional = pictures.speed, any(pictures.format.wiring.bidirectional)
+        make = partial(VisionScheduler, cache_bytes=settings.picture_cache_bytes, bidirectional=bidirectional)
+    scheduler = make(identity, settings.max_batch, speeds, settings.max_batch_tokens, eager_seconds, policy)
     cache = "FP8 cache" if settings.kv_cache_dtype == "fp8" else "cache"
     summary = f"{runner.summary}, {cache} of {identity.max_block_num * settings.block_size:,} tokens"
     summary += f", --speculate {proposer.name}" if proposer else ""
     summary += f", {identity.max_loras} LoRA slots of rank {settings.lora.max_rank}" if settings.lora else ""
-    return Loaded(runner, scheduler, runner.card, summary, store, runner.prepare, followers, loras)
+    summary += ", pictures" if pictures else ""
+    expand = pictures.expand if pictures else None
+    return Loaded(runner, scheduler, runner.card, summary, store, runner.prepare, followers, loras, expand)
 
 
 def describe_cache(identity: Payload, runner: TextRunner) -> Payload:

@@ -21,12 +21,12 @@ class Attention:
 
     def into(
         self, query: Tensor, key: Tensor, value: Tensor, out: Tensor, batch: Batch, cache: Cache,
-        rotary: Rotary | None = None,
+        rotary: Rotary | None = None, ahead: int = 0,
     ) -> None:  # fmt: skip
         section, layer = cache.layout.slots[self.index]
         self.kernels.attend_into(
             query, key, value, out, batch, cache.sections[section], layer,
-            self.scale, self.window, rotary, softcap=self.softcap, sinks=self.sinks,
+            self.scale, self.window, rotary, softcap=self.softcap, sinks=self.sinks, ahead=ahead,
         )  # fmt: skip
 
 

@@ -1,10 +1,12 @@
 """Runs works through a rank's own scheduler and step loop, on this thread and with no sockets."""
 
 import contextlib
+import functools
 import threading
 from dataclasses import dataclass, field
 
 import torch
+from msgspec import structs
 
 from adapter.messages import Claim, Dispatch, Output, Returned, Submit
 from adapter.payload import Payload
@@ -18,6 +20,7 @@ from node.rank.step_loop import StepLoop
 from node.text.runner import TextRunner
 from node.text.scheduler import TextScheduler
 from node.text.speculation.policy import DepthPolicy
+from node.text.vision_scheduler import VisionScheduler
 from tests.scripted.toys import Reckless
 
 
@@ -62,7 +65,12 @@ def serve(runner: TextRunner, *works: TextWork, slots: int = 64, step_tokens: in
     proposer, kind = runner.proposer, DepthPolicy if speeds else Reckless
     policy = proposer and kind(proposer.max_depth, runs_model=proposer.runs_model)
     speeds = speeds or {Stage.PREFILL: 1.0, Stage.DECODE: 1.0}
-    scheduler = TextScheduler(describe_cache(identity, runner), slots, speeds, step_tokens, policy=policy)
+    make = TextScheduler
+    if runner.pictures:
+        identity, speeds = structs.replace(identity, processor="test"), speeds | {Stage.ENCODE: 1.0}
+        bidirectional = any(runner.pictures.format.wiring.bidirectional)
+        make = functools.partial(VisionScheduler, cache_bytes=2**20, bidirectional=bidirectional)
+    scheduler = make(describe_cache(identity, runner), slots, speeds, step_tokens, policy=policy)
     locked = LockedCore(RankCore(scheduler), runner.prepare)
     locked.changed = _EndsWhenIdle(scheduler)
     with locked.acquire() as (core, now):

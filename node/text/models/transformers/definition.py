@@ -56,8 +56,11 @@ class Definition:
             return self.auto.from_config(config, attn_implementation="eager", trust_remote_code=self.remote).eval()
 
     @torch.no_grad()
-    def load(self, source: Source, dtype: torch.dtype) -> Any:
-        """Its tensors are `Deferred`: their names and shapes are checked, and none has been read."""
+    def load(self, source: Source, dtype: torch.dtype, *, towers: bool = False) -> Any:
+        """Its tensors are `Deferred`: their names and shapes are checked, and none has been read.
+
+        The checkpoint may lack its towers, unless they are wanted.
+        """
         empty = self.build_empty()
         try:
             model, report = type(empty).from_pretrained(
@@ -79,7 +82,7 @@ class Definition:
                 f"but the config implies {tuple(implied)}. {AGAIN}"
             )
         # transformers fills in what is missing with random numbers, and skips what it does not expect.
-        if missing := self._needed(report["missing_keys"], model):
+        if missing := sorted(report["missing_keys"]) if towers else self._needed(report["missing_keys"], model):
             raise self.refusal(f"weights that its config calls for are missing, such as {missing[0]}")
         # The report has them renamed, which seldom changes how a name ends.
         spare = {_ending(name) for name in source} - {_ending(name) for name in source if not source[name].spare}

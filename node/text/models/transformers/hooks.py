@@ -36,12 +36,12 @@ class Pass(ABC):
 
     causal = True  # the attention that it computes
 
-    def run(self, model: Any, tokens: Tensor, positions: Tensor, mask: Tensor | None, **more: Tensor) -> Any:
-        """`tokens` are ids, or else [tokens, hidden size] in place of their embeddings."""
+    def run(self, model: Any, tokens: Tensor, positions: Tensor, mask: Tensor | None, **more: Any) -> Any:
+        """`tokens` are ids, or else [tokens, hidden size] in place of their embeddings. Positions may have axes."""
         more["input_ids" if tokens.dim() == 1 else "inputs_embeds"] = tokens[None]
         entered = _current.set(self)
         try:
-            return model(position_ids=positions[None], attention_mask=mask, use_cache=False, **more)
+            return model(position_ids=positions.unsqueeze(-2), attention_mask=mask, use_cache=False, **more)
         finally:
             _current.reset(entered)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from node.cache.layout import Cache, CacheLayout, KvShape
 from node.cache.scratch import Scratch
 from node.cache.state_cache import StateShape
-from node.kernels.batch import Batch, pack_positions, token_ids
+from node.kernels.batch import Batch, token_ids
 from node.kernels.choice import choose_kernels
 from node.kernels.device import upload
 from node.kernels.interface import Convolution, Kernels, Recurrence, as_rows
@@ -27,6 +27,7 @@ from node.text.models.transformers.deferred import read_in_place
 from node.text.models.transformers.definition import Definition, Unsupported, read_definition
 from node.text.models.transformers.dry_run import Plan, dry_run
 from node.text.models.transformers.hooks import Pass, install_hooks
+from node.text.models.transformers.pictures import bidirectional_runs, trunk_inputs
 from node.text.models.transformers.swap import Swap
 from node.weights.formats.choice import open_source
 from node.weights.quantized import Method
@@ -46,7 +47,10 @@ class _PagedPass(Pass):
         extras = options["scaling"], need.window or None, options.get("softcap"), options.get("s_aux")
         out = query.new_empty(*query.shape[:2], value.shape[2])
         q, k, v = (as_rows(x, x.shape[1] * x.shape[2]) for x in (query, key, value))
-        Attention(self._kernels, index, *extras).into(q, k, v, out.flatten(1), self._batch, self._cache)
+        attention, rows = Attention(self._kernels, index, *extras), out.flatten(1)
+        attention.into(q, k, v, rows, self._batch, self._cache)
+        for at, run in self._batch.derived(bidirectional_runs, bool(need.window)):
+            attention.into(q[at], k[at], v[at], rows[at], run, self._cache, ahead=len(run) - 1)
         return out
 
     def convolve(self, x: Tensor, convolution: Convolution) -> Tensor:
@@ -169,12 +173,11 @@ class TransformersModel:
 
     def _run(self, kind: type[_PagedPass], inputs: Tensor, batch: Batch, cache: Cache, wanted: Sequence[int]) -> Tensor:
         device = self.kernels.device
-        positions = batch.on_device(device, pack_positions).long()
         self.kernels.use_loras(batch)
         self._tapped.clear()
-        with self.kernels.beside_torch():
+        with self.kernels.beside_torch(), trunk_inputs(self._trunk, batch, device) as (positions, more):
             paged = kind(self.kernels, self._plan, batch, cache)
-            hidden: Tensor = paged.run(self._trunk, inputs, positions, self._mask)[0][0]
+            hidden: Tensor = paged.run(self._trunk, inputs, positions, self._mask, **more)[0][0]
             hidden = torch.cat([hidden, *self._tapped], dim=1) if self._tapped else hidden
         return hidden if list(wanted) == list(range(len(batch))) else hidden[upload(np.array(wanted, np.int64), device)]
 
