@@ -47,8 +47,8 @@ class PicturePlacement:
         if not encoders:
             return here
         if settings.policy != "predicted":
-            return self._on(self._placer.baseline(encoders, ENCODE), lacking)
-        there = min((self._on(encoder, lacking) for encoder in encoders), key=lambda each: each.cost)
+            return self._on(self._placer.baseline(encoders, ENCODE), lacking, rank)
+        there = min((self._on(encoder, lacking, rank) for encoder in encoders), key=lambda each: each.cost)
         return there if settings.split == "always" or there.cost <= here.cost else here
 
     def before(self, hop: Hop, encoding: Encoding) -> list[Hop]:
@@ -62,9 +62,10 @@ class PicturePlacement:
         # An encode rank queues what it is sent. The room that is reserved for prefill bounds that.
         return [Hop(encoding.rank, (ENCODE,), Reservation(work=work), hints=hints, pictures=encoding.pictures)]
 
-    def _on(self, encoder: RankState, pictures: list[PromptPicture]) -> Encoding:
+    def _on(self, encoder: RankState, pictures: list[PromptPicture], receiver: RankState) -> Encoding:
         seconds = tokens_of(self._lacking(encoder, pictures)) / encoder.payload.speeds[ENCODE]
-        return Encoding(encode_wait(encoder) + COMPUTE_WEIGHT * seconds + HANDOFF_SECONDS, encoder, pictures)
+        wait = max(encode_wait(encoder) - encode_wait(receiver), 0)  # prefill's cost has the receiver's own
+        return Encoding(wait + COMPUTE_WEIGHT * seconds + HANDOFF_SECONDS, encoder, pictures)
 
     def _lacking(self, rank: RankState, pictures: list[PromptPicture]) -> list[PromptPicture]:
         """Each once, and without those that the rank has, or is about to encode."""
