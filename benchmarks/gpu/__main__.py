@@ -22,6 +22,7 @@ SHARES = {
     "quantized": 60,
     "speculation": 40,
     "lora": 35,
+    "vision": 30,
     "image": 55,
 }
 HAS_GPU = "import sys, torch; sys.exit(0 if torch.cuda.is_available() else f'torch {torch.__version__} sees no GPU.')"

@@ -6,6 +6,7 @@ follows from how far transformers' own logits move when it runs in bfloat16.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -29,29 +30,38 @@ def judge(
     prefix: str = "",
     rounding: Rounding = NONE,
     adapt: Callable[[torch.nn.Module], None] = lambda model: None,
+    pictures: Callable[[Answer], dict[str, Tensor]] | None = None,
 ) -> None:
-    """Reports a finding for each kind of answer. No server may hold the GPU's memory."""
+    """Reports a finding for each kind of answer. No server may hold the GPU's memory.
+
+    For a vision model, `pictures` gives the processor's tensors for an answer's prompt.
+    """
     if not (answers := {kind: group for kind, group in answers.items() if group}):
         return  # the parts that should have given them have reported why
     check.log(f"scoring {folder.name}'s tokens with transformers")
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.bfloat16, device_map=check.device, experts_implementation="eager"
-    )
+    auto = transformers.AutoModelForImageTextToText if pictures else transformers.AutoModelForCausalLM
+    logits = partial(_logits, pictures=pictures or (lambda answer: {}))
+    model = auto.from_pretrained(folder, dtype=torch.bfloat16, device_map=check.device, experts_implementation="eager")
     rounding.round_weights(model)
     adapt(model)
     with rounding.of_activations(model):
-        rough = {kind: [_logits(model, answer) for answer in group] for kind, group in answers.items()}
+        rough = {kind: [logits(model, answer) for answer in group] for kind, group in answers.items()}
     model.float()
-    exact = {kind: [_logits(model, answer) for answer in group] for kind, group in answers.items()}
+    exact = {kind: [logits(model, answer) for answer in group] for kind, group in answers.items()}
     noise = max((torch.cat(rough[kind]) - torch.cat(exact[kind])).std(dim=1).max().item() for kind in answers)
     for kind, group in answers.items():
         _report(check, f"{prefix}tokens, {kind}", group, exact[kind], DEVIATIONS * noise + ROUNDING)
 
 
-def _logits(model: transformers.PreTrainedModel, answer: Answer) -> Tensor:
+def _logits(
+    model: transformers.PreTrainedModel, answer: Answer, pictures: Callable[[Answer], dict[str, Tensor]]
+) -> Tensor:
     """[tokens, vocabulary]: those from which each of the answer's tokens was picked."""
     ids = torch.tensor([answer.prompt + answer.tokens[:-1]], device=model.device)
-    return model(ids, use_cache=False, logits_to_keep=len(answer.tokens)).logits[0].float()
+    more = {name: tensor.to(model.device) for name, tensor in pictures(answer).items()}
+    for name in more.keys() & {"token_type_ids", "mm_token_type_ids"}:  # the answer is text
+        more[name] = torch.nn.functional.pad(more[name], (0, len(answer.tokens) - 1))
+    return model(ids, use_cache=False, logits_to_keep=len(answer.tokens), **more).logits[0].float()
 
 
 def _report(check: Check, name: str, answers: Sequence[Answer], logits: Sequence[Tensor], tolerance: float) -> None:

@@ -6,8 +6,8 @@ from operator import itemgetter
 
 from adapter.roles import TEXT_STAGES, Role, Stage
 from adapter.work import TextWork
-from router.placement.route import BACKOFF_COST, MAX_COMPARED, Hop, Placer, Route, with_paging
 from router.placement.pictures import Encoding, PicturePlacement
+from router.placement.route import BACKOFF_COST, MAX_COMPARED, Hop, Placer, Route, with_paging
 from router.placement.text_costs import HANDOFF_SECONDS, TextCosts, kv_bytes
 from router.ranks.prefix_index import HOLDERS, PrefixIndex, cached_tokens, held_tokens
 from router.ranks.registry import Pool, capacity, pool_key

@@ -125,7 +125,8 @@ class RankRegistry:
         away = [rank.payload for rank in self.ranks.values() if rank.known and not rank.ready]
         away = [payload for payload in away if pool_key(payload) == pool.key]
         kept = known.max_tokens if known and away else 0
-        processor = next(filter(None, (each.processor for each in (pool, *self.pools[name], *away))), "")
+        processors = [each.processor for each in (pool, *self.pools[name])] + [each.processor for each in away]
+        processor = next(filter(None, processors), "")
         self.models[name] = Model(name, pool.card, pool.key[2], max(pool.max_tokens, kept), processor=processor)
 
     def _list_served(self) -> None:

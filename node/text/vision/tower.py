@@ -128,7 +128,7 @@ class Tower:
             own.data = own.to(kernels.device, kernels.activation_dtype)
         return modules, packer.nbytes + sum(each.nbytes for tower in towers for each in tower.parameters())
 
-    def _leave_unread(self, module: nn.Module, *, is_input: bool) -> None:
+    def _leave_unread(self, module: Any, *, is_input: bool) -> None:
         """The model may still ask for a weight's type or device, or look tokens up."""
         zero = torch.zeros((), dtype=self.kernels.activation_dtype, device=self.kernels.device)
         for tensors in (module._parameters, module._buffers):

@@ -25,6 +25,7 @@ def test_every_stage_passes_on_toy_models(pytestconfig, tmp_path):
         "quantized": {f"{case}: tokens, decode" for case in quantized.CASES} | {"product, int8", "product, fp4"},
         "speculation": {"dense: tokens, verified", "hybrid: tokens, verified with penalties", "hybrid: verified"},
         "lora": {"base: tokens, mixed batch", "rank-40: tokens, mixed batch", "speed"},
+        "vision": {"qwen3_vl: tokens, pictures"},
         "image": {"pixels", "speed"},
     }
     for stage, names in expected.items():

@@ -10,13 +10,21 @@ from node.settings import ModelSettings, NodeSettings, RankSettings, StartupErro
 
 GIB = 2**30
 CORES = [(core, core + 4) for core in range(4)]
-TEXT = SimpleNamespace(folder=Path("small"), is_diffusion=False, is_encoder=False, weight_bytes=GIB)
-LARGE = SimpleNamespace(folder=Path("large"), is_diffusion=False, is_encoder=False, weight_bytes=6 * GIB)
+TEXT = SimpleNamespace(folder=Path("small"), is_diffusion=False, is_encoder=False, has_tower=False, weight_bytes=GIB)
+LARGE = SimpleNamespace(
+    folder=Path("large"), is_diffusion=False, is_encoder=False, has_tower=False, weight_bytes=6 * GIB
+)
 STAGED = SimpleNamespace(
-    is_diffusion=True, is_encoder=False, pipeline=SimpleNamespace(class_name="FluxPipeline", own_code=list)
+    is_diffusion=True,
+    is_encoder=False,
+    has_tower=False,
+    pipeline=SimpleNamespace(class_name="FluxPipeline", own_code=list),
 )
 WHOLE = SimpleNamespace(
-    is_diffusion=True, is_encoder=False, pipeline=SimpleNamespace(class_name="SanaPipeline", own_code=list)
+    is_diffusion=True,
+    is_encoder=False,
+    has_tower=False,
+    pipeline=SimpleNamespace(class_name="SanaPipeline", own_code=list),
 )
 
 
@@ -78,7 +86,9 @@ def test_a_device_that_is_not_there_is_refused(device, gpus, cause):
 
 def test_weights_that_quantizing_makes_small_are_split_unless_the_kernels_would_widen_them_again(tmp_path):
     (tmp_path / "config.json").write_text("{}")
-    medium = SimpleNamespace(is_diffusion=False, is_encoder=False, weight_bytes=4 * GIB, folder=tmp_path)
+    medium = SimpleNamespace(
+        is_diffusion=False, is_encoder=False, has_tower=False, weight_bytes=4 * GIB, folder=tmp_path
+    )
     options = {}, {"quantization": "int8"}, {"quantization": "int8", "kernels": "torch"}
     assert [len(plan(medium, **each)) for each in options] == [1, 2, 1]
 
@@ -94,6 +104,15 @@ def test_a_role_of_the_other_kind_of_model_is_refused():
 
 
 def test_an_encoder_gets_one_mixed_rank_on_each_device_whatever_its_roles_are_called():
-    encoder = SimpleNamespace(is_diffusion=False, is_encoder=True)
+    encoder = SimpleNamespace(is_diffusion=False, is_encoder=True, has_tower=False)
     plans = plan(encoder), plan(encoder, gpus=3), plan(encoder, "prefill,decode")
     assert [[spec.role for spec in specs] for specs in plans] == [["mixed"], ["mixed"] * 3, ["mixed"] * 2]
+
+
+def test_an_encode_rank_needs_a_tower_and_gets_cores_of_its_own():
+    vision = SimpleNamespace(**vars(TEXT) | {"has_tower": True})
+    encode, mixed = plan(vision, "encode,mixed")
+    assert encode.cores and not set(encode.cores) & set(mixed.cores)
+    for checkpoint, model in ((TEXT, {}), (vision, {"pictures": False})):
+        with pytest.raises(StartupError, match="prefill, decode, mixed; not encode"):
+            plan(checkpoint, "encode,mixed", **model)

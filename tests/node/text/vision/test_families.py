@@ -1,74 +1,16 @@
 """Each vision family gives transformers' tokens, from the router's prompt through a rank's own scheduler."""
 
-import asyncio
-
 import msgspec
 import pytest
 
 from adapter.roles import Role
-from adapter.work import Sampling, TextWork
-from node.process.messages import Boot
-from node.rank.boot.vision import load_pictures
-from node.settings import ModelSettings, RankSettings, WorkerSpec
+from node.settings import StartupError
 from node.text.speculation.ngrams import NgramProposer
-from router.api.client import Client
-from router.api.pictures.reader import PictureReader
-from router.api.thread_pools import BoundedPool
-from router.generate.chat_prompt import Chat, ChatPrompt
-from router.generate.conversation import Message
-from router.generate.text_model import TextModel
-from router.request import Model, Origin
-from tests.node.text.driver import make_runner
+from tests.node.text.checkpoints import edit_tensors
 from tests.node.text.loop import ids, serve
-from tests.node.text.vision.checkpoints import FAMILIES, Reference, chat, picture, save_vision_model
-
-CAT, DOG, TALL = picture(1), picture(2), picture(3, (90, 210))
-STORY = "Here is a text that is longer than a window, and than a block. "
-CONVERSATIONS = [
-    [[CAT, "What is this?"]],
-    [[DOG, "What is this?"]],  # the same tokens
-    [[STORY, CAT, " and ", TALL, STORY], ["A cat."], [DOG, CAT, "And these?"]],
-    [[STORY]],
-    [[CAT, "Why?"]],  # its hit ends inside the picture
-]
-
-
-def boot_for(folder, role=Role.MIXED, **settings):
-    rank = RankSettings(model=ModelSettings(**settings))
-    return Boot(
-        rank_id="r",
-        model_name="tiny",
-        folder=str(folder),
-        spec=WorkerSpec(role=role),
-        settings=rank,
-        host="",
-        sibling_ports=[],
-    )
-
-
-def vision_runner(folder, **settings):
-    runner = make_runner(folder, kv_blocks=256, **settings)
-    runner.pictures = load_pictures(boot_for(folder, Role.ENCODE, **settings))
-    return runner
-
-
-def work_for(runner, turns, tokens=8):
-    """As a router makes it."""
-
-    class Gateway:
-        async def expand_picture(self, model, size):
-            return runner.pictures.tower.expand(size)
-
-    messages, model = msgspec.convert(chat(*turns), list[Message]), TextModel(runner.card)
-    reader = PictureReader(Gateway(), BoundedPool("test", 1, 8), ())
-    served = Model("tiny", runner.card, "", 512, processor="tiny")
-    pictures = asyncio.run(reader.read(Client(Origin(), None, 0), served, messages))
-    text = ChatPrompt(model, Chat(messages=messages), pictures).text
-    if pictures:
-        prompt, placed = pictures.tokenize(text, model.vocabulary, limit=512, special=False)
-    else:
-        prompt, placed = model.vocabulary.encode(text, "", limit=512, special=False), []
-    return TextWork(prompt, tokens, sampling=Sampling(logprobs=0), pictures=placed)
+from tests.node.text.test_graphs import graphed
+from tests.node.text.vision.checkpoints import FAMILIES, Reference, picture, save_vision_model
+from tests.node.text.vision.ranks import CONVERSATIONS, load_tower, vision_runner, work_for
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -90,3 +32,37 @@ def test_a_family_answers_as_transformers_does(tmp_path, family):
     resumed = [msgspec.structs.replace(work, output=each.ids[:3]) for work, each in zip(works, answers, strict=True)]
     again = serve(runner, *resumed, step_tokens=71 if "gemma" in family else 13)
     assert [each.tokens for each in again] == [each.tokens[3:] for each in answers]
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    save_vision_model(folder := tmp_path_factory.mktemp("qwen3_vl"), "qwen3_vl")
+    return folder
+
+
+@pytest.mark.interpreted
+def test_graphs_keep_the_positions_that_follow_a_picture(tmp_path):
+    reference = Reference(tmp_path, save_vision_model(tmp_path, "qwen3_vl", num_hidden_layers=1))
+    runner, turns = graphed(tmp_path, "cpu", 2), [picture(1, (96, 64))]
+    runner.pictures = load_tower(tmp_path)
+    [answer] = serve(runner, work_for(runner, [turns], tokens=3), step_tokens=24)
+    assert [token.score.logprob for token in answer.tokens] == pytest.approx(
+        reference.answer(turns, tokens=3)[2], abs=1e-3
+    )
+
+
+def test_a_quantized_model_takes_pictures(qwen):
+    exact, rounded = (vision_runner(qwen, quantization=method) for method in (None, "int8"))
+    work = work_for(exact, CONVERSATIONS[0], tokens=1)
+    [[ours], [theirs]] = (serve(runner, work)[0].tokens for runner in (rounded, exact))
+    assert ours.id == theirs.id and 0 < abs(ours.score.logprob - theirs.score.logprob) < 0.1
+
+
+def test_a_checkpoint_that_lacks_its_tower_serves_text_unless_pictures_are_asked_for(tmp_path, caplog):
+    save_vision_model(tmp_path, "llava")
+    with pytest.raises(StartupError, match="takes no 'max_pixel', which --mm-processor-kwargs gives"):
+        load_tower(tmp_path, Role.MIXED, processor={"max_pixel": 1})
+    edit_tensors(tmp_path, lambda tensors: [tensors.pop(name) for name in list(tensors) if "projector" in name])
+    assert load_tower(tmp_path, Role.MIXED) is None and "served for text alone" in caplog.text
+    with pytest.raises(StartupError, match=r"can't take pictures: .* are missing"):
+        load_tower(tmp_path, Role.ENCODE)
