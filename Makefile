@@ -12,7 +12,7 @@ serve: .venv/installed
 test: lint pytest
 
 pytest: .venv/test-tools
-	$(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup $(ARGS)
+	$(BIN)/pytest --numprocesses $(JOBS) --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 lint: .venv/test-tools
 	$(BIN)/ruff check .

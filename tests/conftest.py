@@ -16,6 +16,7 @@ _DATA = tempfile.TemporaryDirectory()  # keeps the routers that tests start out 
 os.environ["XDG_DATA_HOME"] = _DATA.name
 
 SHARE_A_CLUSTER = ("tests/adapter", "tests/helm")  # folders whose files share servers that are slow to start
+SLOW = ("tests/benchmarks", "tests/census", "tests/helm", "tests/system")  # first, so that the workers end together
 
 
 def pytest_addoption(parser):
@@ -30,6 +31,8 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """Under xdist, a file's tests stay in order on one worker, since they share fixtures."""
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        items.sort(key=lambda item: not item.nodeid.startswith(SLOW))
     if config.pluginmanager.hasplugin("xdist"):
         for item in items:
             file = item.nodeid.partition("::")[0]
