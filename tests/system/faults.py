@@ -8,13 +8,22 @@ from pathlib import Path
 from tests.processes import until
 
 
+def _first_on_path(folder):
+    return {"PYTHONPATH": os.pathsep.join([str(folder), *filter(None, [os.environ.get("PYTHONPATH")])])}
+
+
+def injecting(code, folder):
+    """The environment in which each Python process runs `code` as it starts."""
+    (folder / "sitecustomize.py").write_text(code)
+    return _first_on_path(folder)
+
+
 class Faults:
     """Start the ranks with `env`."""
 
     def __init__(self, folder):
         self._fault, self._struck = folder / "fault", folder / "struck"
-        paths = [str(Path(__file__).with_name("injected")), *filter(None, [os.environ.get("PYTHONPATH")])]
-        self.env = {"PYTHONPATH": os.pathsep.join(paths), "FAULTS_FOLDER": str(folder)}
+        self.env = _first_on_path(Path(__file__).with_name("injected")) | {"FAULTS_FOLDER": str(folder)}
 
     @contextmanager
     def planted(self, kind, *, at, seed=None):

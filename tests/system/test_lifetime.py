@@ -14,6 +14,7 @@ import pytest
 from tests.node.text.checkpoints import edit_config
 from tests.processes import Baton, free_ports, serve, until, until_gone
 from tests.system.calls import later, stream
+from tests.system.faults import injecting
 
 ONE = ("--ranks", "mixed=1", "--served-model-name", "tiny")
 TWO = ("--ranks", "prefill=1,decode=1", "--served-model-name", "tiny")
@@ -69,8 +70,7 @@ if "node.rank" in sys.orig_argv:
 
 
 def test_a_rank_killed_while_it_starts_fails_the_node_and_takes_the_others_along(tiny, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(NEVER_LOADS)
-    with serve(tiny, *TWO, env={"PYTHONPATH": f"{tmp_path}:{Path.cwd()}"}) as command:
+    with serve(tiny, *TWO, env=injecting(NEVER_LOADS, tmp_path)) as command:
         victim = command.expect(r"(?s)worker (\d+) loads.*worker \d+ loads")[1]
         family = command.family()
         os.kill(int(victim), signal.SIGKILL)

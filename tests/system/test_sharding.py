@@ -18,6 +18,7 @@ from tests.node.handoff.extras import needs
 from tests.node.text.checkpoints import make_checkpoint
 from tests.processes import PATIENCE, node, router, serve, until, until_gone
 from tests.system.calls import later, pixels, stream, together
+from tests.system.faults import injecting
 
 SECRET = ("--cluster-secret", "a secret of some length")
 # The longest is cut into pieces by --pp, and crosses in several chunks.
@@ -82,9 +83,8 @@ class TestPrefillOfTwoWorkersIntoDecodeOfOne:
         os.kill(processes[1].pid, blow)
         server.prefill.expect(report)
         until_gone(processes)
-        until(lambda: not server.ranks(role="prefill", state="ready"), "the rank has left the pool")
-        assert server.until_ranks(2).ranks(role="prefill")[0]["payload"]["boot_id"] != boot_id
-        assert_unsharded_tokens(server, tiny)
+        until(lambda: server.ranks(role="prefill")[0]["payload"]["boot_id"] != boot_id, "the rank has restarted")
+        assert_unsharded_tokens(server.until_ranks(2), tiny)
 
 
 class TestPipelinedPrefillIntoTensorParallelDecode:
@@ -123,9 +123,8 @@ if "node.rank" in sys.orig_argv:
 
 def test_experts_on_two_workers_give_the_unsharded_tokens_and_an_error_names_its_worker(tmp_path):
     folder = make_checkpoint(tmp_path / "model", "qwen3_moe", max_position_embeddings=1024)
-    (tmp_path / "sitecustomize.py").write_text(SABOTAGE)
     flags = ("--served-model-name", "tiny", "--ranks", "mixed=1", "--ep", 2)
-    with serve(folder, *flags, env={"PYTHONPATH": str(tmp_path)}) as server:
+    with serve(folder, *flags, env=injecting(SABOTAGE, tmp_path)) as server:
         assert_unsharded_tokens(server.started(), folder)
         processes = workers(server, "mixed")
         later(stream, server, [258] * 5)
