@@ -26,6 +26,20 @@ class Cells(Struct, frozen=True, array_like=True):
         return self.shape[0] * self.shape[1]
 
 
+class Share(Struct, frozen=True, array_like=True):
+    """What a worker holds of each block, where that is no rectangle of each page. See node/cache/share.py."""
+
+    page_bytes: Annotated[int, Meta(gt=0)]
+    runs: tuple[bytes, ...]  # for each cache group, in little-endian int64
+
+
+class Edges(Struct, frozen=True, array_like=True):
+    """The pages that some pages lack of their first block and of their last. A `Share` may keep their bytes there."""
+
+    before: tuple[Count, ...] = ()
+    after: tuple[Count, ...] = ()
+
+
 class Access(Struct, frozen=True, omit_defaults=True):
     """The order of a worker's pages, and the ways to read them other than its handoff socket."""
 
@@ -35,6 +49,8 @@ class Access(Struct, frozen=True, omit_defaults=True):
     nixl: bool = False
     stream_port: int = 0
     trial_page: Count | None = None  # holds no request's data
+    spans: bool = False  # it answers `ReadSpans`
+    share: Share | None = None  # if so, its `cells` stand for all that it holds
 
 
 class Shard(Struct, frozen=True, array_like=True):
@@ -104,6 +120,8 @@ class Chunk(Struct, frozen=True, tag=True):
     tail: Tail | None = None  # if the pages are the tail's
     pages: list[Count] = []  # of a sender in the standard order, whose `blocks` are then labels for a tiled `Read`
     annex: AnnexPages | None = None
+    edges: Edges = Edges()
+    parts: list[Shard] = []  # the workers, if they have a `Share`. `shards` is then a stand-in, for older receivers.
 
 
 class Pending(Struct, frozen=True, tag=True):
@@ -152,6 +170,13 @@ class Read(Struct, frozen=True, tag=True):
     raw: bool = False  # `blocks` are pages, wanted in the worker's own order; else they are a chunk's, wanted tiled
 
 
+class ReadSpans(Struct, frozen=True, tag=True):
+    """Asks a worker for any bytes of its cache, over TCP."""
+
+    ticket: bytes
+    spans: bytes  # their starts and then their sizes, in little-endian int64
+
+
 class Served(Struct, frozen=True, tag=True, omit_defaults=True):
     """The bytes of a read follow. On a stream, it says how many, or why there are none."""
 
@@ -180,6 +205,7 @@ class Fetch(Struct, frozen=True, tag=True):
     source: Source
     chunk: Chunk
     into: list[Count]
+    edges: Edges = Edges()  # of `into`
 
 
 class Fetched(Struct, frozen=True, tag=True):
@@ -188,6 +214,6 @@ class Fetched(Struct, frozen=True, tag=True):
     seconds: float = 0.0  # of the copy alone
 
 
-TransferRequest = Hello | Expose | Read | Fetch | AskTrial
+TransferRequest = Hello | Expose | Read | ReadSpans | Fetch | AskTrial
 Ask = Pull | Release
 Answer = Chunk | Pending | Verdict

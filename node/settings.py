@@ -15,6 +15,7 @@ ModelImpl = Literal["auto", "baton", "transformers"]
 Quantization = Literal["int8", "int4", "fp8"]
 KvCacheDtype = Literal["auto", "fp8"]
 WindowCache = Literal["window", "full"]
+ShardLayout = Literal["whole", "own"]
 Kernels = Literal["auto", "avx512", "avx2", "torch"]
 Speculate = Literal["auto", "off", "ngram", "draft", "mtp", "eagle"]
 DraftQuantization = Literal["auto", "none", "int8", "int4", "fp8"]
@@ -47,6 +48,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     kernels: Kernels = "auto"
     model_impl: ModelImpl = "auto"
     window_cache: WindowCache = "window"  # what a sliding-window layer keeps
+    shard_layout: ShardLayout = "whole"  # whose pages a rank under --tp has: the unsharded model's, or a worker's
     kv_blocks: int | None = None  # None sizes the cache from the rank's memory
     commit_cache: bool = False  # otherwise a cache in main memory takes each page when it is first written
     block_size: int = 16

@@ -16,6 +16,7 @@ from node.settings import (
     ModelImpl,
     ModelSettings,
     Quantization,
+    ShardLayout,
     Speculate,
     StartupError,
     WindowCache,
@@ -43,6 +44,11 @@ class ModelOptions:
         _MODEL.kernels, "Force a set of kernels. torch also compiles nothing.", case_sensitive=False
     )
     model_impl: ModelImpl = flag(_MODEL.model_impl, "Whose definition of a text model runs.", case_sensitive=False)
+    shard_layout: ShardLayout = flag(
+        _MODEL.shard_layout,
+        "own gives a --tp rank the cache layout that it had in older releases, which pairs only with an equal --tp.",
+        case_sensitive=False,
+    )
     window_cache: WindowCache = flag(
         _MODEL.window_cache, "Whether a sliding-window layer keeps its window, or every token.", case_sensitive=False
     )
@@ -93,6 +99,7 @@ class ModelOptions:
             kv_cache_dtype=self.kv_cache_dtype,
             kernels=self.kernels,
             model_impl=self.model_impl,
+            shard_layout=self.shard_layout,
             window_cache=self.window_cache,
             kv_blocks=self.kv_blocks,
             commit_cache=self.commit_cache,

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from adapter.cache_groups import FULL_ONLY, CacheGroup, Keeps
+from adapter.handoff import Edges
 from adapter.hashes import PrefixHashes
 from adapter.payload import Payload
 from adapter.vision import PromptPicture
@@ -174,6 +175,18 @@ class TaskCache:
 
     def tail_pages(self, end: int) -> list[int]:
         return _pages_of(block for table in self._moving for block in table.tail(self.prompt_checkpoint, end))
+
+    def edges(self, pages: Sequence[int]) -> Edges:
+        """Of consecutive pages from `full_pages` or `tail_pages`."""
+
+        def block_of(page: int) -> list[int]:
+            blocks = (block for table in reversed(self._tables) if table.group.pages > 1 for block in table.held())
+            return next((block.pages for block in blocks if page in block.pages), [page])
+
+        if not pages:
+            return Edges()
+        first, last = block_of(pages[0]), block_of(pages[-1])
+        return Edges(tuple(first[: first.index(pages[0])]), tuple(last[last.index(pages[-1]) + 1 :]))
 
     def expect_tail(self, checkpoint: int, end: int, tokens: int) -> bool:
         """On the receiver, which was admitted for `tokens`. False if such a tail can't be this task's."""

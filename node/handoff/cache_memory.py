@@ -18,6 +18,7 @@ from node.cache import memory
 from node.cache.layout import Cache
 from node.handoff import gpu_memory
 from node.handoff.pages import DevicePages, HostPages
+from node.handoff.spans import describe
 from node.handoff.store import Store
 from node.process.listeners import bind
 from node.process.machine import rdma_ports
@@ -66,7 +67,9 @@ class CacheMemory:
         torch.cuda.synchronize(device)
         return tensor, segment
 
-    def store(self, cache: Cache, cells: Cells) -> Store:
+    def store(self, cache: Cache, cells: Cells | None) -> Store:
+        """`cells` are the worker's rectangle of each page, if its share is one."""
+        share, cells = (None, cells) if cells else (describe(cache.layout), Cells((0, 1), (0, 1)))
         boot, layout = self._boot, cache.layout
         trial = range(self._cache_bytes // layout.page_bytes, len(self._memory) // layout.page_bytes)
         rows = self._memory[: trial.stop * layout.page_bytes].view(trial.stop, -1)
@@ -79,6 +82,8 @@ class CacheMemory:
             nixl=agent is not None,
             stream_port=listener.getsockname()[1],
             trial_page=trial.start if trial else None,
+            spans=True,
+            share=share,
         )
         shard = Shard.of(cells, boot.settings.advertise_host, boot.handoff_port, access)
         return Store(boot.boot_id, pages, trial, layout, shard, listener, agent)

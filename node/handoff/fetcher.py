@@ -7,6 +7,7 @@ from adapter.auth import Keys
 from adapter.handoff import Fetch, Fetched, Shard
 from node.handoff.fetches import slowest
 from node.handoff.pieces import suppliers
+from node.handoff.spans import Holding, Supply, blocks_of, stretches_of, supplies
 from node.handoff.store import Store
 from node.handoff.transports.choice import Failures, Route
 from node.handoff.transports.transport import Transport
@@ -23,6 +24,7 @@ class Fetcher:
         self._store, self._keys, self._choice = store, keys, choice
         self._failed = Failures()
         self._transports: dict[Shard, Transport] = {}
+        self._supplies: list[Supply] | None = None
         self._used_at = time.monotonic()
 
     @property
@@ -30,24 +32,48 @@ class Fetcher:
         return bool(self._transports)
 
     def copy(self, fetch: Fetch) -> Fetched:
-        store, chunk, seconds = self._store, fetch.chunk, 0.0
-        pages, shards = chunk.pages or chunk.blocks, suppliers(chunk.shards, store.shard.cells)
-        if not len(pages) == len(chunk.blocks) == len(fetch.into):
-            raise ValueError(f"a chunk of {len(pages)} pages doesn't fit {len(fetch.into)}")
+        store, chunk = self._store, fetch.chunk
+        if not len(chunk.pages or chunk.blocks) == len(chunk.blocks) == len(fetch.into):
+            raise ValueError(f"a chunk of {len(chunk.pages or chunk.blocks)} pages doesn't fit {len(fetch.into)}")
         if self._failed and time.monotonic() - max(self._failed.values()) > RETRY_SECONDS:
             self.reset()
+        by_cells = not (chunk.parts or store.shard.ways.share)
+        shards = suppliers(chunk.shards, store.shard.cells) if by_cells else self._plan(chunk.parts or chunk.shards)
         for shard in shards:
             if shard not in self._transports:
                 route = Route(fetch.source, shard, store, self._keys, self._choice, self._failed)
                 self._transports[shard] = route.open()
-            began = time.perf_counter()
-            self._transports[shard].read(pages, fetch.into, chunk.ticket)
-            seconds += time.perf_counter() - began
         began = time.perf_counter()
-        store.adopt(chunk, fetch.into, shards[0].ways.order)
-        seconds += time.perf_counter() - began
+        (self._copy_cells if by_cells else self._copy_spans)(fetch, shards)
         self._used_at = time.monotonic()
-        return Fetched(fetch.number, slowest(self._transports[shard].name for shard in shards), seconds)
+        used = slowest(self._transports[shard].name for shard in shards)
+        return Fetched(fetch.number, used, time.perf_counter() - began)
+
+    def _copy_cells(self, fetch: Fetch, shards: list[Shard]) -> None:
+        chunk = fetch.chunk
+        for shard in shards:
+            self._transports[shard].read(chunk.pages or chunk.blocks, fetch.into, chunk.ticket)
+        self._store.adopt(chunk, fetch.into, shards[0].ways.order)
+
+    def _plan(self, shards: list[Shard]) -> list[Shard]:
+        """Those that have any of our bytes, or else one. A sender's workers stay the same while it lives."""
+        if self._supplies is None:
+            whole = self._store.layout.whole
+            self._supplies = supplies(shards, Holding.of(self._store.shard, whole), whole)
+        return [supply.shard for supply in self._supplies if any(map(len, supply.ours.runs))] or shards[:1]
+
+    def _copy_spans(self, fetch: Fetch, shards: list[Shard]) -> None:
+        chunk, whole = fetch.chunk, self._store.layout.whole
+        stretches = stretches_of(chunk, whole)
+        theirs = blocks_of(stretches, chunk.pages or chunk.blocks, chunk.edges, whole)
+        ours = blocks_of(stretches, fetch.into, fetch.edges, whole)
+        for supply in self._supplies or ():
+            if (targets := supply.ours.locate(stretches, ours, whole)).nbytes:
+                sources = supply.theirs.locate(stretches, theirs, whole)
+                self._transports[supply.shard].read_spans(sources, targets, chunk.ticket)
+                self._store.adopt_spans(supply.ours, stretches, ours, supply.shard.ways.order)
+        if self._store.annex:
+            self._store.annex.adopt(chunk, fetch.into)
 
     def prune(self) -> None:
         idle_seconds = time.monotonic() - self._used_at
@@ -57,6 +83,7 @@ class Fetcher:
     def reset(self) -> None:
         """Starts over, as after a failure, which may be why a faster way seemed not to work."""
         self._failed.clear()
+        self._supplies = None
         for shard in list(self._transports):
             self._close(shard)
 

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from adapter.handoff import Cells
 from node.handoff.pieces import overlap, runs, within
+from node.handoff.spans import Spans
 from node.kernels.device import upload
 
 Rows = NDArray[np.uint8]  # [pages, bytes]
@@ -60,6 +61,13 @@ class Pages(ABC):
     def scatter(self, pages: Sequence[int], cells: Cells, rows: Tensor) -> None: ...
 
     @abstractmethod
+    def gather_spans(self, spans: Spans) -> Tensor:
+        """A copy of these bytes, end to end, on the cache's device."""
+
+    @abstractmethod
+    def scatter_spans(self, spans: Spans, data: Tensor) -> None: ...
+
+    @abstractmethod
     def download(self, rows: Tensor) -> Rows:
         """Valid once `copying` has ended."""
 
@@ -98,6 +106,15 @@ class HostPages(Pages):
 
     def scatter(self, pages: Sequence[int], cells: Cells, rows: Tensor) -> None:
         self._grid[list(pages), *within(self.cells, cells)] = rows.numpy().reshape(len(pages), *cells.shape, -1)
+
+    def gather_spans(self, spans: Spans) -> Tensor:
+        return torch.from_numpy(np.concatenate(spans.views(self._rows)))
+
+    def scatter_spans(self, spans: Spans, data: Tensor) -> None:
+        flat, at = data.numpy(), 0
+        for view in spans.views(self._rows):
+            view[:] = flat[at : at + len(view)]
+            at += len(view)
 
     def download(self, rows: Tensor) -> Rows:
         return rows.numpy()
@@ -145,6 +162,21 @@ class DevicePages(Pages):
 
     def scatter(self, pages: Sequence[int], cells: Cells, rows: Tensor) -> None:
         self._grid(self.tensor, self.cells, cells)[self._index(pages)] = self._grid(rows, cells, cells)
+
+    def gather_spans(self, spans: Spans, peer: Tensor | None = None) -> Tensor:
+        """`peer` is another worker's cache to read instead, which this device can address."""
+        units, index = self._units(self.tensor if peer is None else peer, spans)
+        return units[index].flatten().view(torch.uint8)
+
+    def scatter_spans(self, spans: Spans, data: Tensor) -> None:
+        units, index = self._units(self.tensor, spans)
+        units[index] = data.to(self.tensor.device, non_blocking=True).view(units.dtype).view(len(index), -1)
+
+    def _units(self, memory: Tensor, spans: Spans) -> tuple[Tensor, Tensor]:
+        """The memory as [units, words], and the spans as an index in that."""
+        unit, index = spans.units()
+        words = memory.flatten()[: memory.numel() // unit * unit].view(torch.int32 if unit % 8 else torch.int64)
+        return words.view(-1, unit // words.itemsize), upload(index, self.tensor.device)
 
     def copy_from(self, peer: Tensor, held: Cells, pages: Sequence[int], into: Sequence[int]) -> None:
         """Copies from another worker's cache, which holds the cells `held` and which this device can address."""

@@ -47,7 +47,7 @@ def probe(host: str, port: str, keys: Keys | None, transport: Transport = "auto"
 
 def trial_of(store: Store, shards: list[Shard], rank_id: str, page_bytes: int) -> Trial:
     """The trial pages that all of a rank's workers have. The worker with the largest shard has the fewest."""
-    count = len(store.trial_pages) * store.shard.cells.count // max(shard.cells.count for shard in shards)
+    count = len(store.trial_pages) * store.page_bytes_of(store.shard) // max(map(store.page_bytes_of, shards))
     return Trial(rank_id, store.boot_id, page_bytes, Chunk("", blocks=list(store.trial_pages[:count]), shards=shards))
 
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from adapter.handoff import Answer, Ask, Chunk, Pending, Pull, Release, Verdict
+from adapter.handoff import Answer, Ask, Chunk, Edges, Pending, Pull, Release, Verdict
 from adapter.messages import Peer, Reason, Received, Source
 from node.scheduling.pull_speeds import PullSpeeds
 from node.scheduling.scheduler import Scheduler
@@ -78,6 +78,7 @@ class Copy:
     chunk: Chunk
     into: list[int]
     data: Any  # what came with the chunk, which is how a virtual rank gets its bytes
+    edges: Edges  # of `into`
 
 
 Effect = SendAsk | SendAnswer | Copy
@@ -157,7 +158,7 @@ class HandoffState:
             self._pull(incoming)  # before the copy, so that the two overlap
         if into:
             incoming.task.copies_in_flight += 1
-            self._copies.add(copy := Copy(incoming, chunk, into, data))
+            self._copies.add(copy := Copy(incoming, chunk, into, data, self._scheduler.edges(incoming.task, into)))
             self.effects.append(copy)
         self._release_if_copied(incoming)
 

@@ -9,12 +9,13 @@ from msgspec import structs
 
 from adapter.handoff import Cells, Chunk, Shard
 from adapter.wire import MAX_FRAME
-from node.cache.kv_cache import PageOrder
+from node.cache.kv_cache import PageOrder, reorder
 from node.cache.layout import CacheLayout
 from node.handoff.annex import AnnexStore
 from node.handoff.orders import convert, labels_of, sections_of, split_labels
 from node.handoff.pages import STAGED_BYTES, Pages, Rows
 from node.handoff.pieces import overlap
+from node.handoff.spans import Holding, Ints, Spans, Stretch
 
 if TYPE_CHECKING:
     from node.handoff.nixl_agent import Agent
@@ -33,6 +34,13 @@ class Store:
     agent: "Agent | None" = None
     annex: AnnexStore | None = None  # on the lead of a rank that proposes with a head
 
+    def page_bytes_of(self, shard: Shard) -> int:
+        """Of any worker with which this one can pair."""
+        if shard.ways.share:
+            return shard.ways.share.page_bytes
+        whole = self.layout.whole
+        return shard.cells.count * (whole.sections[0].cell_bytes if whole.is_grid else whole.page_bytes)
+
     def check(self, pages: Sequence[int], cells: Cells) -> None:
         """Raises ValueError unless one read may ask for these."""
         if not cells.count or overlap(cells, self.shard.cells) != cells or max(pages) >= self.trial_pages.stop:
@@ -45,6 +53,14 @@ class Store:
         self.check(pages, cells)
         with self.pages.copying():
             return self.pages.download(self.pages.gather(pages, cells))
+
+    def read_spans(self, spans: Spans) -> Rows:
+        """A copy. Raises ValueError unless one read may ask for these."""
+        spans.check(self.pages.tensor.numel())
+        if spans.nbytes > MAX_FRAME:
+            raise ValueError(f"{spans.nbytes} bytes are more than one read may have")
+        with self.pages.copying():
+            return self.pages.download(self.pages.gather_spans(spans))
 
     def offer(self, chunk: Chunk) -> Chunk:
         """The chunk as it goes on the wire, where `blocks` are what `read_tiled` takes."""
@@ -78,3 +94,16 @@ class Store:
                 rows = pages.gather(into[some], pages.cells)
                 convert(rows, sections[some], self.layout, order, self.layout.order)
                 pages.scatter(into[some], pages.cells, rows)
+
+    def adopt_spans(
+        self, held: Holding, stretches: Sequence[Stretch], blocks: Sequence[Ints], order: PageOrder
+    ) -> None:
+        """`adopt`, for the bytes that `held.locate` finds."""
+        pages, whole = self.pages, self.layout.whole
+        for shape in set(whole.sections) if order != whole.order else ():
+            if not (spans := held.of_shape(shape, whole).locate(stretches, blocks, whole)).nbytes:
+                continue
+            with pages.copying():
+                for some in map(spans.pick, spans.pieces(STAGED_BYTES // 4, len(spans.sizes))):
+                    cells = pages.gather_spans(some).view(-1, shape.cell_bytes)
+                    pages.scatter_spans(some, reorder(cells, shape, order, whole.order).flatten())

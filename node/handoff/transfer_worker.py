@@ -7,16 +7,21 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 
 from adapter.auth import Keys
-from adapter.handoff import NO_TICKET, Expose, Fetch, Fetched, Hello, Read, Served, TransferRequest
+from adapter.handoff import NO_TICKET, Expose, Fetch, Fetched, Hello, Read, ReadSpans, Served, TransferRequest
 from adapter.messages import Peer, Reply
 from adapter.server import Server
+from adapter.wire import MAX_FRAME
+from node.handoff.assembler import Assembler
 from node.handoff.fetcher import RETRY_SECONDS, Fetcher
+from node.handoff.pages import Rows
+from node.handoff.spans import Spans
 from node.handoff.store import Store
 from node.handoff.transports.stream_server import StreamServer
 from node.process.mailbox import Mailbox
@@ -38,6 +43,7 @@ class TransferWorker:
         """`key` is known to the rank's workers alone. An image rank has no `store`."""
         self.ticket = hashlib.sha256(key).digest()[:16]
         self.finished = Mailbox[tuple[Peer, Fetched]]()  # for `report`
+        self.assembler: Assembler | None = None  # on the lead of a rank that needs one
         self._server, self._store, self._key, self._keys, self._choice = server, store, key, keys, settings.transport
         self._queues: dict[str, queue.SimpleQueue[_Job]] = {}  # by the source's boot id
         self._lock = threading.Lock()
@@ -56,19 +62,31 @@ class TransferWorker:
                 send(agent.exposed)
             case Expose() if agent and agent.trial and request.ticket == NO_TICKET:
                 send(agent.trial)
-            case Read() if store and self._may_read(request):
+            case Read() | ReadSpans() if store and self._may_read(request):
                 try:
-                    send(Served(), (store.read if request.raw else store.read_tiled)(request.blocks, request.cells))
-                except (ValueError, torch.OutOfMemoryError) as error:
+                    send(Served(), self._read(store, request))
+                except (ValueError, OSError, torch.OutOfMemoryError) as error:
                     send(Reply(None, error=str(error)))
             case _:
                 send(Reply(None, error="that is not for this worker, or not for this boot"))
 
-    def _may_read(self, read: Read) -> bool:
-        if read.ticket == NO_TICKET:
-            trial = self._store.trial_pages if self._store else range(0)
+    def _read(self, store: Store, read: Read | ReadSpans) -> Rows:
+        if isinstance(read, ReadSpans):
+            return store.read_spans(Spans.decode(read.spans))
+        if self.assembler:
+            return self.assembler.read(read)
+        return (store.read if read.raw else store.read_tiled)(read.blocks, read.cells)
+
+    def _may_read(self, read: Read | ReadSpans) -> bool:
+        if read.ticket != NO_TICKET or not self._store:
+            return hmac.compare_digest(read.ticket, self.ticket)
+        trial, page_bytes = self._store.trial_pages, self._store.pages.page_bytes
+        if isinstance(read, Read):
             return read.raw and len(read.blocks) <= len(trial) and min(read.blocks) >= trial.start
-        return hmac.compare_digest(read.ticket, self.ticket)
+        with suppress(ValueError):
+            (spans := Spans.decode(read.spans)).check(trial.stop * page_bytes)
+            return bool(spans.starts.min() >= trial.start * page_bytes) and spans.nbytes <= MAX_FRAME // 8
+        return False
 
     def report(self) -> None:
         """Tells the lead of the fetches that have ended."""

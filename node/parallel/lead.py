@@ -29,27 +29,42 @@ class Lead:
                 if isinstance(message, Joined) and hmac.compare_digest(message.key, boot.group.key):
                     self._peers[peer] = message
         self.followers = sorted(self._peers.values(), key=lambda joined: joined.worker)
+        self._calls, self._ended = 0, dict.fromkeys(self._peers, 0)  # a follower ends its calls in order
 
     @contextmanager
     def calling(self, call: Call) -> Iterator[None]:
-        """Sends the call to the followers; the `with` body is the lead's part. Raises ValueError if one refuses it.
+        """Sends the call to the followers; the `with` body is the lead's part. Raises ValueError if one refuses it."""
+        with self.sending(call) as number:
+            yield
+        self.wait(number)
 
-        Any other error leaves the workers at different points of a collective, so it ends the rank.
-        """
-        deadline = time.monotonic() + self._timeout
+    @contextmanager
+    def sending(self, call: Call) -> Iterator[int]:
+        """As `calling`, but it gives the call's number, and leaves it to the caller to `wait` for that."""
+        self._calls += 1
         for peer in self._peers:
             self._server.send(peer, call)
-        try:
-            yield
-        except Exception as error:
-            raise RankFailure(f"{type(error).__name__}: {error}") from error
-        waiting, refusals = dict(self._peers), []
-        while waiting:
+        with ending_the_rank():
+            yield self._calls
+
+    def wait(self, number: int) -> None:
+        """Until every follower has ended this call, and so all before it."""
+        deadline, refusals = time.monotonic() + self._timeout, []
+        while waiting := [joined.worker for peer, joined in self._peers.items() if self._ended[peer] < number]:
             if not self._server.socket.poll(max(0, int(1000 * (deadline - time.monotonic())))):
-                late = min(joined.worker for joined in waiting.values())
-                raise RankFailure(f"worker {late} has not finished a call in {self._timeout:g} s")
+                raise RankFailure(f"worker {min(waiting)} has not finished a call in {self._timeout:g} s")
             for peer, message in self._server.receive():
-                if isinstance(message, Done) and (joined := waiting.pop(peer, None)) and message.refusal:
-                    refusals.append(f"worker {joined.worker}: {message.refusal}")
+                if isinstance(message, Done) and peer in self._peers:
+                    self._ended[peer] += 1
+                    refusals += [f"worker {self._peers[peer].worker}: {message.refusal}"] * bool(message.refusal)
         if refusals:
             raise ValueError(min(refusals))
+
+
+@contextmanager
+def ending_the_rank() -> Iterator[None]:
+    """An error in the lead's part of a call leaves the workers at different points of a collective."""
+    try:
+        yield
+    except Exception as error:
+        raise RankFailure(f"{type(error).__name__}: {error}") from error

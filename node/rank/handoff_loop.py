@@ -15,12 +15,13 @@ from msgspec import structs
 
 from adapter.addresses import address_of, split_address
 from adapter.auth import Keys
-from adapter.handoff import Answer, Ask, AskTrial, Chunk, Fetch, Fetched, Pull, Shard, TransferRequest
+from adapter.handoff import Answer, Ask, AskTrial, Chunk, Edges, Fetch, Fetched, Pull, Shard, TransferRequest
 from adapter.messages import Source
 from adapter.server import Server
 from adapter.sockets import dial
 from adapter.wire import BadMessage, Decoder, encode
 from node.handoff import probe
+from node.handoff.assembler import Assembler
 from node.handoff.fetches import Fetches, Outcome
 from node.handoff.state import CHUNK_SECONDS, SILENCE_SECONDS, Copy, SendAnswer, SendAsk
 from node.handoff.store import Store
@@ -49,6 +50,7 @@ class _TrialCopy(NamedTuple):
     chunk: Chunk
     into: list[int]
     outcome: Future[Outcome]
+    edges: Edges = Edges()
 
 
 class HandoffLoop:
@@ -74,6 +76,10 @@ class HandoffLoop:
             identity = core.scheduler.identity
         self._page_bytes = identity.block_bytes
         self._trial = probe.trial_of(store, self._shards, identity.rank_id, self._page_bytes) if store else None
+        if store and self._trial and any(shard.ways.share for shard in self._shards):
+            assembler = Assembler(store, followers, handoff_keys, self._transfer_worker.ticket)
+            self._transfer_worker.assembler = assembler
+            self._trial = structs.replace(self._trial, chunk=assembler.offer(self._trial.chunk))
         self._trial_copies = Mailbox[_TrialCopy]()
         self._chunk_bytes: dict[str, int] = {}  # by the source's boot id, oldest first
         self._fetches = Fetches[Copy | _TrialCopy](1 + len(followers))
@@ -147,6 +153,8 @@ class HandoffLoop:
             answer = structs.replace(
                 self._store.offer(answer), shards=self._shards, ticket=self._transfer_worker.ticket
             )
+            if assembler := self._transfer_worker.assembler:
+                answer = assembler.offer(answer)
             if effect.inline and not self._followers:
                 data = self._store.read_tiled(answer.blocks, self._store.shard.cells)
         self._server.send(effect.peer, answer, data)
@@ -181,7 +189,7 @@ class HandoffLoop:
     def _fetch(self, copy: Copy | _TrialCopy) -> None:
         source = _source_of(copy)
         number = self._fetches.begin(copy, source.boot_id, time.monotonic())
-        fetch = Fetch(self._key, number, source, copy.chunk, copy.into)
+        fetch = Fetch(self._key, number, source, copy.chunk, copy.into, copy.edges)
         for follower in self._followers:
             follower.send_multipart(
                 (b"", encode(structs.replace(fetch, chunk=structs.replace(fetch.chunk, annex=None))))

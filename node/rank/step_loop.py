@@ -26,7 +26,7 @@ class StepLoop:
     """One loop for every back end. Results reach the scheduler in the order in which it scheduled the steps.
 
     A CPU collects each step before it schedules the next. A GPU keeps two in flight (overlap scheduling), so the host
-    prepares one step while the device runs the other.
+    prepares one step while the device runs the other. A pipeline keeps one in flight for each of its stages.
     """
 
     def __init__(self, locked: LockedCore, runner: Runner) -> None:
@@ -44,7 +44,7 @@ class StepLoop:
                 self._collect(leave=self._runner.max_in_flight - 1)
                 held = False
             elif held := bool(self._in_flight):
-                self._collect(leave=0)
+                self._collect(leave=len(self._in_flight) - 1)
             else:
                 self._locked.changed.wait()
 

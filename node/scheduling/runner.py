@@ -7,7 +7,7 @@ from typing import Any, Protocol
 class Runner(Protocol):
     @property
     def max_in_flight(self) -> int:
-        """Steps that may be launched and not yet collected: 2 with overlap scheduling, and otherwise 1."""
+        """Steps that may be launched and not yet collected: a pipeline's stages, 2 with overlap scheduling, or 1."""
 
     def launch(self, step: Any) -> Callable[[], list[Any]]:
         """Starts a step. The function that it returns waits for the step to end, and gives a result for each row."""

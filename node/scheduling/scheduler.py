@@ -9,7 +9,7 @@ import prometheus_client
 from msgspec import structs
 
 from adapter.abilities import Ability
-from adapter.handoff import Chunk, Pull
+from adapter.handoff import Chunk, Edges, Pull
 from adapter.hashes import HintState
 from adapter.messages import Done, Reason, Returned, Submit
 from adapter.payload import Payload
@@ -208,6 +208,10 @@ class Scheduler(ABC, Generic[T, S, R]):
     @abstractmethod
     def destination(self, task: T, chunk: Chunk) -> list[int] | None:
         """On the receiver: the pages that a chunk goes into, or None if it doesn't fit this task."""
+
+    def edges(self, task: T, pages: Sequence[int]) -> Edges:
+        """On the receiver: those of a chunk's `destination`."""
+        return Edges()
 
     @abstractmethod
     def pulled(self, task: T, last: Chunk) -> None:

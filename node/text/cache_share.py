@@ -7,20 +7,15 @@ from node.text.models.model import Model
 
 
 class CacheShare(NamedTuple):
-    cells: Cells  # what this worker holds of a page
+    cells: Cells | None  # what this worker holds of a page, if that is a rectangle. Else see `node.cache.share`.
     layout: str  # the name under which the rank pairs
     page_bytes: int  # of all the workers' cells together
 
     @classmethod
     def of(cls, model: Model) -> Self:
-        """Wherever they can, peers see the unsharded cache, so that ranks pair however each is split."""
+        """Peers see the unsharded cache, so that ranks pair however each is split."""
         own, whole, part = model.cache_layout, model.whole_layout, model.part
-        if own.is_grid and whole.is_grid and own.groups == whole.groups:
-            shape = whole.sections[0]
-            split = own.sections[0].kv_heads < shape.kv_heads
-            layers, heads = part.layers(shape.layers), part.kv_heads(shape.kv_heads) if split else range(shape.kv_heads)
-            return cls(Cells((layers.start, layers.stop), (heads.start, heads.stop)), whole.name, whole.page_bytes)
-        if own.name == whole.name:  # one worker, or several that each hold everything
-            return cls(Cells((0, 1), (0, 1)), whole.name, whole.page_bytes)
-        tp = part.sharding.tp
+        if own.whole is whole:
+            return cls(own.cells, whole.name, whole.page_bytes)
+        tp = part.sharding.tp  # under --shard-layout own
         return cls(Cells((0, 1), (part.tp_rank, part.tp_rank + 1)), f"{own.name}-tp{tp}", tp * own.page_bytes)

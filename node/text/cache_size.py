@@ -59,7 +59,7 @@ class Budget:
             activations += 4 * (8 * tokens * model.hidden_size + 4 * settings.max_batch * model.vocab_size)
         if isinstance(model.kernels, ReferenceKernels):  # these build a mask, and copies of one layer's pages
             activations += 16 * tokens * self._context_length
-            page_bytes += 3 * max((shape.block_bytes // shape.layers for shape in layout.sections), default=0)
+            page_bytes += 3 * max((shape.kv_heads * shape.cell_bytes for shape in layout.sections), default=0)
         room = (memory - weight_bytes - activations) // page_bytes - 1  # less the spare page
         blocks = settings.max_batch * -(-self._context_length // layout.block_size)
         if settings.kv_blocks is not None and (blocks := settings.kv_blocks) < 1:

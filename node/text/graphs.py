@@ -20,7 +20,6 @@ log = logging.getLogger("baton.rank")
 
 # Larger steps last longer than the host takes to launch them.
 MOST_DECODES, MOST_TOKENS = 512, 1024
-MOST_PIPELINED_TOKENS = 128  # in longer steps, pipeline stages overlap on micro-batches, which a graph doesn't have
 MOST_ROWS = 256  # beside a prompt. The graph launches programs for this many, whether they are there or not.
 Replay = Callable[[], Tensor]
 Record = Callable[[Replay], Replay]
@@ -45,8 +44,7 @@ def with_graphs(model: Model, cache: Cache, settings: ModelSettings) -> Model:
         return model
     context_length = served_length(model, settings)
     sizes = [Size(rows, rows) for rows in steps_up_to(min(settings.max_batch, MOST_DECODES))]
-    most_tokens = MOST_TOKENS if model.part.sharding.pp == 1 else MOST_PIPELINED_TOKENS
-    lengths = steps_up_to(min(settings.max_batch_tokens, context_length, most_tokens))
+    lengths = steps_up_to(min(settings.max_batch_tokens, context_length, MOST_TOKENS))
     rows = min(settings.max_batch + 1, MOST_ROWS)  # one more, of padding
     sizes += [Size(tokens, min(tokens - 1, rows)) for tokens in lengths if tokens >= 16]
     try:
@@ -131,6 +129,6 @@ class GraphedModel:
         if size is None or batch.pictures or cache is not self._cache or not self._graphs[size][0].load(batch):
             return self._model.forward(batch, cache, wanted)
         hidden = self._graphs[size][1]()
-        if list(wanted) == list(range(len(wanted))) or not len(hidden):  # later pipeline stages get no rows back
+        if list(wanted) == list(range(len(wanted))):
             return hidden[: len(wanted)]
         return hidden[upload(np.array(wanted), hidden.device)]

@@ -19,10 +19,11 @@ def next_chunk(task: TextTask, pull: Pull, identity: Payload) -> Chunk | None:
         end = min(ready, start + most)
         tokens = min(task.num_computed, end // cache.pages_per_block * size)
         last = done and end == ready and cache.resumes_anywhere
-        return Chunk(task.id, start, cache.full_pages(start, end), tokens, last=last)
+        pages = cache.full_pages(start, end)
+        return Chunk(task.id, start, pages, tokens, last=last, edges=cache.edges(pages))
     pages = cache.tail_pages(task.num_computed)[pull.tail_start :]
-    tail = Tail(pull.tail_start, cache.prompt_checkpoint)
-    return Chunk(task.id, start, pages[:most], task.num_computed, last=len(pages) <= most, tail=tail)
+    tail, edges = Tail(pull.tail_start, cache.prompt_checkpoint), cache.edges(pages[:most])
+    return Chunk(task.id, start, pages[:most], task.num_computed, last=len(pages) <= most, tail=tail, edges=edges)
 
 
 def destination(task: TextTask, chunk: Chunk, identity: Payload) -> list[int] | None:

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from itertools import islice, takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -28,6 +28,7 @@ from node.text.graphs import with_graphs
 from node.text.models.decoder import Decoder
 from node.text.models.execution import summarize
 from node.text.models.model import Model, load_model
+from node.text.pipeline import Pipelined
 from node.text.sampling.logprobs import SCORED_AT_ONCE, queue_scores
 from node.text.sampling.output import Draw
 from node.text.sampling.placeholders import fill_placeholders
@@ -87,14 +88,15 @@ class TextRunner:
         self._sampler = StepSampler(self.card, model.kernels)
         # Tokens are sampled on the device, and stay there for the next step.
         self._on_device = spec.device != "cpu" or model.kernels.recordable
+        self._stages = model.part.sharding.pp
 
     @property
     def max_in_flight(self) -> int:
-        return 2 if self._on_device else 1
+        return self._stages if self._stages > 1 else 2 if self._on_device else 1
 
     def overlaps(self, step: TextStep) -> bool:
         """Whether to launch the step before the previous one is collected. Results that are ready go out first."""
-        return not (step.waits or is_idle(self.cache.device))
+        return self._stages > 1 or not (step.waits or is_idle(self.cache.device))
 
     def prepare(self, task: str, what: TextWork | PromptPicture) -> Future[Any]:
         """What a task must wait for before its next row: its grammar, or a picture. It fails with words for clients."""
@@ -210,21 +212,28 @@ class TextRunner:
             return [self._sampler.sample(logits, draws, on_device=False)]
         if picks is not None and min(batch.tokens) < 0:
             batch.tokens = DeviceTokens(fill_placeholders(upload(np.array(batch.tokens), picks.device), picks))
-        hidden = self.model.forward(batch, self.cache, range(len(batch)) if reads_hidden else wanted)
-        self._show_proposer(fed, batch, hidden if reads_hidden else None)
-        if reads_hidden:
-            hidden = hidden[upload(np.array(wanted, np.int64), hidden.device)]
-        hidden = hidden[:, : self.model.hidden_size].contiguous()  # any further columns are for the proposer
 
-        sampled, embeddings, scored = hidden.split([len(to_sample), len(to_embed), len(to_score)])
-        finishes: list[Finish] = []
-        if scorings:
-            finishes.append(self._score_prompts(scored, scorings))
-        if embedded:
-            finishes.append(queue_embeddings(functional.normalize(embeddings.float(), dim=1), embedded))
-        if draws:
-            finishes.append(self._sampler.sample(self.model.logits(sampled), draws, on_device=self._on_device))
-        return finishes or [download(self.cache.device)]  # with nothing to read, still wait until the KV is written
+        def read(hidden: Tensor) -> list[Finish]:
+            self._show_proposer(fed, batch, hidden if reads_hidden else None)
+            if reads_hidden:
+                hidden = hidden[upload(np.array(wanted, np.int64), hidden.device)]
+            hidden = hidden[:, : self.model.hidden_size].contiguous()  # any further columns are for the proposer
+            sampled, embeddings, scored = hidden.split([len(to_sample), len(to_embed), len(to_score)])
+            finishes: list[Finish] = []
+            if scorings:
+                finishes.append(self._score_prompts(scored, scorings))
+            if embedded:
+                finishes.append(queue_embeddings(functional.normalize(embeddings.float(), dim=1), embedded))
+            if draws:
+                finishes.append(self._sampler.sample(self.model.logits(sampled), draws, on_device=self._on_device))
+            return finishes or [download(self.cache.device)]  # with nothing to read, still wait until the KV is written
+
+        call = batch, self.cache, range(len(batch)) if reads_hidden else wanted
+        if self._stages == 1:
+            return read(self.model.forward(*call))
+        # The head is on the first pipeline stage, which launches other steps until this one comes back to it.
+        arrival = cast(Pipelined, self.model).start(*call)
+        return [lambda: [finish() for finish in read(arrival())]]
 
     def _show_proposer(self, fed: list[_InputRow], batch: Batch, hidden: Tensor | None) -> None:
         if self.proposer:

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from msgspec import structs
 
 from adapter.cache_groups import blocks_within
-from adapter.handoff import Chunk, Pull
+from adapter.handoff import Chunk, Edges, Pull
 from adapter.hashes import HintState
 from adapter.messages import Offered, Output, Reason, Started, Submit
 from adapter.payload import Payload
@@ -44,6 +44,7 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         step_tokens: int,
         eager_seconds: float = 0.0,
         policy: DepthPolicy | None = None,
+        pipeline_stages: int = 1,
     ) -> None:
         """It speculates if it has a `policy`, and the runner must then have a proposer."""
         super().__init__(identity, slots, speeds)
@@ -55,6 +56,7 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         self._cost = StepCost(self.speeds, step_tokens, eager_seconds)
         self._block_size = identity.block_size
         self._step_tokens = step_tokens
+        self._pipeline_stages = pipeline_stages
         self.policy = policy
         self._planner = policy and Planner(policy, self.tasks, slots, step_tokens)
 
@@ -169,20 +171,22 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
 
     def _schedule(self) -> TextStep | None:
         """One token for each task that decodes, then chunks of prompts in turn, then proposals, up to the budget."""
-        if any(row.last and row.work.sampling.grammar for step in self.in_flight for row in step.rows):
-            return None  # a grammar runs on the host, and must see this token before it can mask the next
-        if self._planner and self._planner.holds_back(self.in_flight):
+        if self._pipeline_stages == 1 and self._must_see_results():
             return None
-        rows = []
-        for task in list(self.admitted.values()):
+        rows, streams = [], [task for task in self.admitted.values() if self._is_streaming(task)]
+        # Each stage of a pipeline gets a step of its own, with an equal part of the streams.
+        most = -(-len(streams) // self._pipeline_stages)
+        for task in streams:
             if task.owes_token and task.phase is Phase.RUNNING and not task.preparing:
                 rows.append(self._owed_row(task))
                 continue
-            decodes = task.phase is Phase.RUNNING and task.prefill_is_scheduled and task.num_unscheduled
+            if self._pipeline_stages > 1 and (task.num_placeholders or len(rows) >= most):
+                continue  # a pipeline samples a token only once its step is back from the last stage
+            decodes = task.phase is Phase.RUNNING and task.num_unscheduled
             # Only the first token of a block needs room.
             if decodes and (task.num_scheduled % self._block_size or self._grow(task, 1)):
                 rows.append(self._row(task, 1))
-        num_decoding, prompt_tokens = len(rows), 0
+        num_decoding, prompt_tokens = len(rows) if self._pipeline_stages == 1 else most, 0
         handed_off = [task for task in self.admitted.values() if not task.prefills and task.awaits_second_token]
         for task in self._prefilling():
             budget = self._prompt_budget(task, num_decoding, handed_off)
@@ -195,12 +199,21 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
                 break
         step = TextStep(rows, waits=prompt_tokens > 0 and self._first_token_is_near())
         if self._planner:
-            self._planner.plan(step, overlaps=bool(self.in_flight))
+            self._planner.plan(step, overlaps=bool(self.in_flight) and self._pipeline_stages == 1)
         return step if rows else None
 
     def _chunk(self, task: TextTask, count: int, *, first: bool) -> int:
         """The prompt tokens that it takes, of the `count` that the step has for it."""
         return count
+
+    def _is_streaming(self, task: TextTask) -> bool:
+        return task.phase is Phase.RUNNING and task.prefill_is_scheduled
+
+    def _must_see_results(self) -> bool:
+        """Whether the next step has to wait for those in flight, though it could take their tokens on the device."""
+        if any(row.last and row.work.sampling.grammar for step in self.in_flight for row in step.rows):
+            return True  # a grammar runs on the host, and must see this token before it can mask the next
+        return self._planner is not None and self._planner.holds_back(self.in_flight)
 
     def _first_token_is_near(self) -> bool:
         """Whether the step in flight ends a prompt, and would end before the host had launched another prompt."""
@@ -290,6 +303,8 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
     # Results.
 
     def _update(self, step: TextStep, results: Sequence[RowResult], seconds: float) -> None:
+        if self._pipeline_stages > 1:
+            seconds *= len(self.in_flight)  # from the time between two steps' ends to that of one through all stages
         prompt_tokens = sampled = 0
         for row, result in zip(step.rows, results, strict=True):
             task = self.tasks[row.task]
@@ -339,7 +354,12 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
     def _prompt_was_launched_ahead(self) -> bool:
         """Such a launch outlasts a short step before it, whose measured time is then that of the launch."""
         ahead = self.in_flight[-1]
-        return len(self.in_flight) > 1 and not ahead.waits and self._is_prompt(ahead.rows[-1])
+        return (
+            self._pipeline_stages == 1
+            and len(self.in_flight) > 1
+            and not ahead.waits
+            and self._is_prompt(ahead.rows[-1])
+        )
 
     def _output(self, task: TextTask, value: Token | Embedding) -> None:
         position = task.output_length
@@ -365,6 +385,9 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
 
     def destination(self, task: TextTask, chunk: Chunk) -> list[int] | None:
         return pulls.destination(task, chunk, self.identity)
+
+    def edges(self, task: TextTask, pages: Sequence[int]) -> Edges:
+        return task.cache.edges(pages)
 
     def pulled(self, task: TextTask, last: Chunk) -> None:
         task.cache.commit(last.tokens)

@@ -16,7 +16,7 @@ from node.kernels.batch import Batch, DeviceTokens
 from node.linear.lora.paging import follow_paging
 from node.parallel.calls import Call, Done, Forward, Logits
 from node.parallel.group import join_group
-from node.parallel.lead import Lead
+from node.parallel.lead import Lead, ending_the_rank
 from node.process.messages import Boot
 from node.settings import StartupError
 from node.text.cache_share import CacheShare
@@ -26,6 +26,7 @@ from node.text.layers.part import Part
 from node.text.loading import plan_memory
 from node.text.lora.library import pager_of
 from node.text.models.model import Model, load_model, served_length
+from node.text.pipeline import Arrival, run_stage
 from node.text.speculation.model_proposer import ModelProposer
 from node.text.speculation.proposer import Proposer
 
@@ -40,17 +41,28 @@ class LeadModel:
         return getattr(self._shard, name)
 
     def forward(self, batch: Batch, cache: Cache, wanted: Sequence[int]) -> Tensor:
+        return self.start(batch, cache, wanted)()
+
+    def start(self, batch: Batch, cache: Cache, wanted: Sequence[int]) -> Arrival:
         rows = [
             (batch.tokens[span.first : span.first + span.length], span.start, [list(table) for table in span.tables])
             for span in batch.spans
         ]
         states, on_device = [list(span.states) for span in batch.spans], isinstance(batch.tokens, DeviceTokens)
         pictures = list(batch.shifts), batch.pictures[0] if batch.pictures else None
-        with self._lead.calling(Forward(rows, states, list(wanted), on_device, list(batch.loras), *pictures)):
-            return _forward(self._shard, batch, cache, wanted)
+        with self._lead.sending(Forward(rows, states, list(wanted), on_device, list(batch.loras), *pictures)) as number:
+            arrival = _forward(self._shard, batch, cache, wanted)
+
+        def arrive() -> Tensor:
+            self._lead.wait(number)
+            with ending_the_rank():
+                return arrival()
+
+        return arrive
 
     def logits(self, hidden: Tensor) -> Tensor:
-        with self._lead.calling(Logits(len(hidden))) if self._shard.part.sharding.tp > 1 else nullcontext():
+        # Later pipeline stages may be busy with other steps, and have no part in this, so nothing waits for them.
+        with self._lead.sending(Logits(len(hidden))) if self._shard.part.sharding.tp > 1 else nullcontext():
             return _logits(self._shard, hidden.to(self._shard.kernels.activation_dtype).contiguous())
 
 
@@ -93,15 +105,17 @@ def follow_text(boot: Boot) -> tuple[Callable[[Call], Done], Store]:
 
 
 @torch.inference_mode()
-def _forward(shard: Model, batch: Batch, cache: Cache, wanted: Sequence[int]) -> Tensor:
+def _forward(shard: Model, batch: Batch, cache: Cache, wanted: Sequence[int]) -> Arrival:
     if isinstance(batch.tokens, DeviceTokens):
         batch.tokens = DeviceTokens(batch.tokens.ids.long().contiguous())
         dist.broadcast(batch.tokens.ids, 0)
     if batch.pictures:
         dist.broadcast(batch.pictures[1], 0)
+    if shard.part.sharding.pp > 1:
+        return run_stage(shard, batch, cache, wanted)
     hidden = shard.forward(batch, cache, wanted)
     _meet_on(cache.device)  # once the lead's step has ended it may offer these blocks, so all must have written them
-    return hidden
+    return lambda: hidden
 
 
 def _meet_on(device: torch.device) -> None:

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import transformers
 
-from node.settings import StartupError
+from node.settings import Sharding, StartupError
 from tests.census.on_gpu import gets_graphs, load_in_16_bits
-from tests.census.small_models import MODEL_TYPES
-from tests.census.verdict import Verdict, judge
+from tests.census.sharded import DEFAULTS, judge_sharded, run
+from tests.census.small_models import MODEL_TYPES, Unbuildable
+from tests.census.verdict import Verdict, judge, save_small
 
 PAGE = Path(__file__).parents[2] / "docs/model-families.md"
 HEADING = "## The census\n"
@@ -45,10 +46,45 @@ def judge_on_both(model_type: str, folder: Path) -> Verdict:
     return verdict if gets_graphs(folder) else verdict._replace(detail=f"{verdict.detail}; no CUDA graphs")
 
 
+def layout(text: str) -> Sharding:
+    return Sharding(**{name: int(size) for name, size in (each.split("=") for each in text.split(","))})
+
+
+def compare_layouts(model_types: list[str], layouts: list[Sharding]) -> bool:
+    """For the families that one process can serve. Gives whether any is wrong."""
+    verdicts = {sharding: {} for sharding in layouts}
+    for model_type in model_types:
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                save_small(Path(folder), model_type)
+                whole = run(Path(folder), DEFAULTS)
+            except (Unbuildable, StartupError):
+                continue
+            for sharding, found in verdicts.items():
+                try:
+                    found[model_type] = Verdict(*judge_sharded(Path(folder), sharding, whole))
+                except Exception as error:
+                    found[model_type] = Verdict("wrong", f"{error!r}"[:200])
+                print(
+                    f"{model_type:28} {sharding!s:22} {found[model_type].outcome:10} {found[model_type].detail}",
+                    flush=True,
+                )
+    for sharding, found in verdicts.items():
+        print(f"{sharding}: {totals(found)}")
+    return any(verdict.outcome == "wrong" for found in verdicts.values() for verdict in found.values())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m tests.census", description=__doc__)
     parser.add_argument("model_types", nargs="*", metavar="MODEL_TYPE", help="the default is all of them")
     parser.add_argument("--write", action="store_true", help=f"rewrite the table in docs/{PAGE.name}")
+    parser.add_argument(
+        "--sharded",
+        action="append",
+        type=layout,
+        metavar="tp=2,pp=2",
+        help="compare this layout with one process instead",
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.model_types).difference(transformers.CONFIG_MAPPING.keys()):
         parser.error(f"transformers does not know {', '.join(sorted(unknown))}")
@@ -56,6 +92,8 @@ def main() -> None:
         parser.error("--write needs every family")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    if arguments.sharded:
+        sys.exit(compare_layouts(arguments.model_types or MODEL_TYPES, arguments.sharded))
     verdicts = {}
     for model_type in arguments.model_types or MODEL_TYPES:
         with tempfile.TemporaryDirectory() as folder:
@@ -70,4 +108,5 @@ def main() -> None:
     sys.exit(any(verdict.outcome == "wrong" for verdict in verdicts.values()))
 
 
-main()
+if __name__ == "__main__":  # the workers of --sharded import this module too
+    main()

@@ -13,10 +13,11 @@ from node.cache import memory
 from node.handoff.pages import DevicePages
 from node.handoff.store import Store
 from node.handoff.transports.cuda_ipc import CudaIpc
-from node.handoff.transports.host_path import HostPath
+from node.handoff.transports.host_path import Connection, HostPath
 from node.handoff.transports.shared_memory import SharedMemory
 from node.handoff.transports.stream import Stream
 from node.handoff.transports.transport import Transport
+from node.handoff.transports.whole_pages import WholePages
 from node.handoff.transports.zmq_reads import ZmqReads
 from node.settings import Transport as Choice
 
@@ -52,7 +53,7 @@ class Route:
                     self._failed[self._host, way] = time.monotonic()
                     named = f"{way}, {shard.ways.stream_port}" if way == _STREAM else way
                     log.warning("can't reach rank %s by %s, so it is slower: %s", self._source.rank_id, named, error)
-        return HostPath("tcp", store.pages, shard.cells, partial(ZmqReads, self._address, self._keys))
+        return self._tcp(partial(ZmqReads, self._address, self._keys))
 
     def _attempts(self) -> Iterator[tuple[str, Callable[[], Transport]]]:
         ours, theirs, ways, boot_id = self._store.pages, self._shard.cells, self._shard.ways, self._source.boot_id
@@ -66,7 +67,13 @@ class Route:
                 yield "NIXL", self._nixl
         if ways.stream_port:
             stream = partial(Stream, self._host, ways.stream_port, boot_id, self._keys)
-            yield _STREAM, partial(HostPath, "tcp", ours, theirs, stream)
+            yield _STREAM, partial(self._tcp, stream)
+
+    def _tcp(self, connect: Callable[[], Connection]) -> Transport:
+        shard = self._shard
+        if not shard.ways.spans:
+            connect = partial(WholePages, connect, shard.cells, self._store.page_bytes_of(shard))
+        return HostPath("tcp", self._store.pages, shard.cells, connect)
 
     def _nixl(self) -> Transport:
         """Unless NIXL was asked for, a trial read must work first."""
@@ -79,7 +86,7 @@ class Route:
             if trial_page is None or not store.trial_pages:
                 raise ValueError("one of the two has no trial page")
             try:
-                transport.try_read(trial_page, store.trial_pages.start)
+                transport.try_read(trial_page, store.page_bytes_of(self._shard), store.trial_pages.start)
             except BaseException:
                 transport.close()
                 raise

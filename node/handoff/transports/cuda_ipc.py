@@ -6,7 +6,8 @@ from adapter.handoff import Cells
 from adapter.payload import Segment
 from node.cache import memory
 from node.handoff.gpu_memory import Mapping
-from node.handoff.pages import DevicePages
+from node.handoff.pages import STAGED_BYTES, DevicePages
+from node.handoff.spans import Spans
 from node.handoff.transports.transport import Transport
 
 
@@ -24,6 +25,12 @@ class CudaIpc(Transport):
         if max(pages) >= len(self._rows):  # on the GPU, a bad index would end this rank
             raise ValueError(f"the sender has no block {max(pages)}")
         self._ours.copy_from(self._rows, self._theirs, pages, into)
+
+    def read_spans(self, sources: Spans, targets: Spans, ticket: bytes) -> None:
+        sources.check(len(peer := self._mapping.tensor))
+        with self._ours.copying():
+            for some in sources.pieces(STAGED_BYTES, len(sources.sizes)):
+                self._ours.scatter_spans(targets.pick(some), self._ours.gather_spans(sources.pick(some), peer))
 
     def is_stale(self, idle_seconds: float) -> bool:
         """Mapping a cache is slow, so it stays mapped while the peer lives. Then its successor needs the memory."""

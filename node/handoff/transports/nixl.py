@@ -15,6 +15,7 @@ from adapter.handoff import NO_TICKET, Cells, Expose, Exposed
 from node.handoff.nixl_agent import BEACON, ERRORS, Agent, as_os_errors, segment_kind
 from node.handoff.pages import Pages
 from node.handoff.pieces import runs
+from node.handoff.spans import Spans
 from node.handoff.transports.caller import Caller
 from node.handoff.transports.transport import Transport
 
@@ -30,22 +31,31 @@ class Nixl(Transport):
         self._agent, self._ours, self._theirs, self._address, self._keys = agent, ours, theirs, address, keys
         self._peers: dict[bytes, _Peer] = {}  # by ticket: the cache, and the trial pages
 
-    def read(self, pages: Sequence[int], into: Sequence[int], ticket: bytes, timeout: float = np.inf) -> None:
-        if ticket not in self._peers:
-            with Caller(self._address, self._keys) as caller:
-                self._peers[ticket] = _Peer(self._agent, caller.ask(Expose(ticket), Exposed)[0])
-        peer, ours = self._peers[ticket], self._ours
+    def read(self, pages: Sequence[int], into: Sequence[int], ticket: bytes) -> None:
+        peer, ours = self._peer(ticket), self._ours
         sources, targets, sizes = np.array(runs(self._theirs, ours.cells, ours.cell_bytes)).T
         stride = self._theirs.count * ours.cell_bytes
         if (max(pages) + 1) * stride > peer.memory.size:
             raise ValueError(f"the sender has no block {max(pages)}")
         sources = np.add.outer(np.array(pages) * stride, sources)  # [pages, runs]
-        if not peer.read(sources, np.add.outer(np.array(into) * ours.page_bytes, targets), sizes, timeout):
+        peer.read(sources, np.add.outer(np.array(into) * ours.page_bytes, targets), sizes, np.inf)
+
+    def read_spans(self, sources: Spans, targets: Spans, ticket: bytes, timeout: float = np.inf) -> None:
+        sources.check((peer := self._peer(ticket)).memory.size)
+        if not peer.read(sources.starts, targets.starts, sources.sizes, timeout):
             raise TimeoutError(f"a read has not ended in {timeout:g} s")
 
-    def try_read(self, trial_page: int, into: int) -> None:
+    def try_read(self, trial_page: int, page_bytes: int, into: int) -> None:
         """Raises unless a read between the two workers' trial pages works. There it does no harm if it lands late."""
-        self.read([trial_page], [into], NO_TICKET, TRIAL_SECONDS)
+        starts = np.array([[trial_page * page_bytes], [into * self._ours.page_bytes]])
+        sizes = np.array([min(page_bytes, self._ours.page_bytes)])
+        self.read_spans(Spans(starts[0], sizes), Spans(starts[1], sizes), NO_TICKET, TRIAL_SECONDS)
+
+    def _peer(self, ticket: bytes) -> "_Peer":
+        if ticket not in self._peers:
+            with Caller(self._address, self._keys) as caller:
+                self._peers[ticket] = _Peer(self._agent, caller.ask(Expose(ticket), Exposed)[0])
+        return self._peers[ticket]
 
     def close(self) -> None:
         while self._peers:

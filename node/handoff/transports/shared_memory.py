@@ -8,8 +8,9 @@ import numpy as np
 from adapter.handoff import Cells
 from adapter.payload import Segment
 from node.cache import memory
-from node.handoff.pages import Buffers
+from node.handoff.pages import Buffers, Rows
 from node.handoff.pieces import runs
+from node.handoff.spans import Spans
 
 
 class SharedMemory:
@@ -30,6 +31,13 @@ class SharedMemory:
                 at = source + size
             if os.preadv(self._fd, views, page * self._theirs.count * buffers.cell_bytes + first) != end - first:
                 raise ValueError(f"the sender has no block {page}")
+
+    def fill_spans(self, buffer: Rows, spans: Spans, ticket: bytes) -> None:
+        at = 0
+        for start, size in zip(spans.starts.tolist(), spans.sizes.tolist(), strict=True):
+            if os.preadv(self._fd, [buffer.data[at : at + size]], start) != size:
+                raise ValueError(f"the sender's cache ends before byte {start + size}")
+            at += size
 
     def close(self) -> None:
         os.close(self._fd)

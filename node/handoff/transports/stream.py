@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from adapter.auth import Keys
-from adapter.handoff import Cells, Read, Served
+from adapter.handoff import Cells, Read, ReadSpans, Served
 from adapter.wire import BadMessage, Decoder, encode
-from node.handoff.pages import Buffers
+from node.handoff.pages import Buffers, Rows
+from node.handoff.spans import Spans
 from node.handoff.state import SILENCE_SECONDS
 from node.handoff.transports.wire import Views, Wire
 
@@ -69,11 +70,17 @@ class Stream:
         self._channel.wire.set_timeout(SILENCE_SECONDS)
 
     def fill(self, buffers: Buffers, pages: Sequence[int], cells: Cells, ticket: bytes) -> None:
-        self._channel.send(Read(ticket, list(pages), cells, raw=True))
+        self._ask(Read(ticket, list(pages), cells, raw=True), buffers.views(cells))
+
+    def fill_spans(self, buffer: Rows, spans: Spans, ticket: bytes) -> None:
+        self._ask(ReadSpans(ticket, spans.encode()), [buffer.data])
+
+    def _ask(self, read: Read | ReadSpans, views: Views) -> None:
+        self._channel.send(read)
         served = self._channel.receive(_decode_served)
-        if served.error or served.size != len(pages) * cells.count * buffers.cell_bytes:
-            raise ValueError(served.error or f"{served.size} bytes come for {len(pages)} blocks")
-        self._channel.wire.receive_into(buffers.views(cells))
+        if served.error or served.size != sum(map(len, views)):
+            raise ValueError(served.error or f"{served.size} bytes come for {sum(map(len, views))}")
+        self._channel.wire.receive_into(views)
 
     def close(self) -> None:
         self._channel.close()

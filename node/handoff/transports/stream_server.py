@@ -8,8 +8,9 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 
 from adapter.auth import Keys
-from adapter.handoff import Read, Served
+from adapter.handoff import Read, ReadSpans, Served
 from adapter.wire import Decoder
+from node.handoff.spans import Spans
 from node.handoff.state import SILENCE_SECONDS
 from node.handoff.store import Store
 from node.handoff.transports.stream import Channel
@@ -18,11 +19,11 @@ from node.handoff.transports.transport import IDLE_SECONDS
 log = logging.getLogger("baton.handoff")
 
 MAX_STREAMS = 512  # a peer that is turned away uses the streams that it has, or else the handoff socket
-_decode = Decoder[Read](Read)
+_decode = Decoder[Read | ReadSpans](Read | ReadSpans)
 
 
 class StreamServer:
-    def __init__(self, store: Store, keys: Keys | None, may_read: Callable[[Read], bool]) -> None:
+    def __init__(self, store: Store, keys: Keys | None, may_read: Callable[[Read | ReadSpans], bool]) -> None:
         self._store, self._may_read = store, may_read
         self._keys = keys
         self._room = threading.Semaphore(MAX_STREAMS)
@@ -60,14 +61,17 @@ class StreamServer:
         finally:
             self._room.release()
 
-    def _answer(self, channel: Channel, read: Read) -> bool:
+    def _answer(self, channel: Channel, read: Read | ReadSpans) -> bool:
         try:
             if not self._may_read(read):
                 raise ValueError("that ticket is not for this boot")
-            self._store.check(read.blocks, read.cells)
+            if isinstance(read, ReadSpans):
+                views = [self._store.read_spans(Spans.decode(read.spans)).data]
+            else:
+                self._store.check(read.blocks, read.cells)
+                views = self._store.pages.sending(read.blocks, read.cells).views(read.cells)
         except ValueError as error:
             channel.send(Served(error=str(error)))
             return False
-        views = self._store.pages.sending(read.blocks, read.cells).views(read.cells)
         channel.send(Served(sum(map(len, views))), views)
         return True

@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from node.handoff.spans import Spans
+
 IDLE_SECONDS = 30.0
 
 
@@ -17,6 +19,10 @@ class Transport(ABC):
 
         Either way, nothing more is written once the call has ended.
         """
+
+    @abstractmethod
+    def read_spans(self, sources: Spans, targets: Spans, ticket: bytes) -> None:
+        """As `read`, but of any bytes. The two have the same sizes."""
 
     def is_stale(self, idle_seconds: float) -> bool:
         """Whether to close it, since an open transport may keep a dead peer's memory allocated."""

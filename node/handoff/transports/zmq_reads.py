@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from adapter.auth import Keys
-from adapter.handoff import Cells, Read, Served
-from node.handoff.pages import Buffers
+from adapter.handoff import Cells, Read, ReadSpans, Served
+from node.handoff.pages import Buffers, Rows
+from node.handoff.spans import Spans
 from node.handoff.transports.caller import Caller
 
 
@@ -22,6 +23,12 @@ class ZmqReads:
         for view in buffers.views(cells):
             np.asarray(view)[:] = received[at : at + len(view)]  # numpy drops the GIL
             at += len(view)
+
+    def fill_spans(self, buffer: Rows, spans: Spans, ticket: bytes) -> None:
+        _, data = self._caller.ask(ReadSpans(ticket, spans.encode()), Served)
+        if len(data) != len(buffer):
+            raise ValueError(f"{len(data)} bytes came for {len(buffer)}")
+        buffer[:] = np.frombuffer(data, np.uint8)
 
     def close(self) -> None:
         self._caller.close()

@@ -1,5 +1,6 @@
 """Where LoRA adapters attach to a model: its linear layers, under their names in transformers."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from node.kernels.lora import LoraStack
@@ -12,7 +13,7 @@ class Module(NamedTuple):
     path: str  # from the model's trunk, such as layers.0.self_attn.q_proj
     outputs: int
     inputs: int
-    rows: range | None = None  # None: all
+    rows: Sequence[int] | None = None  # None: all
     columns: range | None = None
 
 
@@ -25,7 +26,7 @@ class Target(NamedTuple):
         """Takes the whole layer's update. Workers that split the inputs each add a partial sum, as for the weight."""
         rows, columns = self.module.rows, self.module.columns
         if update and rows is not None:
-            update = update._replace(b=update.b[rows.start : rows.stop])
+            update = update._replace(b=update.b[list(rows)])
         if update and columns is not None:
             update = update._replace(a=update.a[:, columns.start : columns.stop])
         self.stack.write(slot, self.layer, update)

@@ -64,7 +64,8 @@ def load(boot: Boot, identity: Payload, progress: Callable[[str], None]) -> Load
     if pictures:
         speeds[Stage.ENCODE], bidirectional = pictures.speed, any(pictures.format.wiring.bidirectional)
         make = partial(VisionScheduler, cache_bytes=settings.picture_cache_bytes, bidirectional=bidirectional)
-    scheduler = make(identity, settings.max_batch, speeds, settings.max_batch_tokens, eager_seconds, policy)
+    stages = boot.settings.sharding.pp
+    scheduler = make(identity, settings.max_batch, speeds, settings.max_batch_tokens, eager_seconds, policy, stages)
     cache = "FP8 cache" if settings.kv_cache_dtype == "fp8" else "cache"
     summary = f"{runner.summary}, {cache} of {identity.max_block_num * settings.block_size:,} tokens"
     summary += f", --speculate {proposer.name}" if proposer else ""

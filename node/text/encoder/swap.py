@@ -8,7 +8,7 @@ from torch import nn
 from node.kernels.interface import CenteredNorm
 from node.linear.packer import Packer
 from node.text.encoder.linear import EncoderLinear, Focus
-from node.text.layers.linear import Linear
+from node.text.layers.linear import Absent, Linear
 from node.text.layers.part import WHOLE
 from node.text.models.transformers import probes
 from node.text.models.transformers.deferred import read_dense
@@ -41,6 +41,7 @@ class EncoderSwap(Swap):
         module.forward = partial(self._kernels.layer_norm, norm=norm)
         self._done.add(module)
 
-    def _install(self, module: Any, layer: Linear, *fused: nn.Module) -> None:
+    def _install(self, module: Any, layer: Linear | Absent, *fused: nn.Module) -> None:
+        assert isinstance(layer, Linear)
         own = EncoderLinear(layer.kernels, layer.matrix, module in self._before_gelu, self._focus)
         super()._install(module, own, *fused)

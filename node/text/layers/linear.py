@@ -8,6 +8,7 @@ from torch import Tensor
 from node.kernels.batch import DeviceTokens, token_ids
 from node.kernels.interface import Kernels, Matrix, Norm
 from node.text.layers.part import Part
+from node.text.layers.shares import Channels
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,11 +42,11 @@ class RowLinear(Linear):
     """Row-parallel: it has this worker's inputs. The workers' products are summed, so only the first has the bias."""
 
     part: Part
+    first_input: int = 0
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.shape[-1] != self.matrix.inputs:  # the layer before it gave every worker's channels
-            own = self.part.share(x.shape[-1])
-            x = x[..., own.start : own.stop]
+            x = x.narrow(-1, self.first_input, self.matrix.inputs)
         self.part.sum(out := self.kernels.product(x, self.matrix))
         return out
 
@@ -65,6 +66,32 @@ class GatheredLinear(Linear):
     def __call__(self, x: Tensor) -> Tensor:
         own = self.kernels.product(x.flatten(0, -2), self.matrix)
         return self.part.gather(own, self.outputs).view(*x.shape[:-1], self.outputs)
+
+
+@dataclass(frozen=True, slots=True)
+class SpreadLinear(Linear):
+    """Column-parallel, for code that expects every worker's outputs but uses only this one's. The rest are zeros."""
+
+    rows: Channels
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.rows.spread(self.kernels.product(x, self.matrix))
+
+
+@dataclass(frozen=True, slots=True)
+class Absent:
+    """A linear layer of which this worker has no share, as when there are more workers than heads."""
+
+    kernels: Kernels
+    part: Part
+    outputs: int
+    summed: bool  # it is row-parallel, so the others wait for this worker's zeros
+
+    def __call__(self, x: Tensor) -> Tensor:
+        out = x.new_zeros(*x.shape[:-1], self.outputs)
+        if self.summed:
+            self.part.sum(out)
+        return out
 
 
 @dataclass(frozen=True, slots=True)

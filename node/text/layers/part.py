@@ -1,5 +1,6 @@
 """Which layers, heads, channels and experts of a model a worker holds, and how workers join their results."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -13,6 +14,14 @@ from node.settings import Sharding
 
 def _share(total: int, ways: int, index: int) -> range:
     return range(index * total // ways, (index + 1) * total // ways)
+
+
+def _aligned_share(total: int, ways: int, index: int) -> range:
+    """It begins where a quantized weight's groups do, unless that would make one share 5% larger than its due."""
+    fitting = (size for size in (128, 64, 32) if -(-total // (size * ways)) * size * ways <= 1.05 * total)
+    size = next(fitting, 16 if total >= 16 * ways else 1)
+    groups = _share(-(-total // size), ways, index)
+    return range(groups.start * size, min(groups.stop * size, total))
 
 
 def _across_holders(sharding: Sharding, size: int) -> "dist.ProcessGroup":
@@ -75,8 +84,21 @@ class Part:
         return _share(count, self.sharding.pp, self.stage)
 
     def share(self, count: int) -> range:
-        """This worker's tensor-parallel slice of the query heads, an MLP's channels or the vocabulary."""
+        """This worker's tensor-parallel slice of the vocabulary, or of heads that `tp` divides."""
         return _share(count, self.sharding.tp, self.tp_rank)
+
+    def channels(self, count: int) -> range:
+        """Of an MLP."""
+        return _aligned_share(count, self.sharding.tp, self.tp_rank)
+
+    def heads(self, count: int, kv_count: int) -> tuple[range, range]:
+        """Its query heads, and the KV heads that they read, for any `tp`. Both are empty if there are too few."""
+        group, tp, kv_heads = count // kv_count, self.sharding.tp, self.kv_heads(kv_count)
+        if kv_count >= tp:
+            return range(kv_heads.start * group, kv_heads.stop * group), kv_heads
+        sharers = [rank for rank in range(tp) if rank * kv_count // tp == kv_heads.start]
+        own, first = _share(group, len(sharers), sharers.index(self.tp_rank)), kv_heads.start * group
+        return range(first + own.start, first + own.stop), kv_heads[: len(own)]
 
     def kv_heads(self, count: int) -> range:
         """With fewer KV heads than workers, each worker holds a replica of the head that its queries read."""
@@ -87,12 +109,22 @@ class Part:
         return _share(count, self.sharding.ep, self.tp_rank % self.sharding.ep)
 
     def expert_channels(self, count: int) -> range:
-        return _share(count, self.sharding.tp // self.sharding.ep, self.tp_rank // self.sharding.ep)
+        return _aligned_share(count, self.sharding.tp // self.sharding.ep, self.tp_rank // self.sharding.ep)
 
     def sum(self, x: Tensor) -> None:
         """Adds up the holder's `x`, in place."""
         if self.sharding.tp > 1:
             dist.all_reduce(x, group=self.group)
+
+    def send(self, x: Tensor, stage: int) -> None:
+        """To its peer in that stage. A CPU waits until the peer takes it."""
+        dist.send(x, self.peer(stage))
+
+    def receive(self, out: Tensor, stage: int) -> Callable[[], object]:
+        """From its peer in that stage. The returned function waits for it: on a GPU, only the stream does."""
+        work = dist.irecv(out, self.peer(stage))
+        assert work is not None
+        return work.wait
 
     def gather(self, x: Tensor, width: int) -> Tensor:
         """[rows, width], from each worker's `share` of the columns."""

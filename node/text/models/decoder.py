@@ -18,6 +18,7 @@ from node.kernels.interface import Rotary
 from node.linear.packer import Packer
 from node.settings import ModelSettings
 from node.text.layers.experts import Mlp
+from node.text.layers.inbox import Inbox
 from node.text.layers.norm import RmsNorm
 from node.text.layers.part import WHOLE, Part
 from node.text.layers.rope import Rope
@@ -50,7 +51,7 @@ class Activations(NamedTuple):
 
 
 class Decoder:
-    """Not thread-safe. A `part` with several pipeline stages needs `PipelinedDecoder`."""
+    """Not thread-safe."""
 
     definition = "baton"
     graphs = ""
@@ -65,16 +66,15 @@ class Decoder:
         self.vocab_size = config.vocab_size
         self.hidden_size = config.hidden_size
         self.context_length = config.context_length  # the checkpoint's own, whatever `max_model_len` says
-        kv_heads, layers = part.kv_heads(config.kv_heads), config.num_hidden_layers
+        layers, (heads, kv_heads) = config.num_hidden_layers, part.heads(config.num_attention_heads, config.kv_heads)
         # A replay has one page table, so layers drop what lies behind their window only if all have the same.
         windows = {config.window(layer) or 0 for layer in range(layers)}
         window = windows.pop() if len(windows) == 1 else 0
         self.kernels = choose_kernels(settings.kernels, self.device, self.dtype)
-        options = self.dtype, settings, self.context_length, self.kernels.page_order
-        self.cache_layout, self.whole_layout = (
-            CacheLayout([KvShape(heads, config.head_size, window)] * count, *options)
-            for heads, count in ((len(kv_heads), len(part.layers(layers))), (config.kv_heads, layers))
-        )
+        needs = [KvShape(config.kv_heads, config.head_size, window)] * layers
+        self.whole_layout = CacheLayout(needs, self.dtype, settings, self.context_length, self.kernels.page_order)
+        self.cache_layout = self.whole_layout.share(dict.fromkeys(part.layers(layers), (kv_heads,)))
+        self.inbox = None if part.first else Inbox(self.kernels, settings, self.hidden_size)
 
         packer = Packer(self.kernels, settings.quantization, settings.lora)
         self._weights = DecoderWeights(Path(folder), config, packer, part)
@@ -86,10 +86,8 @@ class Decoder:
         self._rope = Rope(config.rope_parameters, config.head_size, self.device)
         # The CPU's recordings hold neither torch's operations, which choose experts, nor collectives.
         self.replayable = part.sharding.tp == 1 and all(isinstance(layer.mlp, Mlp) for layer in self._weights.layers)
-        self._widths = [
-            len(heads) * config.head_size for heads in (part.share(config.num_attention_heads), kv_heads, kv_heads)
-        ]
-        self._inner_width = len(part.share(config.intermediate_size))
+        self._widths = [len(own) * config.head_size for own in (heads, kv_heads, kv_heads)]
+        self._inner_width = len(part.channels(config.intermediate_size))
         self._step_tokens, self._reserved = settings.max_batch_tokens, self._activations(0)
         self._current = self._reserved  # the slice of `_reserved` that the last step used
         self._logits = torch.empty(0)
@@ -183,8 +181,11 @@ class Decoder:
 
     def _fill_input(self, tokens: Sequence[int], hidden: Tensor) -> None:
         """Fill `hidden` with the input of this worker's first layer."""
-        assert self._weights.embedding is not None
-        self._weights.embedding.into(tokens, hidden)
+        if self.inbox:
+            with self.kernels.beside_torch():
+                hidden.copy_(self.inbox.rows(len(tokens)))
+        elif self._weights.embedding:
+            self._weights.embedding.into(tokens, hidden)
 
     def _attend(self, layer: Layer, state: Activations, batch: Batch, cache: Cache) -> None:
         layer.qkv.into(state.hidden, state.qkv, norm=layer.attention_norm)

@@ -1,6 +1,6 @@
 """Reads a Llama-like config.json, old or new, and refuses whatever Baton's decoder would not compute exactly."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -167,26 +167,20 @@ def _check(config: DecoderConfig) -> None:
 
 
 def check_sharding(config: DecoderConfig, sharding: Sharding) -> None:
-    heads, kv_heads, layers = config.num_attention_heads, config.kv_heads, config.num_hidden_layers
+    heads, layers = config.num_attention_heads, config.num_hidden_layers
     experts = config.num_experts if any(map(config.has_experts, range(layers))) else 0
-
-    def splits_heads(ways: int) -> bool:
-        return heads % ways == 0 and (kv_heads % ways == 0 or ways % kv_heads == 0)
-
-    def fitting(fits: Callable[[int], bool]) -> str:
-        return ", ".join(str(ways) for ways in range(1, heads + 1) if splits_heads(ways) and fits(ways))
 
     if sharding.ep > 1 and not experts:
         raise StartupError(f"--ep {sharding.ep} needs a model with experts, and this has none. Use --tp instead.")
-    if experts % sharding.ep or (sharding.ep > 1 and not splits_heads(sharding.ep)):
+    if sharding.ep > max(experts, 1):
+        fitting = ", ".join(str(ways) for ways in range(1, experts + 1) if sharding.tp % ways == 0)
         raise StartupError(
-            f"--ep {sharding.ep} doesn't divide the model's {experts} experts, {heads} heads and {kv_heads} KV heads. "
-            f"These would: --ep {fitting(lambda ways: experts % ways == 0)}."
+            f"--ep {sharding.ep} is more than the model's {experts} experts. These would: --ep {fitting}."
         )
-    if not splits_heads(sharding.tp):
+    if sharding.tp > heads:
         raise StartupError(
-            f"--tp {sharding.tp} doesn't divide the model's {heads} heads and {kv_heads} KV heads. "
-            f"These would: --tp {fitting(lambda ways: ways % sharding.ep == 0)}, with any --pp up to {layers}."
+            f"--tp {sharding.tp} is more than the model's {heads} heads. Use --tp 1 to {heads}, with any --pp up to "
+            f"{layers}, or --model-impl transformers, whose workers may go without a head."
         )
     if sharding.pp > layers:
         raise StartupError(f"--pp {sharding.pp} is more than the model's {layers} layers. Use --pp 1 to {layers}.")

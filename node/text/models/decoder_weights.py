@@ -62,7 +62,7 @@ class DecoderWeights:
             self.embedding = Embedding(kernels, table, part, config.vocab_size)
             self.head = GatheredLinear(kernels, head, part, config.vocab_size) if head else None
         layers = part.layers(config.num_hidden_layers)
-        self.layers = [self._layer(f"{root}layers.{number}", number, index) for index, number in enumerate(layers)]
+        self.layers = [self._layer(f"{root}layers.{number}", number) for number in layers]
         self.norm = self._norm(f"{root}norm", config.hidden_size) if part.last else None
         elsewhere = [f"{root}layers.{number}." for number in range(config.num_hidden_layers) if number not in layers]
         elsewhere += [f"{root}embed_tokens.", "lm_head."] * (not part.first) + [f"{root}norm."] * (not part.last)
@@ -81,10 +81,10 @@ class DecoderWeights:
         head = files.take(head_name, *shape, rows=rows)
         return embedding, embedding if tied and _same(head, table) else self._packer.vocabulary(head)
 
-    def _layer(self, path: str, number: int, index: int) -> Layer:
+    def _layer(self, path: str, number: int) -> Layer:
         config, part, attention = self._config, self._part, f"{path}.self_attn"
         hidden, size, inner = config.hidden_size, config.head_size, config.intermediate_size
-        heads, kv_heads = part.share(config.num_attention_heads), part.kv_heads(config.kv_heads)
+        heads, kv_heads = part.heads(config.num_attention_heads, config.kv_heads)
         queries = _Channels(config.num_attention_heads * size, range(heads.start * size, heads.stop * size))
         keys = _Channels(config.kv_heads * size, range(kv_heads.start * size, kv_heads.stop * size))
         return Layer(
@@ -92,12 +92,12 @@ class DecoderWeights:
             qkv=self._qkv(self._from_hidden(attention, {"q_proj": queries, "k_proj": keys, "v_proj": keys})),
             query_norm=self._norm(f"{attention}.q_norm", size) if config.has_head_norms else None,
             key_norm=self._norm(f"{attention}.k_norm", size) if config.has_head_norms else None,
-            attention=Attention(self._kernels, index, size**-0.5, config.window(number)),
+            attention=Attention(self._kernels, number, size**-0.5, config.window(number)),
             output=self._to_hidden(attention, "o_proj", queries),
             mlp_norm=self._norm(f"{path}.post_attention_layernorm", hidden),
             mlp=self._mixture(f"{path}.mlp")
             if config.has_experts(number)
-            else self._mlp(f"{path}.mlp", _Channels(inner, part.share(inner))),
+            else self._mlp(f"{path}.mlp", _Channels(inner, part.channels(inner))),
         )
 
     def _mlp(self, path: str, inner: _Channels) -> Mlp:

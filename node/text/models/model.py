@@ -11,12 +11,12 @@ from node.cache.layout import Cache, CacheLayout
 from node.kernels.batch import Batch
 from node.linear.lora.targets import Target
 from node.settings import ModelSettings, Sharding, StartupError
+from node.text.layers.inbox import Inbox
 from node.text.layers.linear import Embedding
 from node.text.layers.part import WHOLE, Part
 from node.text.models.decoder import Decoder, supports
 from node.text.models.decoder_config import check_sharding, parse_config
 from node.text.models.execution import Execution
-from node.text.models.pipelined_decoder import PipelinedDecoder
 from node.weights.config_files import Json
 from node.weights.formats.choice import read_config
 from node.weights.formats.gguf.names import is_gguf
@@ -31,13 +31,17 @@ class Model(Execution, Protocol):
     hidden_size: int
     layer_count: int
     embedding: Embedding | None  # this worker's share, if it has one
+    inbox: Inbox | None  # on a pipeline stage after the first, `forward` reads this in place of the tokens
     context_length: int
     weight_bytes: int
     has_head: bool
     lora_targets: list[Target]
 
     def forward(self, batch: Batch, cache: Cache, wanted: Sequence[int]) -> Tensor:
-        """Writes to the cache, and gives the `wanted` tokens' final hidden states, [wanted, hidden_size]."""
+        """Writes to the cache, and gives the `wanted` tokens' final hidden states, [wanted, hidden_size].
+
+        A pipeline stage before the last gives the next one's input instead.
+        """
 
     def tap(self, layers: Sequence[int]) -> None:
         """Has `forward` append these layers' inputs to each of its rows. `layer_count` is the last layer's output."""
@@ -54,7 +58,7 @@ def load_model(folder: Path, settings: ModelSettings, device: str, part: Part = 
             "Convert them with transformers' save_pretrained."
         )
     if own:
-        return (PipelinedDecoder if part.sharding.pp > 1 else Decoder)(folder, settings, device, part)
+        return Decoder(folder, settings, device, part)
     from node.text.models.transformers.model import TransformersModel  # importing transformers takes seconds
 
     return TransformersModel(folder, settings, device, part)
@@ -71,7 +75,7 @@ def check_config(folder: Path, settings: ModelSettings, sharding: Sharding) -> i
     from node.text.models.transformers.definition import read_definition
     from node.text.models.transformers.dry_run import dry_run
 
-    dry_run(definition := read_definition(folder, settings), Part(sharding, 0))
+    dry_run(definition := read_definition(folder, settings), Part(sharding, 0), traces=settings.shard_layout == "whole")
     return definition.context_length
 
 

@@ -1,43 +1,49 @@
-"""Runs a model from its config alone, to learn what each layer keeps, or why it can't be served.
+"""Runs a model from its config alone, to learn what each layer keeps and how it is split, or why it can't be served.
 
 The model is built without its weights, and Baton's layers are replaced by cheap functions of one token. If a token's
 result still depends on its neighbours, the model mixes tokens in a way that Baton has not caught.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from node.cache.layout import KvShape, Need
-from node.cache.state_cache import StateShape
-from node.kernels.batch import token_ids
-from node.kernels.grouped import GroupedKernels
-from node.kernels.interface import Convolution, Matrix, Norm, Recurrence
+from node.cache.layout import Held, KvShape, Need
 from node.linear.packer import Packer
-from node.text.layers import recurrent
-from node.text.layers.part import Part
+from node.text.layers.part import WHOLE, Part
+from node.text.layers.shares import Channels
 from node.text.models.transformers.definition import Definition, Unsupported
-from node.text.models.transformers.hooks import Pass, install_hooks
+from node.text.models.transformers.hooks import install_hooks
+from node.text.models.transformers.pipeline_plan import plan_stages
+from node.text.models.transformers.split_pass import Cut, SplitPass
+from node.text.models.transformers.splits import Splits, planned_styles
+from node.text.models.transformers.stages import Stage, StagePlan
+from node.text.models.transformers.stand_ins import TOKENS, DryKernels, DryPass, LonePart, fill
+from node.text.models.transformers.survey import POSITIONS, TOKEN_IDS, Survey
 from node.text.models.transformers.swap import Swap
-from node.weights.quantized import Weight
-
-TOKENS = 5
+from node.text.models.transformers.tensor_plan import TensorPlan
 
 
 @dataclass
 class Plan:
-    needs: list[Need] = field(default_factory=list)
-    calls: list[int] = field(default_factory=list)  # the index in `needs` of each call that a `Pass` gets, in order
-    mask: Tensor | None = None  # a model that is given a mask of four dimensions spends no time on building its own
+    """For one worker."""
+
+    needs: list[Need]  # of the unsharded model
+    calls: list[int]  # the index in `needs` of each call of which the worker computes any part, in order
+    mask: Tensor | None  # a model that is given a mask of four dimensions spends no time on building its own
+    held: dict[int, Held] | None = None  # of each need; None is all
+    cuts: list[Cut | None] = field(default_factory=list)  # as `SplitPass` takes them, if any is a cut
+    splits: Splits = field(default_factory=Splits)
+    stage: StagePlan | None = None
 
 
-def dry_run(definition: Definition, part: Part) -> Plan:
-    """For one worker. Raises StartupError."""
+def dry_run(definition: Definition, part: Part, *, traces: bool = True) -> Plan:
+    """Raises StartupError. Without `traces`, --tp splits only what transformers' plan does."""
     try:
-        return _dry_run(definition, _LonePart(part.sharding, part.worker))
+        return _dry_run(definition, LonePart(part.sharding, part.worker), traces)
     except Unsupported as why:
         raise definition.refusal(why) from None
     except Exception as error:  # a family's own code may raise anything
@@ -46,132 +52,74 @@ def dry_run(definition: Definition, part: Part) -> Plan:
 
 
 @torch.no_grad()
-def _dry_run(definition: Definition, part: Part) -> Plan:
-    sharding = part.sharding
-    if sharding.pp > 1:
-        raise Unsupported("--pp works only with Baton's own decoder; use --tp")
-    model = definition.build_empty()
-    trunk = model.base_model.get_decoder()
+def _dry_run(definition: Definition, part: Part, traces: bool) -> Plan:
+    sharding, trunk, kernels = part.sharding, _empty_trunk(definition), DryKernels()
+    styles = planned_styles(trunk) if sharding.tp > 1 else {}
+    experts = _swap(trunk, Swap(Packer(kernels), WHOLE))
+    survey = Survey(trunk, kernels, styles)
+    if sharding.workers == 1:
+        return Plan(survey.whole.needs, survey.whole.calls, survey.whole.mask)
+    if sharding.ep > max(experts, 1):
+        fitting = ", ".join(str(ways) for ways in range(1, max(experts, 1) + 1) if sharding.tp % ways == 0)
+        raise Unsupported(f"--ep {sharding.ep} is more than its {experts} experts; --ep {fitting} would work")
+    stage = plan_stages(survey, sharding.pp)[part.stage] if sharding.pp > 1 else None
+    with suppress(*[Exception] * traces):  # a family's own code may not run on fewer heads, whatever its plan says
+        return _worker_plan(definition, survey, part, stage, narrows=True, traces=traces)
+    return _worker_plan(definition, survey, part, stage, narrows=False, traces=True)
+
+
+def _worker_plan(definition: Definition, survey: Survey, part: Part, stage: StagePlan | None, **ways: bool) -> Plan:
+    """Tries the plan on an empty model."""
+    whole, trunk = survey.whole, _empty_trunk(definition)
+    runner = Stage(stage) if stage else None
+    if runner:
+        runner.install(trunk)
+    paths = dict(trunk.named_modules())
+    tensors = TensorPlan(survey, part, paths, **ways)
+    calls = [call for call in range(len(whole.calls)) if survey.mixers[call] in paths]
+    cuts = [tensors.cuts.get(call) for call in calls]
+    _swap(trunk, Swap(Packer(DryKernels()), part, tensors.splits))
+    own, received = DryPass(checks_masks=False), torch.ones(TOKENS, stage.received_width) if stage else None
+    with runner.running(None if part.first else received) if runner else nullcontext():
+        SplitPass(own, [cut and replace(cut) for cut in cuts], part).run(trunk, TOKEN_IDS, POSITIONS, whole.mask)
+
+    computed = [(call, cut) for call, cut in zip(calls, cuts, strict=True) if not (cut and cut.is_empty)]
+    held: dict[int, Held] = {}
+    for (call, cut), index in zip(computed, own.calls, strict=True):
+        share = _held(whole.needs[whole.calls[call]], own.needs[index], cut, part)
+        if held.setdefault(whole.calls[call], share) != share:
+            raise Unsupported(f"--tp {part.sharding.tp} splits layers that share KV in unlike ways")
+    indices = [whole.calls[call] for call, _ in computed]
+    return Plan(whole.needs, indices, whole.mask, held, cuts if any(cuts) else [], tensors.splits, stage)
+
+
+def _held(whole: Need, own: Need, cut: Cut | None, part: Part) -> Held:
+    if isinstance(whole, KvShape):
+        assert isinstance(own, KvShape)
+        if cut and not isinstance(cut.own, Channels):
+            return [cut.own.keys]
+        heads = range(whole.kv_heads) if own.kv_heads == whole.kv_heads else part.kv_heads(whole.kv_heads)
+        if (len(heads), whole.head_dim) != (own.kv_heads, own.head_dim):
+            raise Unsupported(f"its plan for --tp gives a worker {own.kv_heads} of {whole.kv_heads} KV heads")
+        return [heads]
+    if cut is None:
+        return [range(whole.heads * whole.columns)]
+    if isinstance(cut.own, Channels):
+        return cut.own.ranges
+    return [range(cut.own.own.start * whole.columns, cut.own.own.stop * whole.columns)]
+
+
+def _empty_trunk(definition: Definition) -> Any:
+    trunk = definition.build_empty().base_model.get_decoder()
     if not trunk._can_set_attn_implementation():
         raise Unsupported("its attention is its own, and does not go through transformers' AttentionInterface")
-    _fill(trunk, lambda tensor: tensor.dim() < 2)  # the swap tries out norms, and only slices matrices
-    swap = Swap(Packer(_DryKernels(torch.device("cpu"), torch.float32)), part)
+    fill(trunk, lambda tensor: tensor.dim() < 2)  # the swap tries out norms, and only slices matrices
+    return trunk
+
+
+def _swap(trunk: Any, swap: Swap) -> int:
+    """Gives the number of experts."""
     swap.apply(trunk, None)
-    if sharding.ep > 1 and (not swap.experts or swap.experts % sharding.ep):
-        raise Unsupported(f"--ep {sharding.ep} doesn't divide its {swap.experts} experts")
-    _fill(trunk, lambda tensor: tensor.is_meta)
+    fill(trunk, lambda tensor: tensor.is_meta)
     install_hooks(trunk)
-
-    tokens, positions = torch.arange(3, 3 + TOKENS), torch.arange(TOKENS)
-    first = _DryPass()
-    forwards = first.run(trunk, tokens, positions, None)[0][0]
-    second = _DryPass(first.plan)
-    backwards = second.run(trunk, tokens.flip(0), positions.flip(0), first.plan.mask)[0][0].flip(0)
-    if not first.plan.needs or (forwards - backwards).norm() > 1e-4 * forwards.norm() or forwards.isnan().any():
-        raise Unsupported(
-            "it has a layer that mixes tokens in a way of its own, or it ignores the positions it is given"
-        )
-    return first.plan
-
-
-def _fill(trunk: Any, chosen: Callable[[Tensor], bool]) -> None:
-    """Gives tensors values that vary along every axis. All axes share their memory, so a huge tensor costs nothing."""
-    random = torch.Generator().manual_seed(0)
-    for module in trunk.modules():
-        for tensors in (module._parameters, module._buffers):
-            for name, tensor in tensors.items():
-                if tensor is not None and chosen(tensor):
-                    values = torch.rand(sum(tensor.shape) + 1, generator=random) / 2 + 0.25
-                    values = values if tensor.is_floating_point() else values.to(tensor.dtype)
-                    values = values.as_strided(tensor.shape, [1] * tensor.dim())
-                    tensors[name] = torch.nn.Parameter(values, False) if tensors is module._parameters else values
-
-
-def _scramble(width: int, *inputs: Tensor) -> Tensor:
-    """[tokens, width], each row from the same row of the inputs."""
-    columns = torch.arange(width)
-    rows = (x.flatten(1) for x in inputs)
-    return torch.stack([x[:, columns % x.shape[1]].tanh() for x in rows]).mean(0) + columns.sin() / 2
-
-
-class _DryPass(Pass):
-    def __init__(self, earlier: Plan | None = None) -> None:
-        self.plan, self._earlier = Plan(), earlier
-        self._windows: list[tuple[Tensor, int]] = []  # the mask that a layer gets is the one sign that all models give
-        self._stored: list[tuple[Tensor, Tensor, int]] = []  # a layer may attend over an earlier one's keys and values
-
-    def make_mask(self, window: int | None, sees: Callable[..., Tensor]) -> Tensor:
-        mask, at = torch.zeros(1, 1, 1, 1), window or 1
-        pairs = {(at, at + 1): False, (at, at): True, (at, 1): True, (at, 0): not window}  # (query, key)
-        if not self._earlier and any(sees(*torch.tensor([0, 0, *pair])) != seen for pair, seen in pairs.items()):
-            return mask  # unlisted, so that a layer that uses it is refused
-        self._windows.append((mask, window or 0))
-        self.plan.mask = mask
-        return mask
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, latent: int, options: dict[str, Any]) -> Tensor:
-        given = None if options["mask"] is None else options["mask"].data_ptr()
-        window = next((window for mask, window in self._windows if mask.data_ptr() == given), None)
-        if window is None and not self._earlier:
-            raise Unsupported("its attention mask is neither causal nor a sliding window")
-        if len(key) != len(query) or (value.shape != key.shape and not latent):
-            raise Unsupported(f"its attention has keys of {list(key.shape)} and values of {list(value.shape)}")
-        need = KvShape(key.shape[1], key.shape[2], window or 0, latent)
-        shared = [
-            i for k, v, i in self._stored if k.is_set_to(key) and v.is_set_to(value) and self.plan.needs[i] == need
-        ]
-        self._stored.append((key, value, self._note(need, *shared[:1])))
-        heads, width = query.shape[1], value.shape[2]
-        return _scramble(heads * width, query, key, value).view(-1, heads, width)
-
-    def convolve(self, x: Tensor, convolution: Convolution) -> Tensor:
-        self._note(recurrent.convolution_state(convolution))
-        return _scramble(x.shape[1], x)
-
-    def recur(self, inputs: Recurrence, shape: StateShape) -> Tensor:
-        self._note(shape)
-        return _scramble(inputs.value.shape[1], inputs.query, inputs.key, inputs.value, inputs.log_decay)
-
-    def _note(self, need: Need, index: int | None = None) -> int:
-        if index is None:
-            index = len(self.plan.needs)
-            self.plan.needs.append(need)
-        self.plan.calls.append(index)
-        return index
-
-
-class _DryKernels(GroupedKernels):
-    name = "dry"
-
-    def pack(self, weight: Weight, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        rows, inputs = weight.shape[-2:]
-        return Matrix(torch.empty(0), None, inputs, rows // 2 if gated else rows, gated)
-
-    def embed(self, matrix: Matrix, tokens: Sequence[int], out: Tensor) -> None:
-        out.copy_((token_ids(tokens, out.device)[:, None] * torch.arange(1, 1 + matrix.inputs)).sin())
-
-    def normalize(self, x: Tensor, norm: Norm, out: Tensor) -> None:
-        out.copy_(torch.nn.functional.rms_norm(x, norm.weight.shape))
-
-    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, *, norm: Norm | None = None, add: bool = False) -> None:
-        if x.shape[1] != matrix.inputs:
-            raise ValueError(f"a matrix of {matrix.inputs} inputs got {x.shape[1]}")
-        out.copy_(_scramble(matrix.outputs, x))
-
-    def grouped_linear(self, x: Tensor, stack: Matrix, groups: Tensor, out: Tensor) -> None:
-        self.linear(x.repeat_interleave(groups.shape[1], dim=0), stack, out)
-
-    def _left_to_the_pass(self, *_: Any, **__: Any) -> NoReturn:
-        raise NotImplementedError
-
-    attend_into = convolve = recur = _left_to_the_pass
-
-
-class _LonePart(Part):
-    """A worker that has no others to meet."""
-
-    def sum(self, x: Tensor) -> None:
-        pass
-
-    def gather(self, x: Tensor, width: int) -> Tensor:
-        return _scramble(width, x)
+    return swap.experts

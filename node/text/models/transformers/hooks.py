@@ -6,7 +6,8 @@ are wrapped here. Outside a `Pass`, they do what they always did.
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -39,15 +40,31 @@ class Pass(ABC):
     def run(self, model: Any, tokens: Tensor, positions: Tensor, mask: Tensor | None, **more: Any) -> Any:
         """`tokens` are ids, or else [tokens, hidden size] in place of their embeddings. Positions may have axes."""
         more["input_ids" if tokens.dim() == 1 else "inputs_embeds"] = tokens[None]
+        with self.entered():
+            return model(position_ids=positions.unsqueeze(-2), attention_mask=mask, use_cache=False, **more)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
         entered = _current.set(self)
         try:
-            return model(position_ids=positions.unsqueeze(-2), attention_mask=mask, use_cache=False, **more)
+            yield
         finally:
             _current.reset(entered)
 
     def make_mask(self, window: int | None, sees: Callable[..., Tensor]) -> Tensor:
         """For a model that was given no mask, or that ignores it."""
         return torch.zeros(1, 1, 1, 1)
+
+    def attend_heads(
+        self, query: Tensor, key: Tensor, value: Tensor, latent: Latent | None, options: dict[str, Any]
+    ) -> Tensor:
+        """Takes and gives heads as the model has them, and has `attend` work on them as the cache does."""
+        width = value.shape[2]
+        if latent:
+            return latent.expand(self.attend(latent.absorb(query), key, value, width, options))
+        if width < key.shape[2]:  # a page has one width for both
+            return self.attend(query, key, functional.pad(value, (0, key.shape[2] - width)), 0, options)[..., :width]
+        return self.attend(query, key, value, 0, options)
 
     @abstractmethod
     def attend(self, query: Tensor, key: Tensor, value: Tensor, latent: int, options: dict[str, Any]) -> Tensor:
@@ -72,7 +89,7 @@ def install_hooks(trunk: Any) -> None:
     trunk.set_attn_implementation(_NAME)
 
 
-def keep_latent(module: Any, latent: Latent) -> None:
+def keep_latent(module: Any, latent: Latent | None) -> None:
     """Has a latent attention module hand on its compressed keys, where it would have expanded them."""
     module.latent = latent
     module.expand_kv = partial(_either, _unexpanded, module.expand_kv)
@@ -101,14 +118,7 @@ def _attention(
         raise Unsupported("its attention is bidirectional")
     options |= {"mask": attention_mask, "scaling": options.get("scaling") or query.shape[3] ** -0.5}
     query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
-    attend, width = _current.get().attend, value.shape[2]
-    if latent := getattr(module, "latent", None):
-        attended = latent.expand(attend(latent.absorb(query), key, value, width, options))
-    elif width < key.shape[2]:  # a page has one width for both
-        attended = attend(query, key, functional.pad(value, (0, key.shape[2] - width)), 0, options)[..., :width]
-    else:
-        attended = attend(query, key, value, 0, options)
-    return attended[None], None
+    return _current.get().attend_heads(query, key, value, getattr(module, "latent", None), options)[None], None
 
 
 # The functions below take and give what transformers' own do. Their arguments have a batch of one in front.

@@ -1,7 +1,7 @@
 """A model as transformers defines it, on Baton's layers and its paged cache."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from node.linear.packer import Packer
 from node.process.machine import return_freed_memory
 from node.settings import ModelSettings
 from node.text.layers.attention import Attention
+from node.text.layers.inbox import Inbox
 from node.text.layers.part import WHOLE, Part
 from node.text.models.execution import Execution
 from node.text.models.transformers.deferred import read_in_place
@@ -28,6 +29,8 @@ from node.text.models.transformers.definition import Definition, Unsupported, re
 from node.text.models.transformers.dry_run import Plan, dry_run
 from node.text.models.transformers.hooks import Pass, install_hooks
 from node.text.models.transformers.pictures import bidirectional_runs, trunk_inputs
+from node.text.models.transformers.split_pass import SplitPass
+from node.text.models.transformers.stages import Stage
 from node.text.models.transformers.swap import Swap
 from node.weights.formats.choice import open_source
 from node.weights.quantized import Method
@@ -114,14 +117,15 @@ class TransformersModel:
     ) -> None:
         """`piece` is a model within the checkpoint other than its main one, such as the layer of an MTP head."""
         definition = piece[0] if piece else read_definition(folder, settings)
-        self.part, self.has_head, self.context_length = part, definition.has_head, definition.context_length
+        self.part, self.has_head, self.context_length = (
+            part,
+            definition.has_head and part.first,
+            definition.context_length,
+        )
         self.dtype: torch.dtype = definition.dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
         self.kernels = choose_kernels(settings.kernels, device, self.dtype)
-        self._plan = dry_run(definition, part)
-        self.cache_layout, self.whole_layout = (
-            CacheLayout(plan.needs, self.dtype, settings, self.context_length, self.kernels.page_order)
-            for plan in (self._plan, self._plan if part == WHOLE else dry_run(definition, WHOLE))
-        )
+        self._plan = plan = dry_run(definition, part, traces=settings.shard_layout == "whole")
+        self.whole_layout, self.cache_layout = self._layouts(settings)
 
         source = piece[1] if piece else open_source(folder, sliced=part != WHOLE)
         self._model = model = definition.load(source, self.dtype)
@@ -131,7 +135,12 @@ class TransformersModel:
         self._trunk = model.base_model.get_decoder()
         self.vocab_size: int = self._trunk.get_input_embeddings().num_embeddings
         packer = Packer(self.kernels, settings.quantization, settings.lora)
-        swap = Swap(packer, part)
+        self._stage = Stage(plan.stage) if plan.stage else None
+        self.inbox: Inbox | None = None
+        if self._stage and plan.stage:
+            self._stage.install(self._trunk)
+            self.inbox = None if part.first else Inbox(self.kernels, settings, plan.stage.received_width)
+        swap = Swap(packer, part, plan.splits)
         try:
             swap.apply(self._trunk, model.get_output_embeddings() if self.has_head else None)
         except Unsupported as why:
@@ -150,8 +159,7 @@ class TransformersModel:
         tensors = {tensor for module in kept for tensor in (*module.parameters(), *module.buffers())}
         self.weight_bytes: int = packer.nbytes + sum(tensor.nbytes for tensor in tensors)
         # The check is of the model's structure, whose faults the rounding of an FP8 cache would hide or imitate.
-        unrounded = structs.replace(settings, kv_cache_dtype="auto")
-        layout = CacheLayout(self._plan.needs, self.dtype, unrounded, self.context_length, self.kernels.page_order)
+        layout = self._layouts(structs.replace(settings, kv_cache_dtype="auto"))[1]
         try:
             self._switch_to_cache(layout)
         except Unsupported as why:
@@ -159,6 +167,19 @@ class TransformersModel:
         except (TypeError, ValueError, LookupError, AttributeError, RuntimeError) as error:
             raise definition.refusal(f"its layers fail on a paged cache, with {error!r}") from error
         return_freed_memory()
+
+    def _layouts(self, settings: ModelSettings) -> tuple[CacheLayout, CacheLayout]:
+        """The unsharded cache's, and this worker's."""
+        plan, options = self._plan, (self.dtype, settings, self.context_length, self.kernels.page_order)
+        whole = CacheLayout(plan.needs, *options)
+        own = whole if plan.held is None else whole.share(plan.held)
+        if settings.shard_layout == "whole" or own.cells or plan.stage:
+            return whole, own
+        needs = [
+            structs.replace(need, kv_heads=len(own.held[index][0])) if isinstance(need, KvShape) else need
+            for index, need in enumerate(plan.needs)
+        ]
+        return whole, CacheLayout(needs, *options)
 
     @torch.inference_mode()
     def forward(self, batch: Batch, cache: Cache, wanted: Sequence[int]) -> Tensor:
@@ -175,11 +196,27 @@ class TransformersModel:
         device = self.kernels.device
         self.kernels.use_loras(batch)
         self._tapped.clear()
-        with self.kernels.beside_torch(), trunk_inputs(self._trunk, batch, device) as (positions, more):
-            paged = kind(self.kernels, self._plan, batch, cache)
+        with (
+            self.kernels.beside_torch(),
+            trunk_inputs(self._trunk, batch, device) as (positions, more),
+            self._staged(len(batch)) as sent,
+        ):
+            paged: Pass = kind(self.kernels, self._plan, batch, cache)
+            paged = SplitPass(paged, self._plan.cuts, self.part) if self._plan.cuts else paged
             hidden: Tensor = paged.run(self._trunk, inputs, positions, self._mask, **more)[0][0]
             hidden = torch.cat([hidden, *self._tapped], dim=1) if self._tapped else hidden
+        hidden = self._joined(sent) if sent else hidden
         return hidden if list(wanted) == list(range(len(batch))) else hidden[upload(np.array(wanted, np.int64), device)]
+
+    def _staged(self, tokens: int) -> AbstractContextManager[list[Tensor]]:
+        """As `Stage.running`."""
+        if self._stage is None:
+            return nullcontext([])
+        return self._stage.running(self.inbox.rows(tokens) if self.inbox else None)
+
+    def _joined(self, sent: list[Tensor]) -> Tensor:
+        with self.kernels.beside_torch():
+            return torch.cat([columns.to(self.kernels.activation_dtype) for columns in sent], dim=1)
 
     def tap(self, layers: Sequence[int]) -> None:
         stacks = (each for each in self._trunk.modules() if isinstance(each, torch.nn.ModuleList))
@@ -209,16 +246,22 @@ class TransformersModel:
         model, count = self._model, min(_CHECKED_TOKENS, self.context_length)
         tokens = [(7919 * index + 13) % min(self.vocab_size // 2, 10_000) for index in range(count)]
         outputs: list[Any] = []
+        self._stand_in_for_earlier_stages(tokens)
         with (
             self._trunk.register_forward_hook(lambda _, __, output: outputs.append(output)),
             self.kernels.beside_torch(),
+            self._staged(count) as sent,
         ):
-            own = model(input_ids=torch.tensor([tokens], device=self.kernels.device), use_cache=False)
+            own = (model if self.has_head else model.base_model)(
+                input_ids=torch.tensor([tokens], device=self.kernels.device), use_cache=False
+            )
         own_hidden = outputs[0][0][0]
         self.hidden_size: int = own_hidden.shape[1]
 
         install_hooks(self._trunk)
-        compare(self._run_in_chunks(tokens, layout), own_hidden, self, "on a paged cache")
+        compare(
+            self._run_in_chunks(tokens, layout), self._joined(sent) if sent else own_hidden, self, "on a paged cache"
+        )
         if self.has_head:
             path = next(name for name, module in model.named_modules() if module is self._holder)
             model.set_submodule(path, _IdentityTrunk(self._holder))
@@ -235,8 +278,15 @@ class TransformersModel:
             chunk = tokens[start : start + _CHECKED_CHUNK]
             rows = (tokens[-2:], 0, *other.tables), (chunk, start, *own.tables)
             batch = Batch(rows, [other.states(0, 2), own.states(start, start + len(chunk))])
+            self._stand_in_for_earlier_stages(batch.tokens)
             pieces.append(self.forward(batch, cache, range(2, len(batch))))
         return torch.cat(pieces)
+
+    def _stand_in_for_earlier_stages(self, tokens: list[int]) -> None:
+        """Each stage checks itself alone, on inputs that depend only on the token."""
+        if self.inbox:
+            rows = self.inbox.rows(len(tokens))
+            rows.copy_((torch.tensor(tokens)[:, None] * torch.arange(1, 1 + rows.shape[1])).sin())
 
 
 def compare(ours: Tensor, own: Tensor, model: Execution, where: str) -> None:

@@ -9,15 +9,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from node.kernels.batch import DeviceTokens
-from node.text.layers.linear import Embedding, Linear
+from node.text.layers.linear import Absent, Embedding, Linear
 from node.text.models.transformers.definition import Unsupported
 
 
 class PackedWeight:
     """It can be multiplied by, or looked up in. Any other use raises, so none can go wrong silently."""
 
-    def __init__(self, layer: Linear | Embedding) -> None:
-        self._layer = replace(layer, matrix=replace(layer.matrix, bias=None, lora=None))
+    def __init__(self, layer: Linear | Embedding | Absent) -> None:
+        self._layer = layer
+        if not isinstance(layer, Absent):
+            self._layer = replace(layer, matrix=replace(layer.matrix, bias=None, lora=None))
         self.device = layer.kernels.device
         self.dtype = layer.kernels.activation_dtype  # since models cast activations to their weights' type
 
@@ -41,7 +43,7 @@ class PackedWeight:
         return methods[function](weight, x, *rest, **options or {})
 
     def _multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        if not isinstance(self._layer, Linear):
+        if isinstance(self._layer, Embedding):
             raise Unsupported("it multiplies by its embedding table")
         return self._layer(x) if bias is None else self._layer(x) + bias
 

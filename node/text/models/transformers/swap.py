@@ -5,7 +5,7 @@ hold and what they compute, never by their family. Whatever is not recognized st
 Each matrix is read from the checkpoint just before it is packed, so that only one is ever held unpacked.
 """
 
-import re
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -19,14 +19,16 @@ from node.linear.lora.targets import Module
 from node.linear.packer import Packer
 from node.text.layers.attention import Latent
 from node.text.layers.experts import Experts, Mlp
-from node.text.layers.linear import Embedding, GatheredLinear, Linear, RowLinear
+from node.text.layers.linear import Absent, Embedding, GatheredLinear, Linear, RowLinear, SpreadLinear
 from node.text.layers.norm import GatedRmsNorm, RmsNorm
 from node.text.layers.part import Part
+from node.text.layers.shares import Channels
 from node.text.models.transformers import probes
 from node.text.models.transformers.deferred import read, read_dense, read_in_place
 from node.text.models.transformers.definition import Unsupported
 from node.text.models.transformers.hooks import keep_latent
 from node.text.models.transformers.packed_weight import PackedWeight
+from node.text.models.transformers.splits import COLWISE, GATHERED, ROWWISE, SPREAD, Splits
 from node.weights.quantized import Weight, join_rows, map_rows
 from node.weights.rounding import cut_inputs
 
@@ -34,10 +36,11 @@ AnyWeight = TypeVar("AnyWeight", bound=Weight)
 
 
 class Swap:
-    def __init__(self, packer: Packer, part: Part) -> None:
+    def __init__(self, packer: Packer, part: Part, splits: Splits | None = None) -> None:
         self.experts = 0  # in the last layer that has any
         self.embedding: Embedding | None = None
         self._packer, self._kernels, self._part = packer, packer.kernels, part
+        self._splits = splits or Splits()
         self._unchanged: set[nn.Module] = set()  # linear layers that --quantization leaves alone
         self._done: set[nn.Module] = set()
         self._paths: dict[nn.Module, str] = {}  # of the modules that LoRA adapters may target
@@ -46,22 +49,27 @@ class Swap:
     def apply(self, trunk: Any, head: nn.Module | None) -> None:
         """Afterwards the trunk and the head hold packed weights in place of all that was recognized."""
         read_in_place([*trunk.modules(), *filter(None, [head])], lambda tensor: tensor.dim() < 2)
-        self._vocabulary(trunk, head)
+        if self._part.first:
+            self._vocabulary(trunk, head)
         self._unchanged |= _routers(trunk)
         self._paths = {module: path for path, module in trunk.named_modules()}
-        styles = _styles(trunk) if self._part.sharding.tp > 1 else {}
+        styles, heads = self._splits.styles, self._splits.heads
         for path, module in trunk.named_modules():
             if module in self._done:
                 continue
             for name, vector in list(module.named_parameters(recurse=False)):
-                if styles.get(f"{path}.{name}") == "colwise":  # a value for each head, such as its attention sink
+                if styles.get(f"{path}.{name}") == COLWISE:  # a value for each head, such as its attention sink
                     setattr(module, name, nn.Parameter(_cut(read_dense(vector), self._part.share(len(vector))), False))
+            narrowed = any(styles.get(f"{path}.{name}") == COLWISE for name in module._modules)
+            if narrowed and path in heads and hasattr(module, "num_key_value_groups"):
+                # With fewer KV heads than workers, each worker has a replica of one, which all its queries read.
+                module.num_key_value_groups = min(module.num_key_value_groups, len(heads[path]))
             if probes.is_linear(module):
-                self._linear(module, trunk.get_submodule(path.rpartition(".")[0]), styles.get(path))
+                self._linear(module, path)
             elif hasattr(module, "has_gate"):  # it offers transformers' ExpertsInterface
                 self._experts(module, trunk.get_submodule(path.rpartition(".")[0]))
             elif hasattr(module, "expand_kv"):
-                self._latent(module, styles.get(f"{path}.kv_b_proj") == "colwise")
+                self._latent(module, heads.get(path))
             elif hasattr(module, "rope_type"):
                 _fix_frequencies(module)
             elif isinstance(module, nn.Conv1d):  # the kernel reads [taps, channels]
@@ -79,67 +87,60 @@ class Swap:
     def _vocabulary(self, trunk: Any, head: Any) -> None:
         table, matrices = trunk.get_input_embeddings(), {}
         tied = head is not None and head.weight is table.weight and getattr(head, "bias", None) is None
-        for name, module in trunk.named_modules():  # some models have a second table, with an input for each layer
-            if module is table or (isinstance(module, nn.Embedding) and name.startswith("embed_tokens")):
-                size = len(module.weight)
-                matrices[module] = self._packer.vocabulary(_cut(read(module.weight), self._part.share(size)))
-                embedding = Embedding(self._kernels, matrices[module], self._part, size)
-                _set_weight(module, PackedWeight(embedding))
-                self.embedding = embedding if module is table else self.embedding
+        for module in vocabulary_tables(trunk).values():
+            size = len(module.weight)
+            matrices[module] = self._packer.vocabulary(_cut(read(module.weight), self._part.share(size)))
+            embedding = Embedding(self._kernels, matrices[module], self._part, size)
+            _set_weight(module, PackedWeight(embedding))
+            self.embedding = embedding if module is table else self.embedding
         if type(head) is nn.Linear:
             own = self._part.share(head.out_features)
             bias = _cut_bias(head.bias, own)
             matrix = matrices[table] if tied else self._packer.vocabulary(_cut(read(head.weight), own), bias)
             self._install(head, GatheredLinear(self._kernels, matrix, self._part, head.out_features))
 
-    def _linear(self, module: Any, parent: Any, style: str | None) -> None:
-        """`style` is from transformers' tensor-parallel plan. Without one, every worker holds the whole layer."""
+    def _linear(self, module: Any, path: str) -> None:
         weight, part = module.weight.mT if isinstance(module, Conv1D) else module.weight, self._part
+        style, (outputs, inputs) = self._splits.styles.get(path), weight.shape
+        if style == ROWWISE:
+            return self._install(module, self._row_linear(module, self._splits.own.get(path, part.channels(inputs))))
+        shares = {COLWISE: part.channels(outputs), GATHERED: part.share(outputs)}
+        own = self._splits.own.get(path, shares[COLWISE]) if style in (COLWISE, SPREAD) else shares.get(style or "")
+        if own is not None and not own:
+            return self._install(module, Absent(self._kernels, part, outputs, summed=False))
+        rows = Channels(range(outputs) if own is None else own, outputs)
         pack = self._packer.unchanged if module in self._unchanged else self._packer.layer
-        if style in ("rowwise", "rowwise_split_input"):
-            layer: Linear = self._row_linear(module)
-        elif style == "colwise_gather_output":
-            own = part.share(len(weight))
-            matrix = pack(_cut(read(weight), own), _cut_bias(module.bias, own))
-            layer = GatheredLinear(self._kernels, self._adaptable(matrix, module, rows=own), part, len(weight))
-        else:
-            own = self._columns(len(weight), parent) if style == "colwise" else range(len(weight))
-            matrix = pack(_cut(read(weight), own), _cut_bias(module.bias, own))
-            layer = Linear(self._kernels, self._adaptable(matrix, module, rows=own))
-        self._install(module, layer)
+        bias = None if module.bias is None else rows.take(module.bias)
+        matrix = self._adaptable(pack(map_rows(read(weight), partial(rows.take, dim=0)), bias), module, rows=own)
+        if style == GATHERED:
+            return self._install(module, GatheredLinear(self._kernels, matrix, part, outputs))
+        layer = SpreadLinear(self._kernels, matrix, rows) if style == SPREAD else Linear(self._kernels, matrix)
+        return self._install(module, layer)
 
-    def _columns(self, outputs: int, parent: Any) -> range:
-        """Whole heads, if the layer is in an attention block."""
-        tp = self._part.sharding.tp
-        if not hasattr(parent, "num_key_value_groups") or outputs % (size := getattr(parent, "head_dim", 1)):
-            return self._part.share(outputs)
-        heads = outputs // size
-        if heads % tp and tp % heads:
-            raise Unsupported(f"--tp {tp} doesn't divide the {heads} heads of one of its projections")
-        # With fewer KV heads than workers, each worker has a replica of one, which all its queries read.
-        parent.num_key_value_groups = min(parent.num_key_value_groups, parent.config.num_attention_heads // tp)
-        own = self._part.kv_heads(heads)
-        return range(own.start * size, own.stop * size)
-
-    def _row_linear(self, module: Any) -> RowLinear:
-        own = self._part.share(module.in_features)
+    def _row_linear(self, module: Any, columns: Sequence[int]) -> RowLinear | Absent:
+        weight = module.weight.mT if isinstance(module, Conv1D) else module.weight
+        if not columns:
+            return Absent(self._kernels, self._part, len(weight), summed=True)
+        own = range(columns[0], columns[-1] + 1)
         matrix = self._packer.layer(
-            cut_inputs(self._packer.rounded(read(module.weight)), own), None if own.start else module.bias
+            cut_inputs(self._packer.rounded(read(weight)), own), None if own.start else module.bias
         )
-        return RowLinear(self._kernels, self._adaptable(matrix, module, columns=own), self._part)
+        return RowLinear(self._kernels, self._adaptable(matrix, module, columns=own), self._part, own.start)
 
-    def _adaptable(self, matrix: Matrix, *fused: Any, **own: range) -> Matrix:
+    def _adaptable(self, matrix: Matrix, *fused: Any, **own: Any) -> Matrix:
         if fused[0] not in self._paths:
             return matrix
         outputs, inputs = (fused[0].weight.mT if isinstance(fused[0], Conv1D) else fused[0].weight).shape
         return self._packer.adaptable(matrix, *(Module(self._paths[each], outputs, inputs, **own) for each in fused))
 
     def _mlp(self, module: Any) -> None:
-        gate, up, own = module.gate_proj, module.up_proj, self._part.share(module.up_proj.out_features)
+        gate, up, own = module.gate_proj, module.up_proj, self._part.channels(module.up_proj.out_features)
         bias = None if up.bias is None else torch.cat([_cut(gate.bias, own), _cut(up.bias, own)])
         matrix = self._packer.layer(join_rows([_cut(read(each.weight), own) for each in (gate, up)]), bias, gated=True)
         matrix = self._adaptable(matrix, gate, up, rows=own)
-        module.forward = mlp = Mlp(Linear(self._kernels, matrix), self._row_linear(module.down_proj))
+        module.forward = mlp = Mlp(
+            Linear(self._kernels, matrix), cast(RowLinear, self._row_linear(module.down_proj, own))
+        )
         self._install(gate, mlp.gate_up, up)
         self._install(module.down_proj, mlp.down)
 
@@ -183,18 +184,17 @@ class Swap:
             if type(router) is not nn.Linear and isinstance(weight, Tensor) and weight.shape[:-1] == (self.experts,):
                 _set_weight(router, PackedWeight(Linear(self._kernels, self._packer.unchanged(read(weight)))))
 
-    def _latent(self, module: Any, sharded: bool) -> None:
+    def _latent(self, module: Any, heads: range | None) -> None:
         """Its keys' half is multiplied from the other side, across any groups, so it is dequantized. It is small."""
         self._unchanged.add(module.kv_b_proj)
         del self._paths[module.kv_b_proj]  # steps never call it, so an adapter there would have no effect
         sizes = module.qk_nope_head_dim, module.v_head_dim
         by_head = read_dense(module.kv_b_proj.weight).unflatten(0, (-1, sum(sizes)))
-        if sharded and len(by_head) % (tp := self._part.sharding.tp):
-            raise Unsupported(f"--tp {tp} doesn't divide its {len(by_head)} heads")
-        keys, values = (_cut(by_head, self._part.share(len(by_head))) if sharded else by_head).split(sizes, dim=1)
-        keep_latent(module, Latent(self._kernels, self._packer.unchanged(keys.mT), self._packer.unchanged(values)))
+        keys, values = (by_head if heads is None else _cut(by_head, heads)).split(sizes, dim=1)
+        pack = self._packer.unchanged
+        keep_latent(module, Latent(self._kernels, pack(keys.mT), pack(values)) if len(keys) else None)
 
-    def _install(self, module: Any, layer: Linear, *fused: nn.Module) -> None:
+    def _install(self, module: Any, layer: Linear | Absent, *fused: nn.Module) -> None:
         module.forward = layer
         for each in (module, *fused):
             _set_weight(each, PackedWeight(layer))
@@ -216,17 +216,14 @@ def _routers(trunk: nn.Module) -> set[nn.Module]:
     }
 
 
-def _styles(trunk: Any) -> dict[str, str]:
-    """How transformers' tensor-parallel plan splits each module or parameter, by its path."""
-    plan = getattr(trunk.config, "base_model_tp_plan", None) or {}
-    styles: dict[str, str] = {}
-    for path, module in trunk.named_modules():
-        pattern = re.sub(r"\.\d+\.", ".*.", f"{path}.")
-        names = (name for name in (*module._modules, *module._parameters) if pattern + name in plan)
-        own = {name: plan[pattern + name].removeprefix("unit_") for name in names}  # heads always stay whole here
-        if probes.can_split(module, own):
-            styles |= {f"{path}.{name}": style for name, style in own.items()}
-    return styles
+def vocabulary_tables(trunk: Any) -> dict[str, Any]:
+    """By path. Some models have a second table, with an input for each layer."""
+    return {
+        name: module
+        for name, module in trunk.named_modules()
+        if module is trunk.get_input_embeddings()
+        or (isinstance(module, nn.Embedding) and name.startswith("embed_tokens"))
+    }
 
 
 def _fix_frequencies(rotary: Any) -> None:
