@@ -169,6 +169,18 @@ def stack(weights: Sequence[Weight]) -> Weight:
     return _joined(parts, torch.stack, torch.stack([_order(part) for part in parts]) if reordered else None)
 
 
+def join_stacks(weights: Sequence[Weight]) -> Weight:
+    if not (parts := _in_one_scheme(weights)):
+        return torch.cat(_as_floats(weights))
+    reordered = any(part.order is not None for part in parts)
+    return _joined(parts, torch.cat, torch.cat([_order(part) for part in parts]) if reordered else None)
+
+
+def copied(weight: Weight) -> Weight:
+    """A view of a slice would keep the whole tensor in memory, or its file mapped."""
+    return map_rows(weight, torch.clone)
+
+
 def _as_floats(weights: Sequence[Weight]) -> list[Tensor]:
     if any(isinstance(weight, Quantized) for weight in weights):
         warn_once("Some layers that run as one are quantized in unlike ways. They are dequantized, which takes memory.")

@@ -18,6 +18,7 @@ class Stored:
     read: Callable[[], Weight]  # raises StartupError
     transposed: bool = False  # `shape` ends in [inputs, outputs], as in gpt-oss's experts, and `read` swaps them
     spare: bool = False  # a bias of zeros, which the model need not have a place for
+    read_some: Callable[[range], Weight] | None = None  # some matrices of a stack that `read` would unpack whole
 
 
 Source = dict[str, Stored]

@@ -3,11 +3,9 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from torch import Tensor
-
 from node.settings import StartupError
 from node.weights.formats.choice import open_source
-from node.weights.quantized import Weight, join_rows
+from node.weights.quantized import Weight, copied, join_rows
 from node.weights.rounding import cut_inputs
 from node.weights.source import AGAIN
 
@@ -49,9 +47,7 @@ class TensorFiles:
             weight = cut_inputs(self._before_cut(weight), columns)
         row_axis = max(len(shape) - 2, 0)
         pieces = [_narrow(weight, row_axis, each) for each in ([rows] if isinstance(rows, range | None) else rows)]
-        if self._sliced and len(pieces) == 1 and isinstance(pieces[0], Tensor):
-            return pieces[0].clone()  # a view would keep the file mapped
-        return join_rows(pieces)
+        return copied(pieces[0]) if self._sliced and len(pieces) == 1 else join_rows(pieces)
 
     def skip(self, *prefixes: str) -> None:
         """Marks tensors that another worker reads, so that `check_all_taken` ignores them."""

@@ -1,73 +1,133 @@
-"""Real processes, each with its share of transformers' model, compute what transformers does."""
+"""Four real processes, split in every way, compute what one does, and each keeps its share of that one's cache."""
 
-import multiprocessing
-import os
+from functools import partial
 
 import pytest
-import torch
-import torch.distributed as dist
+from msgspec import structs
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
 
 from node.settings import ModelSettings, Sharding, StartupError
 from node.text.layers.part import Part
-from node.text.models.model import check_config, load_model
-from tests.census.test_families import all_logits
-from tests.census.verdict import DEPLOYED, LONG, SETTINGS, save_small
-from tests.node.text.driver import own_logits
-from tests.processes import PATIENCE
+from node.text.models.model import check_config
+from node.text.models.transformers.definition import read_definition
+from node.text.models.transformers.dry_run import dry_run
+from tests.census.sharded import DEFAULTS, Job, difference, run, run_sharded
+from tests.census.verdict import DEPLOYED, save_small
+from tests.node.text.checkpoints import make_checkpoint
 
-WORKERS = 4  # the small models have four heads, and two KV heads
-# Fused projections, no plan, an MLP that looks across its channels, sinks, and a plan in units of heads.
-OTHERS = ["phi3", "gpt2", "gemma3n_text", "granite_swa", "minicpm5_moe"]
-CASES = [(model_type, 1) for model_type in DEPLOYED + OTHERS] + [("gpt_oss", 2), ("deepseek_v3", 4)]
+TP, PP, BOTH = Sharding(tp=4), Sharding(pp=4), Sharding(tp=2, pp=2)
+decoder = partial(
+    make_checkpoint, num_hidden_layers=5, hidden_size=128, intermediate_size=250, num_attention_heads=8,
+    num_key_value_heads=2,
+)  # fmt: skip
 
 
-def work(worker, root):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{root}/rendezvous", rank=worker, world_size=WORKERS)
-    results = {}
-    for model_type, ep in CASES:
-        part = Part.joined(Sharding(tp=WORKERS, ep=ep), worker)
-        model = load_model(root / model_type, ModelSettings(**SETTINGS), "cpu", part)
-        results[model_type, ep] = all_logits(model, 70).numpy(), model.weight_bytes
-    return results
+def with_stacked_experts(folder):
+    """As transformers holds them in memory, and some checkpoints on disk."""
+    decoder(folder, "qwen3_moe")
+    tensors = {name: each.clone() for name, each in AutoModelForCausalLM.from_pretrained(folder).state_dict().items()}
+    assert any(name.endswith("experts.gate_up_proj") for name in tensors)
+    save_file(tensors, folder / "model.safetensors")
+
+
+def small(model_type, **sizes):
+    return partial(save_small, model_type=model_type, **sizes)
+
+
+# Any other name is that of a family, whose small model has four heads and two KV heads.
+MODELS = {
+    "own llama2": partial(decoder, family="llama2"),
+    "own llama": partial(decoder, family="llama"),
+    "own qwen2": partial(decoder, family="qwen2"),
+    "own uneven heads": partial(decoder, family="llama", num_attention_heads=6, num_key_value_heads=2, hidden_size=96),
+    "own qwen3_moe": partial(decoder, family="qwen3_moe"),
+    "own stacked experts": with_stacked_experts,
+    "two heads": small("gpt_oss", num_attention_heads=2, num_key_value_heads=1, num_local_experts=6),
+    "three latent heads": small("deepseek_v3", num_attention_heads=3, num_key_value_heads=3),
+    "three recurrent heads": small("qwen3_5_text", linear_num_key_heads=3, linear_num_value_heads=6),
+    "int4 gpt_oss": small("gpt_oss", intermediate_size=160),  # five groups of 32
+}
+CASES = [
+    *((name, TP) for name in DEPLOYED),
+    # Windows, per-layer inputs and shared KV, hybrids, latent attention, and a wrapper with towers.
+    *((name, BOTH) for name in ["gpt_oss", "gemma4_text", "qwen3_next", "nemotron_h", "deepseek_v3", "qwen3_5_moe"]),
+    # Fused projections, no plan, an MLP that looks across its channels, a plan in units of heads, and other mixers.
+    *((name, TP) for name in ["phi3", "gpt2", "gemma3n_text", "minicpm5_moe", "kimi_linear", "jamba", "lfm2"]),
+    ("zamba2", BOTH),  # its layers share weights, and read the embeddings
+    ("two heads", Sharding(tp=4, ep=4)),
+    ("three latent heads", TP),
+    ("three recurrent heads", TP),
+    ("int4 gpt_oss", TP),
+    ("own llama2", BOTH),
+    ("own llama", TP),
+    ("own qwen2", PP),
+    ("own uneven heads", TP),
+    ("own qwen3_moe", Sharding(tp=2, ep=2, pp=2)),
+    ("own qwen3_moe", Sharding(tp=4, ep=2)),
+    ("own stacked experts", Sharding(tp=4, ep=2)),
+]
+
+
+def settings_of(name):
+    if name.startswith("int4"):  # the reference kernels don't round activations, so the results can be compared
+        return structs.replace(DEFAULTS, quantization="int4", kernels="torch")
+    return structs.replace(DEFAULTS, model_impl="baton", dtype="float32") if name.startswith("own") else DEFAULTS
 
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    return tmp_path_factory.mktemp("sharded")
+    root = tmp_path_factory.mktemp("sharded")
+    for name in dict(CASES):
+        MODELS.get(name, small(name))(root / name)
+    return root
 
 
 @pytest.fixture(scope="module")
-def models(root):
-    return {model_type: save_small(root / model_type, model_type) for model_type in dict(CASES)}
+def outcomes(root):
+    jobs = [Job(root / name, sharding, settings_of(name)) for name, sharding in CASES]
+    return dict(zip(CASES, run_sharded(jobs), strict=True))
 
 
 @pytest.fixture(scope="module")
-def results(root, models):
-    with multiprocessing.get_context("spawn").Pool(WORKERS) as pool:
-        pending = [pool.apply_async(work, (worker, root)) for worker in range(WORKERS)]
-        return [each.get(PATIENCE) for each in pending]
+def wholes(root):
+    return {name: run(root / name, settings_of(name)) for name in dict(CASES)}
 
 
-@pytest.mark.parametrize(("model_type", "ep"), CASES)
-def test_each_worker_holds_a_part_and_gets_transformers_logits(root, models, results, model_type, ep):
-    expected = own_logits(models[model_type], LONG)
-    whole = load_model(root / model_type, ModelSettings(**SETTINGS), "cpu").weight_bytes
-    for logits, weight_bytes in (result[model_type, ep] for result in results):
-        torch.testing.assert_close(torch.from_numpy(logits), expected, atol=1e-3, rtol=0)
-        assert weight_bytes < whole
+@pytest.mark.parametrize(("name", "sharding"), CASES, ids=str)
+def test_the_workers_give_the_unsharded_logits_and_cache_from_a_part_of_the_weights(outcomes, wholes, name, sharding):
+    assert difference(wholes[name], outcomes[name, sharding]) is None
+    assert max(each.weight_bytes for each in outcomes[name, sharding]) < 0.6 * wholes[name].weight_bytes
 
 
 @pytest.mark.parametrize(
-    ("model_type", "sharding", "cause"),
+    ("name", "sharding", "share"),
+    [("gpt_oss", BOTH, 1 / 4), ("nemotron_h", BOTH, 1 / 4), ("minimax_m2", TP, 1 / 2), ("qwen3_next", TP, 1 / 2)],
+)
+def test_a_worker_keeps_only_its_own_heads_and_states(outcomes, wholes, name, sharding, share):
+    assert max(each.page_bytes for each in outcomes[name, sharding]) == share * wholes[name].page_bytes
+
+
+@pytest.mark.parametrize(("name", "layers"), [("gpt_oss", 4), ("qwen3_5_text", 4), ("phi3", 3), ("gpt2", 3)])
+def test_a_layer_takes_two_all_reduces_whatever_transformers_plans(outcomes, name, layers):
+    assert outcomes[name, TP][0].sums == 1 + 2 * layers  # and one for the embedding
+
+
+@pytest.mark.parametrize(
+    ("name", "sharding", "cause"),
     [
-        ("gemma2", Sharding(tp=3), "--tp 3 doesn't divide the 4 heads"),
-        ("deepseek_v3", Sharding(tp=3), "--tp 3 doesn't divide its 4 heads"),
-        ("gemma2", Sharding(tp=2, ep=2), "--ep 2 doesn't divide its 0 experts"),
-        ("gpt_oss", Sharding(tp=3, ep=3), "--ep 3 doesn't divide its 8 experts"),
+        ("gemma2", Sharding(tp=2, ep=2), "--ep 2 is more than its 0 experts; --ep 1 would work"),
+        ("gpt_oss", Sharding(tp=12, ep=12), "--ep 12 is more than its 8 experts; --ep 1, 2, 3, 4, 6 would work"),
+        ("gpt_oss", Sharding(pp=5), "--pp 5 is more than its 4 layers; --pp 1 to 4 would work"),
+        ("gemma4_text", PP, "--pp 4 is more than its 3 runs of layers that share KV; --pp 1 to 3 would work"),
     ],
 )
-def test_a_layout_that_does_not_divide_the_model_is_refused(root, models, model_type, sharding, cause):
+def test_a_layout_that_cannot_work_is_refused_with_those_that_would(root, name, sharding, cause):
     with pytest.raises(StartupError, match=cause):
-        check_config(root / model_type, ModelSettings(), sharding)
+        check_config(root / name, ModelSettings(), sharding)
+
+
+def test_the_layout_of_older_releases_keeps_whole_states(root):
+    plan = dry_run(read_definition(root / "qwen3_next", DEFAULTS), Part(Sharding(tp=2), 1), traces=False)
+    states = {index: need for index, need in enumerate(plan.needs) if hasattr(need, "columns")}
+    assert states and all(plan.held[index] == [range(need.heads * need.columns)] for index, need in states.items())

@@ -138,7 +138,17 @@ class Cluster:
         """Starts a router and a rank for each role. Use as `a, b = yield from cluster.start("prefill", "decode")`."""
         sizes = {
             name: settings.pop(name)
-            for name in ("blocks", "slots", "depth", "model", "step_tokens", "cache", "page_seconds", "speculate")
+            for name in (
+                "blocks",
+                "slots",
+                "depth",
+                "model",
+                "step_tokens",
+                "cache",
+                "page_seconds",
+                "speculate",
+                "stages",
+            )
             if name in settings
         }
         self.add_router(split=split, **settings)
@@ -173,11 +183,20 @@ class Cluster:
         cache="dense",
         page_seconds=0.002,
         speculate="off",
+        stages=1,
     ):
         """`cache` is one of `toys.CACHES`. A text of `blocks` blocks fits, and one more tail for each 64 of them."""
         name, role = name or f"rank-{len(self.ranks)}", Role(role)
         model = model or ("image" if role in (Role.ENCODE, Role.DENOISE, Role.VAE) else "text")
-        sizes = {"blocks": blocks, "slots": slots, "depth": depth, "weights": weights, "layout": layout}
+        depth = stages if stages > 1 else depth  # a pipeline has a step in flight for each stage
+        sizes = {
+            "blocks": blocks,
+            "slots": slots,
+            "depth": depth,
+            "stages": stages,
+            "weights": weights,
+            "layout": layout,
+        }
         sizes |= {"page_seconds": page_seconds, "speculate": speculate, "version": version}
         self._recipes[name] = functools.partial(
             self.add_rank, role, model=model, name=name, step_tokens=step_tokens, cache=cache, **sizes
@@ -203,7 +222,7 @@ class Cluster:
         )
         if model == "text":
             speeds, policy = {Stage.PREFILL: 1000.0, Stage.DECODE: 100.0}, toys.POLICIES[speculate]()
-            scheduler = TextScheduler(identity, slots, speeds, step_tokens, policy=policy)
+            scheduler = TextScheduler(identity, slots, speeds, step_tokens, policy=policy, pipeline_stages=stages)
             rank = self.rank_class(self.world, scheduler, toys.TEXT_CARD, toys.ToyText(weights, pages, groups), depth)
             rank.device.scribbles = bool(policy and policy.runs_model)
         else:

@@ -23,7 +23,8 @@ class Found(NamedTuple):
     name: str  # as its 16-bit weight would have
     shape: tuple[int, ...]
     read: Callable[[], Quantized]  # raises ValueError
-    transposed: bool = False  # as `Stored` has it
+    transposed: bool = False  # as `Stored` has these
+    read_some: Callable[[range], Quantized] | None = None
 
 
 class Tensors(dict[str, Raw]):
@@ -73,7 +74,8 @@ def to_source(raw: dict[str, Raw], format: Format | None) -> Source:
         except ValueError as why:
             raise _refusal(codes, why) from None
         if found:
-            source[found.name] = Stored(codes.path, found.shape, partial(_read, codes, found), found.transposed)
+            read, some = partial(_read, codes, found.read), found.read_some and partial(_read, codes, found.read_some)
+            source[found.name] = Stored(codes.path, found.shape, read, found.transposed, read_some=some)
     for name, tensor in left.items():
         if not _NOT_FOR_WEIGHTS.search(name):
             # AutoGPTQ gave every layer a bias, of zeros where the model has none.
@@ -82,9 +84,9 @@ def to_source(raw: dict[str, Raw], format: Format | None) -> Source:
     return source
 
 
-def _read(codes: Raw, found: Found) -> Quantized:
+def _read(codes: Raw, read: Callable[..., Quantized], *held: range) -> Quantized:
     try:
-        return found.read()
+        return read(*held)
     except ValueError as why:
         raise _refusal(codes, why) from None
 

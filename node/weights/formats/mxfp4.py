@@ -19,7 +19,8 @@ class Mxfp4(Struct, frozen=True):
             raise misfit(codes, scales)
         experts, outputs, groups = scales.shape
 
-        def read() -> Quantized:
-            return scaled(Method.FP4, unpack(codes.read().flatten(-2), 4), Block(1, _GROUP), scales.read())
+        def read(held: range = range(experts)) -> Quantized:
+            own_codes, own_scales = (each.read()[held.start : held.stop] for each in (codes, scales))
+            return scaled(Method.FP4, unpack(own_codes.flatten(-2), 4), Block(1, _GROUP), own_scales)
 
-        return Found(stem, (experts, groups * _GROUP, outputs), read, transposed=True)
+        return Found(stem, (experts, groups * _GROUP, outputs), read, transposed=True, read_some=read)

@@ -18,7 +18,7 @@ import zmq
 from msgspec import structs
 
 from adapter.auth import Keys
-from adapter.handoff import AskTrial, Cells, Chunk, Fetch, TransferRequest
+from adapter.handoff import AskTrial, Chunk, Fetch, TransferRequest
 from adapter.messages import Source
 from adapter.server import Server
 from adapter.sockets import listen
@@ -76,19 +76,17 @@ def in_order(cells, source, target):
 
 class Worker:
     def __init__(self, rank, part):
-        layers, heads, (transport, _, device) = part.layers(LAYERS), part.kv_heads(HEADS), KINDS[rank.kind]
-        self.index = np.s_[:, layers.start : layers.stop, heads.start : heads.stop]
+        transport, _, device = KINDS[rank.kind]
         listener = listen("127.0.0.1", 0)
         settings = RankSettings(transport=transport, secret=SECRET, handoff_encryption=rank.encrypted)
         boot = SimpleNamespace(boot_id=rank.boot_id, host="127.0.0.1", handoff_port=listener.getsockname()[1])
         boot.settings, boot.spec = settings, SimpleNamespace(device=device.replace("simulated", "cpu"))
         memory = CacheMemory(boot)
         memory._on_gpu = device != "cpu"
-        cache = Cache(layout_of(len(layers), len(heads), rank.order), BLOCKS, boot.spec.device, memory.allocate)
-        self._pages = cache.pages.copy_(torch.from_numpy(rank.before[self.index].reshape(BLOCKS, -1)))
+        cache = self.filled_cache(rank, part, boot.spec.device, memory.allocate)
         if cache.pages.is_cuda:
             torch.cuda.synchronize(cache.device)  # copies don't wait for the default stream
-        self.store = memory.store(cache, Cells((layers.start, layers.stop), (heads.start, heads.stop)))
+        self.store = memory.store(cache, cache.layout.cells)
         self.shard = self.store.shard
         if rank.kind == "zmq":
             self.shard = structs.replace(self.shard, access=structs.replace(self.shard.access, stream_port=0))
@@ -97,6 +95,14 @@ class Worker:
         self._running = True
         self._thread = threading.Thread(target=self._serve)
         self._thread.start()
+
+    def filled_cache(self, rank, part, device, allocate):
+        layers, heads = part.layers(LAYERS), part.kv_heads(HEADS)
+        self.index = np.s_[:, layers.start : layers.stop, heads.start : heads.stop]
+        layout = layout_of(LAYERS, HEADS, rank.order).share(dict.fromkeys(layers, (heads,)))
+        cache = Cache(layout, BLOCKS, device, allocate)
+        self._pages = cache.pages.copy_(torch.from_numpy(rank.before[self.index].reshape(BLOCKS, -1)))
+        return cache
 
     @property
     def cache(self):
@@ -120,12 +126,14 @@ class Worker:
 
 
 class Rank:
+    worker = Worker
+
     def __init__(self, kind, order="tiled", **sharding):
         self.kind, self.order, self.encrypted = kind, order, kind in ("shm", "tls", "zmq", "nixl")
         self.boot_id, self.key = secrets.token_hex(6), secrets.token_bytes(16)
         self.before = np.random.default_rng().integers(0, 256, (BLOCKS, LAYERS, HEADS, CELL), np.uint8)
         sharding = Sharding(**sharding)
-        self.workers = [Worker(self, Part(sharding, number)) for number in range(sharding.workers)]
+        self.workers = [self.worker(self, Part(sharding, number)) for number in range(sharding.workers)]
         self.address = f"tcp://127.0.0.1:{self.workers[0].shard.port}"
         self.source = Source("task", "0", self.boot_id, self.address, self.encrypted)
 

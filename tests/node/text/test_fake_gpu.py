@@ -20,6 +20,7 @@ from node.text.graphs import with_graphs
 from node.text.layers.norm import RmsNorm
 from node.text.layers.part import Part
 from node.text.models.model import load_model
+from node.text.pipeline import run_stage
 from node.text.runner import TextRunner
 from node.text.step import Row, TextStep
 from tests.census.verdict import save_small
@@ -170,20 +171,28 @@ def test_a_model_whose_code_waits_for_the_gpu_runs_without_graphs_and_says_so(tm
         ("experts", Sharding(tp=2, ep=2, pp=2), 0),
         ("experts", Sharding(tp=2, pp=2), 3),
         ("dynamic rope", Sharding(tp=2), 1),
+        ("windows, sinks and experts with biases", Sharding(tp=2, pp=2), 3),
+        ("gated delta hybrid", Sharding(tp=2, pp=2), 0),
+        ("mamba-2 hybrid", Sharding(tp=3), 0),
+        ("latent attention", Sharding(tp=5), 0),  # it has no head
     ],
 )
-def test_a_shards_collectives_are_in_its_graphs(tmp_path, name, sharding, worker):
+def test_a_shards_collectives_are_in_its_graphs_and_no_stage_waits_for_another(tmp_path, name, sharding, worker):
     MODELS[name](tmp_path)
     dist.init_process_group("fake", rank=worker, world_size=sharding.workers, store=FakeStore())
     try:
         with fake_gpu() as gpu:
             settings = ModelSettings(**SETTINGS)
             shard = load_model(tmp_path, settings, "cuda:0", Part.joined(sharding, worker))
-            model = with_graphs(shard, cache := Cache(shard.cache_layout, 4, "cuda:0"), settings)
+            pages = Scratch(shard.cache_layout, 64)
+            model = with_graphs(shard, cache := Cache(shard.cache_layout, pages.end, "cuda:0"), settings)
+            forward = model.forward if sharding.pp == 1 else lambda *call: run_stage(model, *call)()
             with gpu.never_waiting() as launched:
-                model.forward(Batch([([3], 0, [0]), ([4], 0, [1])]), cache, [0, 1])
-                model.forward(Batch([([3] * 64, 0, range(4))] * 4), cache, [63, 255])
+                for length in (1, 64):
+                    batch = Batch([([3] * length, 0, *pages.tables)] * 2, [pages.states(0, length)] * 2)
+                    forward(batch, cache, batch.last_tokens)
             assert launched.count("graph") == 1
-            assert all("allreduce_" in graph and ("send" in graph) == (sharding.pp > 1) for graph in gpu.graphs)
+            assert ("recv_" in launched) == (sharding.pp > 1)
+            assert all("allreduce_" in graph and "recv_" not in graph for graph in gpu.graphs)
     finally:
         dist.destroy_process_group()

@@ -42,7 +42,9 @@ class Deferred(Tensor):
 
 
 def defer(stored: Stored, dtype: torch.dtype) -> Tensor:
-    whole = _of_whole(stored.read)
+    def whole(held: range | None) -> Weight:
+        return stored.read_some(held) if held and stored.read_some else _pick(stored.read(), held)
+
     if stored.transposed:
         return Deferred(stored.shape, dtype, lambda held: _transpose(whole(held)), whole)
     return Deferred(stored.shape, dtype, whole)

@@ -5,7 +5,7 @@ hold and what they compute, never by their family. Whatever is not recognized st
 Each matrix is read from the checkpoint just before it is packed, so that only one is ever held unpacked.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -29,10 +29,11 @@ from node.text.models.transformers.definition import Unsupported
 from node.text.models.transformers.hooks import keep_latent
 from node.text.models.transformers.packed_weight import PackedWeight
 from node.text.models.transformers.splits import COLWISE, GATHERED, ROWWISE, SPREAD, Splits
-from node.weights.quantized import Weight, join_rows, map_rows
+from node.weights.quantized import Weight, copied, join_rows, join_stacks, map_rows
 from node.weights.rounding import cut_inputs
 
 AnyWeight = TypeVar("AnyWeight", bound=Weight)
+_LOTS = 8  # a worker that keeps only some channels of its experts reads them in so many lots, and cuts each at once
 
 
 class Swap:
@@ -166,10 +167,18 @@ class Swap:
         down_bias = read_dense(_take(module, "down_proj_bias"), held) if module.has_bias else None
         activation = module._apply_gate if module.has_gate else module.act_fn
         gated = module.has_gate and probes.is_silu_gate(activation, 2 * width)
+
+        def own_part(stack: Tensor, cut: Callable[[Weight], Weight]) -> Weight:
+            if len(channels) == width:
+                return cut(read(stack, held))
+            step = -(-len(held) // _LOTS)
+            return join_stacks([copied(cut(read(stack, held[at : at + step]))) for at in range(0, len(held), step)])
+
         stacks = (
-            self._packer.layer(map_rows(read(up, held), own_rows), up_bias, gated=gated),
+            self._packer.layer(own_part(up, partial(map_rows, change=own_rows)), up_bias, gated=gated),
             self._packer.layer(
-                cut_inputs(self._packer.rounded(read(down, held)), channels), None if channels.start else down_bias
+                own_part(down, lambda weight: cut_inputs(self._packer.rounded(weight), channels)),
+                None if channels.start else down_bias,
             ),
         )
         module.forward = Experts(

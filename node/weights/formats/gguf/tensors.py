@@ -110,7 +110,7 @@ def _gpt_oss_entry(header: Header, tensor: TensorInfo, stem: str, suffix: str) -
         return "self_attn.sinks", _stored(tensor)
     if len(tensor.shape) != (2 if suffix == "bias" else 3):
         raise header.damage(f"{tensor.name} has shape {tensor.shape}")
-    name, stored = "mlp.experts.down_proj", _stored(tensor)
+    name, stored = "mlp.experts.down_proj", replace(_stored(tensor), read_some=partial(_some, read_weight, [tensor]))
     if stem != "ffn_down_exps":
         gate, up = (header.tensor(tensor.name.replace(stem, f"ffn_{half}_exps")) for half in ("gate", "up"))
         if gate.shape != up.shape:
@@ -118,10 +118,21 @@ def _gpt_oss_entry(header: Header, tensor: TensorInfo, stem: str, suffix: str) -
         count, width, *rest = gate.shape
         name = "mlp.experts.gate_up_proj"
         stored = Stored(tensor.path, (count, 2 * width, *rest), partial(_alternating, gate, up))
+        stored = replace(stored, read_some=partial(_some, _alternating, [gate, up]))
     if suffix == "bias":
         return f"{name}_bias", stored
     count, outputs, inputs = stored.shape
     return name, replace(stored, shape=(count, inputs, outputs), transposed=True)
+
+
+def _some(read: Callable[..., Weight], stacks: list[TensorInfo], held: range) -> Weight:
+    """`read` of only these experts of the stacks."""
+
+    def cut(stack: TensorInfo) -> TensorInfo:
+        start = stack.start + held.start * stack.nbytes // stack.shape[0]
+        return stack._replace(shape=(len(held), *stack.shape[1:]), start=start)
+
+    return read(*map(cut, stacks))
 
 
 def _alternating(gate: TensorInfo, up: TensorInfo) -> Weight:
