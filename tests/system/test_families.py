@@ -48,12 +48,13 @@ def test_a_family_is_right_when_split_after_a_cache_hit_and_after_a_kill(tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("model_type", "prefill", "decode"), [("qwen3_next", 2, 2), ("gemma2", 2, 1), ("deepseek_v3", 1, 2)]
+    ("model_type", "prefill", "decode"),
+    [("qwen3_next", "--tp=2", "--pp=2"), ("gemma2", "--pp=2", "--tp=1"), ("deepseek_v3", "--tp=1", "--tp=2")],
 )
 def test_sharded_ranks_hand_off_each_kind_of_cache(tmp_path, model_type, prefill, decode):
     model = save_small(tmp_path, model_type)
     # The reference kernels keep pages in another order than the native ones.
-    sender, receiver = ("--tp", prefill, *FLAGS), ("--tp", decode, "--transport", "tcp", "--kernels", "torch", *FLAGS)
+    sender, receiver = (prefill, *FLAGS), (decode, "--transport", "tcp", "--kernels", "torch", *FLAGS)
     with split(tmp_path, sender, receiver) as server:
         together(lambda prompt: greedy(server, model, prompt), PROMPTS)
         assert server.metric("baton_handoff_seconds_count") == len(PROMPTS)

@@ -21,7 +21,7 @@ from tests.system.calls import later, pixels, stream, together
 from tests.system.faults import injecting
 
 SECRET = ("--cluster-secret", "a secret of some length")
-# The longest is cut into pieces by --pp, and crosses in several chunks.
+# The longest takes several steps, which overlap under --pp, and crosses in several chunks.
 PROMPTS = [[3 + (7 * index + length) % 250 for index in range(length)] for length in (1, 40, 700)]
 
 
@@ -149,10 +149,10 @@ def test_nixl_carries_the_kv_and_connect_rdma_tries_it(tiny):
         assert {each.laddr.ip for each in sockets if each.status == "LISTEN"} == {"127.0.0.1"}
 
 
-def test_a_layout_that_does_not_divide_the_model_is_refused_with_those_that_would(tiny):
-    with node(tiny, "mixed=1", "--tp", 3) as command:
+def test_a_layout_that_cannot_work_is_refused_with_those_that_would(tiny):
+    with node(tiny, "mixed=1", "--tp", 7) as command:
         assert command.wait() == 1
-    assert "--tp 3 doesn't divide the model's 6 heads and 2 KV heads. These would: --tp 1, 2, 6" in command.log
+    assert "--tp 7 is more than the model's 6 heads. Use --tp 1 to 6" in command.log
 
 
 def with_two_heads(folder):

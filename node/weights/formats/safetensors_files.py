@@ -20,7 +20,7 @@ class Files:
     """Whole tensors are read. For slices the file is mapped, so that only their pages are."""
 
     def __init__(self, sliced: bool) -> None:
-        self._backend: Literal[mmap, pread] = "mmap" if sliced else "pread"
+        self._backend: Literal["mmap", "pread"] = "mmap" if sliced else "pread"
         self._opened: dict[Path, safe_open] = {}
         self._mapped_bytes = 0
 

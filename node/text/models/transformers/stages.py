@@ -4,7 +4,7 @@ A layer on an earlier stage is replaced by what that stage sent, and so are the 
 layers is small, and every stage has it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -65,10 +65,13 @@ class StagePlan:
 class _Elsewhere(nn.Module):
     """Stands in for a module on another stage. It has that one's plain attributes, and none of its weights."""
 
-    def __init__(self, module: nn.Module, give: Any) -> None:
+    def __init__(self, module: nn.Module, give: Callable[[], Any]) -> None:
         super().__init__()
         vars(self).update((name, value) for name, value in vars(module).items() if not name.startswith("_"))
-        self.forward = lambda *_, **__: give()
+        self._give = give
+
+    def forward(self, *_: Any, **__: Any) -> Any:
+        return self._give()
 
 
 class Stage:
@@ -87,7 +90,7 @@ class Stage:
         stack: Any = trunk.get_submodule(plan.stack)
         for number, layer in enumerate(list(stack)):
             if number not in plan.layers:
-                stack[number] = _Elsewhere(layer, self._input if number < plan.layers.start else lambda: self._output)
+                stack[number] = _Elsewhere(layer, partial(self._skip, number))
                 undo.callback(stack.__setitem__, number, layer)
         undo.enter_context(stack[plan.layers[-1]].register_forward_hook(self._keep_output))
         for path in plan.tables:
@@ -113,8 +116,9 @@ class Stage:
             sent += [*self._sent, *(rows for path in plan.carried for rows in self._tables[path])]
         self._output, self._sent, self._tables = None, [], {}
 
-    def _input(self) -> Any:
-        if self._output is None:
+    def _skip(self, number: int) -> Any:
+        """The trunk may change a layer's output in place, so the one that counts is taken afresh."""
+        if self._output is None or number == self._plan.layers.start - 1:
             self._output = self._plan.forms[self._plan.layers.start - 1].unflatten(self._received)
         return self._output
 

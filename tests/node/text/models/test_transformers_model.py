@@ -144,9 +144,7 @@ def test_a_config_that_cannot_be_served_is_refused_before_its_weights_are_read(t
 @pytest.mark.parametrize("model_type", ["deepseek_v3", "qwen3_5_moe", "gpt_oss", "gemma4", "nemotron_h"])
 def test_a_config_of_full_size_is_accepted_without_its_weights(tmp_path, model_type):
     AutoConfig.for_model(model_type).save_pretrained(tmp_path)
-    check_config(tmp_path, ModelSettings(), Sharding(tp=2))
-    with pytest.raises(StartupError, match="--pp works only with Baton's own decoder"):
-        check_config(tmp_path, ModelSettings(), Sharding(pp=2))
+    check_config(tmp_path, ModelSettings(), Sharding(tp=2, pp=4))
 
 
 def test_a_model_whose_own_attention_does_more_than_it_says_fails_the_start_up_check(tmp_path, monkeypatch):
