@@ -6,6 +6,7 @@ import tempfile
 from collections import Counter, defaultdict
 from pathlib import Path
 
+import torch
 import transformers
 
 from node.settings import Sharding, StartupError
@@ -52,6 +53,7 @@ def layout(text: str) -> Sharding:
 
 def compare_layouts(model_types: list[str], layouts: list[Sharding]) -> bool:
     """For the families that one process can serve. Gives whether any is wrong."""
+    torch.set_num_threads(1)  # a process with threads can't fork
     verdicts = {sharding: {} for sharding in layouts}
     for model_type in model_types:
         with tempfile.TemporaryDirectory() as folder:
@@ -108,5 +110,4 @@ def main() -> None:
     sys.exit(any(verdict.outcome == "wrong" for verdict in verdicts.values()))
 
 
-if __name__ == "__main__":  # the workers of --sharded import this module too
-    main()
+main()

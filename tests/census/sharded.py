@@ -95,9 +95,9 @@ def _work(worker, meeting, jobs, patience):
     return outcomes
 
 
-def run_sharded(jobs, patience=PATIENCE):
+def run_sharded(jobs, patience=PATIENCE, start="forkserver"):
     """For each job, its workers' outcomes. One group of processes runs them all, so all need as many workers."""
-    context, workers = multiprocessing.get_context("forkserver"), jobs[0].sharding.workers
+    context, workers = multiprocessing.get_context(start), jobs[0].sharding.workers
     context.set_forkserver_preload(
         [__name__, "node.text.models.transformers.model", "transformers.models.llama.modeling_llama"]
     )
@@ -127,7 +127,7 @@ def judge_sharded(folder, sharding, whole):
     """`equal`, `refused` or `wrong`, and the details."""
     job = Job(folder, sharding)
     try:
-        [outcomes] = run_sharded([job], patience=60)
+        [outcomes] = run_sharded([job], patience=60, start="fork")  # the workers inherit the family's imports
     except StartupError as refusal:
         return "refused", str(refusal).split("): ", 1)[-1].split(". docs/")[0]
     if why := difference(whole, outcomes):

@@ -19,7 +19,7 @@ from node.handoff.transports.caller import Caller
 from node.settings import ModelSettings
 from tests.node.handoff.workers import KEYS, Rank, Worker, prepare
 
-CONVOLUTION = StateShape(2, 3, 128)  # of 88 channels of keys and 104 of values, which --tp cuts in mid-panel
+CONVOLUTION = StateShape(2, 3, 128)  # of 88 channels of keys and 168 of values, which --tp cuts in mid-panel
 HYBRID = [KvShape(3, 16, 20), CONVOLUTION, StateShape(3, 8, 24), KvShape(1, 32, latent=16), KvShape(2, 32)] * 3
 WINDOWED = [KvShape(2, 16, 20), KvShape(2, 16, 20), KvShape(2, 16)] * 2  # every page is the same grid
 BLOCKS = 2  # of each group
@@ -68,7 +68,7 @@ class ShareWorker(Worker):
 
 def share_of(need, part):
     if need == CONVOLUTION and part.sharding.tp > 1:
-        return [part.share(88), range(88 + part.share(104).start, 88 + part.share(104).stop)]
+        return [part.share(88), range(88 + part.share(168).start, 88 + part.share(168).stop)]
     if isinstance(need, KvShape):
         return [part.heads(max(need.kv_heads, 2), need.kv_heads)[1]]
     heads = part.share(need.heads)

@@ -63,7 +63,7 @@ class Trace(Pass):
         self, module: nn.Module, invocation: Invocation, kernels: DryKernels, paths: Mapping[int, str],
         kept: Sequence[Tensor] = (),
     ) -> None:  # fmt: skip
-        """`paths` names the linear layers, by the ids of their matrices' data. `kept` masks each node's result."""
+        """`paths` names the linear layers, by the ids of their matrices' data. Results are NaN where not `kept`."""
         self._given, self._paths, self._kept = (module, invocation, kernels, paths), paths, kept
         self._random = torch.Generator().manual_seed(0)
         self.nodes: list[Node] = []
@@ -112,7 +112,7 @@ class Trace(Pass):
                 mask |= (gradient != 0).any(0)
 
     def _holds_without_the_rest(self, shares: dict[Node, Share], needed: dict[Node, Tensor]) -> bool:
-        """A gradient misses what passes through a comparison, so this tries the module with the zeros in place."""
+        """A gradient misses what a ReLU or a comparison hides. NaN in place of the rest gets through those too."""
         masked = Trace(*self._given, list(needed.values()))
         pairs = list(zip(self._results, masked._results, strict=True))
         for node, twin in zip(self.nodes, masked.nodes, strict=True):
@@ -125,9 +125,8 @@ class Trace(Pass):
 
     def _add(self, reads: Callable[[Any], list[Tensor]], tokens: int, width: int, **kind: Any) -> Tensor:
         result = self._values(tokens, width).requires_grad_()
-        kept = self._kept[len(self.nodes)] if self._kept else 1
         self.nodes.append(Node(reads, result, **kind))
-        return result * kept
+        return result.where(self._kept[len(self.nodes) - 1], torch.nan) if self._kept else result.clone()
 
     def _multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
         tokens, path = x.shape[:-1], self._paths.get(id(matrix.data))
