@@ -18,6 +18,7 @@ from adapter.lora import Catalog, Lora, Turn
 from adapter.payload import Payload, Segment
 from adapter.results import Result
 from adapter.roles import Role, Stage
+from adapter.tiers import TierHints
 from adapter.vision import Expansion, PictureFormat
 from adapter.work import Count, Positive, Work
 
@@ -136,6 +137,7 @@ class CacheChanged(Struct, frozen=True, tag=True, array_like=True):
     added: list[int]  # a hint is added again whenever it joins or leaves `held`
     evicted: list[int]
     held: list[int] = []  # of `added`, those that running tasks hold: another task can share them at no cost in blocks
+    tiers: dict[str, TierHints] = {}  # by the tier's name
 
 
 TaskEvent = Started | Offered | Received | Output | Checkpoint | Done | Returned
@@ -187,7 +189,7 @@ class GetImage(_Command, frozen=True, tag="get_image"):
 
 
 class ResetPrefixCache(_Command, frozen=True, tag="reset_prefix_cache"):
-    pass
+    every_model: bool = False  # also delete the files that other models, or other settings, left in --kv-dir
 
 
 class ExpandPicture(_Command, frozen=True, tag="expand_picture"):

@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 from adapter.cache_groups import FULL_ONLY, CacheGroup, pages_for
 from adapter.hashes import HINT_TOKENS
 from adapter.roles import Role, Stage
+from adapter.tiers import TierReport
 
 PROTOCOL = 1  # goes up only for a change that an older peer can't ignore
 # That of a vision model's encode rank. It has no KV cache, which older routers take every text rank to have.
@@ -95,6 +96,7 @@ class Payload(Struct, frozen=True, kw_only=True):
     held_loras: tuple[str, ...] = ()  # those that tasks hold, or that a free slot is kept for
     closing_lora: str = ""  # routers send no more work for it, so that its slot comes free
     pull_backlog: int = 0  # bytes that its tasks have still to pull
+    tiers: tuple[TierReport, ...] = ()  # below its cache, fastest first
     prefill_load: float = 0.0  # the share of the last seconds that it spent on prompts
     acceptance: float = 0.0  # the share of its recent proposals that it kept
     speedup: Annotated[float, Meta(gt=0)] = 1.0  # how many times as fast speculation has lately made its streams

@@ -16,6 +16,7 @@ from baton.options.ranks import RankOptions
 from baton.options.routing import RouterOptions
 from baton.options.sharding import ShardingOptions
 from baton.options.simulate import CostOptions, GpuOptions, LoadOptions, PlanOptions
+from baton.options.tiers import TierOptions
 from baton.process.lifetime import reporting
 from node.logs import start_logging
 from node.settings import StartupError
@@ -61,6 +62,7 @@ def serve(
     workers: ShardingOptions,
     loading: ModelOptions,
     loras: LoraOptions,
+    tiers: TierOptions,
     access: Access,
 ) -> None:
     """Serve a model on this machine: a router and a node together."""
@@ -69,7 +71,7 @@ def serve(
     start_logging(access.logs, "engine")
     # The router is on this host, so the ranks need not be reachable just because HTTP is.
     host = "127.0.0.1" if access.exposed else access.host
-    settings = loras.added_to(ranks.settings(model, loading, access, host, workers))
+    settings = tiers.added_to(loras.added_to(ranks.settings(model, loading, access, host, workers)))
     run_serve(settings, ranks.metrics_port, routing, access, clients)
 
 
@@ -86,6 +88,7 @@ def node(
     workers: ShardingOptions,
     loading: ModelOptions,
     loras: LoraOptions,
+    tiers: TierOptions,
     access: Access,
 ) -> None:
     """Run ranks of one model, for routers to send work to."""
@@ -97,7 +100,7 @@ def node(
             f"With --host {access.host}, anyone who reaches the ranks could use them and read their traffic. "
             "Give every node and router the same --cluster-secret, or pass --insecure."
         )
-    settings = loras.added_to(ranks.settings(model, loading, access, access.host, workers))
+    settings = tiers.added_to(loras.added_to(ranks.settings(model, loading, access, access.host, workers)))
     run_node(settings, ranks.metrics_port, lists.urls(router or (), "--router"), access.node_key)
 
 

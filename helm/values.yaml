@@ -30,6 +30,7 @@ nodes:
   startupSeconds: 1800 # time allowed to download, load and warm up
   sharedMemory: 2Gi # /dev/shm, through which NCCL connects the workers of a sharded rank
   cache: {} # a volume source for downloads, such as {persistentVolumeClaim: {claimName: models}}; emptyDir by default
+  kvVolume: {} # a volume source for --kv-dir, which keeps cached prefixes; pods may share a ReadWriteMany claim
   autoscaling: # needs KEDA and monitoring.prometheusUrl; `replicas` is the minimum
     maxReplicas: 0 # 0 is off
     promptTokens: 8192 # prefill: the backlog for each pod

@@ -20,6 +20,11 @@ FIELDS = {
     "unhandled_request_num": "Requests queued on the rank",
     "running_request_num": "Requests that hold a slot",
 }
+TIER_FIELDS = {
+    "size": ("tier_used_bytes", "Bytes in a tier; in a shared folder, those of all its ranks"),
+    "capacity": ("tier_capacity_bytes", "The most that a tier may hold"),
+    "speed": ("tier_speed", "Measured bytes per second of a restore"),
+}
 
 
 class PayloadGauges(Collector):
@@ -38,6 +43,8 @@ class PayloadGauges(Collector):
         speed = family("speed", "Measured units of work per second", "stage")
         acceptance = family("spec_acceptance_ratio", "Share of the lately proposed tokens that were kept", "proposer")
         speedup = family("spec_speedup", "Recent decode speed, over that without speculation", "proposer")
+        tiers = {field: family(name, text, "tier") for field, (name, text) in TIER_FIELDS.items()}
+        healthy = family("tier_healthy", "0 while a tier's disk fails or hangs", "tier")
         for payload in self._payloads():
             labels = (payload.model, payload.splitwise_role, payload.rank_id)
             for name, gauge in plain.items():
@@ -46,7 +53,11 @@ class PayloadGauges(Collector):
             if payload.speculation:
                 acceptance.add_metric((*labels, payload.speculation), payload.acceptance)
                 speedup.add_metric((*labels, payload.speculation), payload.speedup)
+            for tier in payload.tiers:
+                healthy.add_metric((*labels, tier.name), not tier.problem)
+                for field, gauge in tiers.items():
+                    gauge.add_metric((*labels, tier.name), getattr(tier, field))
             for gauge, by_stage in ((backlog, payload.backlog), (speed, payload.speeds)):
                 for stage, value in by_stage.items():
                     gauge.add_metric((*labels, stage), value)
-        yield from (*plain.values(), usage, backlog, speed, acceptance, speedup)
+        yield from (*plain.values(), usage, backlog, speed, acceptance, speedup, *tiers.values(), healthy)

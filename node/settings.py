@@ -73,6 +73,15 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
         return "+".join(filter(None, [of_checkpoint, self.quantization, cache]))
 
 
+class TierSettings(Struct, frozen=True, kw_only=True):
+    """Where a text rank keeps blocks besides its cache."""
+
+    host_bytes: int = 0  # of main memory, for each rank
+    folder: str | None = None
+    folder_bytes: int = 32 * 2**30  # for all the ranks that share the folder
+    expiry_seconds: float = 24 * 3600.0  # since a file's last use
+
+
 class Sharding(Struct, frozen=True, kw_only=True):
     """How a rank's model is split among its workers. Fields have their flags' names."""
 
@@ -127,6 +136,7 @@ class RankSettings(Struct, frozen=True, kw_only=True):
     max_batch_tokens: int | None = None
     sharding: Sharding = Sharding()
     model_version: str = ""
+    tiers: TierSettings | None = None
     logs: LogSettings = LogSettings()
     secret: str | None = None
     handoff_encryption: bool = True  # if there is a secret

@@ -25,6 +25,7 @@ from adapter.messages import (
     SetRole,
 )
 from adapter.roles import Role, Stage
+from adapter.tiers import FILES
 from adapter.vision import Expansion, PictureFormat, Size
 from router.dispatch.dispatcher import Dispatcher
 from router.ranks.loras import command_for
@@ -135,9 +136,14 @@ class RouterRuntime:
         payload = await self._call(rank, GetPayload)  # answered after the order, which went first
         return isinstance(payload, dict) and payload.get("splitwise_role") == role
 
-    async def reset_prefix_cache(self, rank: RankState) -> bool:
-        """Says whether the rank did. It tells every router which prefixes it has dropped, before it answers."""
-        return await self._call(rank, ResetPrefixCache) is True
+    async def reset_prefix_cache(self, rank: RankState, every_model: bool) -> str | None:
+        """Says why the rank didn't, if so. It tells every router which prefixes it has dropped, before it answers."""
+        with suppress(TimeoutError):
+            if rank.lease:
+                command = partial(ResetPrefixCache, every_model=every_model)
+                return (await self._clients[rank.address].call(command, CALL_SECONDS)).error
+        has_files = any(tier.name == FILES for tier in rank.payload.tiers)
+        return "did not answer" + ", or is still deleting its files" * has_files
 
     async def change_lora(self, rank: RankState, change: Lora) -> Reply | None:
         """None if the rank is lost first. It tells every router of its new catalog before it answers."""

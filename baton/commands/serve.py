@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import time
 
 from baton.commands.node import fetch, running
 from baton.options.access import Access
@@ -39,7 +40,10 @@ def run_serve(
             async with running(engine, access.host, metrics_port):
                 try:
                     await first_of(lifetime.until_terminated(), supervise_routers())
+                    began = time.monotonic()
                     await routers.drain()  # before the ranks stop, so that queued requests can still run
+                    if settings.rank.tiers and settings.rank.tiers.folder:
+                        await engine.drain(time.monotonic() - began)  # they may have blocks to write
                 finally:
                     await routers.stop()
         finally:

@@ -50,6 +50,10 @@ class CostOptions:
     )
     max_batch: int | None = flag(None, "Requests that a rank runs at once: 64, or with MODEL as for a node.", min=1)
     max_batch_tokens: int | None = flag(None, "Tokens in one step: 2048, or with MODEL as for a node.", min=1)
+    kv_host_gib: float = flag(0.0, "As for a node.", min=0, max=1e9)
+    kv_dir_gib: float = flag(0.0, "The cap of a folder that all ranks share. 0 is no folder.", min=0, max=1e9)
+    host_speed: float = flag(20e9, "Bytes per second between a rank's cache and its host memory.", min=1)
+    disk_speed: float = flag(5e9, "Bytes per second at which each rank reads that folder, and writes it.", min=1)
 
     @property
     def draft_seconds(self) -> float:

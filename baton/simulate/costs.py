@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from adapter.cache_groups import CacheGroup
 from adapter.results import Token
+from baton.options.simulate import CostOptions
 from node.handoff.state import CHUNK_SECONDS
+from node.settings import TierSettings
 from node.text.step import Proposal, Row, RowResult, TextStep
 
 MAX_DEPTH = 8  # of a proposal
@@ -22,6 +24,18 @@ class Rows(NamedTuple):
     tokens: int
     start: int  # the tokens that each has in the cache
     number: int = 1
+
+
+class TierCosts(NamedTuple):
+    settings: TierSettings  # all ranks share the folder, if there is one
+    host_speed: float = 20e9  # bytes per second between a rank's cache and its host memory
+    disk_speed: float = 5e9  # at which each rank reads the folder, and writes it
+
+
+def tier_costs(rank: CostOptions) -> TierCosts | None:
+    host, folder = (int(gib * 2**30) if gib > 0 else 0 for gib in (rank.kv_host_gib, rank.kv_dir_gib))
+    settings = TierSettings(host_bytes=host, folder="shared" if folder else None, folder_bytes=folder)
+    return TierCosts(settings, rank.host_speed, rank.disk_speed) if host or folder else None
 
 
 @dataclass(frozen=True)
@@ -43,6 +57,7 @@ class Costs:
     context_length: int = 2**31
     # Only for a cache with windows or states, as in a payload. `token_bytes` is then a page's bytes over `block_size`.
     cache_groups: tuple[CacheGroup, ...] = ()
+    tiers: TierCosts | None = None
 
     def seconds(self, step: TextStep) -> float:
         rows = ((row.count, row.start, 1) for row in step.rows)
@@ -97,3 +112,9 @@ class Costs:
 
     def copy(self, source: object, blocks: list[int], into: list[int]) -> None:
         """There are no bytes to move."""
+
+    def read(self, page: int) -> None:
+        pass
+
+    def write(self, page: int, data: None) -> None:
+        pass

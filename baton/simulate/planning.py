@@ -10,7 +10,7 @@ from adapter.roles import Role
 from baton.options import lists
 from baton.options.sharding import MAX_WORKERS, ShardingOptions
 from baton.options.simulate import GPU_LINK_SPEED, CostOptions, GpuOptions
-from baton.simulate.costs import Costs
+from baton.simulate.costs import Costs, tier_costs
 from baton.simulate.layout import Layout
 from baton.simulate.model import config_folder, read_sizes, refusal
 from baton.simulate.roofline import Worker, rank_costs
@@ -122,6 +122,7 @@ def _costs(model: ModelSizes, gpu: Gpu, sharding: Sharding, rank: CostOptions, b
         block_size=block_size,
         max_batch=requests,
         max_batch_tokens=tokens,
+        tiers=tier_costs(rank),
     )
     return rank_costs(model, gpu, sharding, room, limits)
 

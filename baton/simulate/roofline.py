@@ -144,6 +144,7 @@ def rank_costs(model: ModelSizes, gpu: Gpu, sharding: Sharding, cache_bytes: flo
         acceptance=limits.acceptance,
         draft_seconds=limits.draft_seconds,
         block_size=size,
+        tiers=limits.tiers,
         max_batch=limits.max_batch,
         max_batch_tokens=limits.max_batch_tokens,
         cache_tokens=pages * sharding.dp_attention * size,

@@ -19,6 +19,7 @@ from baton.simulate.misses import Diagnosis, Miss, RankMeter
 from baton.trace import Record
 from baton.virtual.rank import HANDOFF_PORT, VirtualRank
 from baton.virtual.router import VirtualRouter
+from baton.virtual.tiers import VirtualDisk
 from baton.virtual.world import World
 from node.text.scheduler import TextScheduler
 from node.text.speculation.policy import DepthPolicy
@@ -82,6 +83,11 @@ def simulate(
     card = TextCard(max(record.input_length + record.output_length + 1 for record in records), 2**31 - 1, "")
     by_role = dict.fromkeys(roles, costs) if isinstance(costs, Costs) else costs
     ranks = [costed_rank(world, f"rank-{index:04}", role, card, by_role[role]) for index, role in enumerate(roles)]
+    disk = VirtualDisk()
+    for rank, role in zip(ranks, roles, strict=True):
+        if tiers := by_role[role].tiers:
+            disk.speed = tiers.disk_speed
+            rank.add_tiers(tiers.settings, by_role[role], disk, tiers.host_speed)
     meters = [RankMeter(rank, by_role[role]) for rank, role in zip(ranks, roles, strict=True)]
     diagnosis = Diagnosis(meters, settings)
     all_routers = [VirtualRouter(world, f"router-{index}", settings, seed=0) for index in range(routers)]

@@ -11,7 +11,7 @@ from rich.progress import Progress
 from adapter.roles import Role
 from baton.options import lists
 from baton.options.simulate import MEASURED, CostOptions, GpuOptions, LoadOptions, PlanOptions
-from baton.simulate.costs import Costs
+from baton.simulate.costs import Costs, tier_costs
 from baton.simulate.layout import Layout, Ranks
 from baton.simulate.load import read_load
 from baton.simulate.report import Results, report
@@ -81,6 +81,7 @@ def _measured_layouts(rank: CostOptions, plan: PlanOptions, block_size: int) -> 
         max_batch_tokens=rank.max_batch_tokens or Costs.max_batch_tokens,
         token_bytes=rank.token_bytes,
         link_speed=rank.link_speed or Costs.link_speed,
+        tiers=tier_costs(rank),
     )
     return [
         Layout({Role.PREFILL: Ranks(prefills, costs), Role.DECODE: Ranks(decodes, costs)})

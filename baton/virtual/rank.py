@@ -11,10 +11,15 @@ from adapter.addresses import address_of, split_address
 from adapter.card import Card
 from adapter.handoff import Chunk, Pending, Pull, Release, Verdict
 from adapter.messages import Dispatch, GetCard, GetPayload, Reply, Source
+from baton.virtual.tiers import Pages, VirtualDisk, VirtualTiers
 from baton.virtual.world import Process, World
 from node.handoff.state import Copy, SendAnswer, SendAsk
 from node.rank.core import RankCore
 from node.scheduling.scheduler import Scheduler
+from node.settings import TierSettings
+from node.text.scheduler import TextScheduler
+from node.tiers.state import Tiers
+from node.tiers.tier import BATCH_BYTES, Geometry
 
 CONTROL_PORT, HANDOFF_PORT = 1, 2
 TICK_SECONDS = 0.25
@@ -55,6 +60,15 @@ class VirtualRank(Process):
         self._card, self._depth = card, depth
         self._routers: set[str] = set()
         self._push_pending = False
+        self.tiers: VirtualTiers | None = None
+
+    def add_tiers(
+        self, settings: TierSettings, cache: Pages, disk: VirtualDisk, host_speed: float, batch_bytes: int = BATCH_BYTES
+    ) -> None:
+        """For a text rank, before its first event."""
+        assert isinstance(self.scheduler, TextScheduler)
+        self.core.tiers = Tiers(self.scheduler, settings, Geometry(self.scheduler.identity, batch_bytes))
+        self.tiers = VirtualTiers(self, self.core.tiers, cache, disk, host_speed)
 
     def kill(self) -> None:
         for router in sorted(self._routers) if self.alive else ():
@@ -100,6 +114,8 @@ class VirtualRank(Process):
                     self.copies.append(effect)
                     if len(self.copies) == 1:
                         self._begin_copy()
+        if self.tiers:
+            self.tiers.flush()
         while self.core.to_probe:
             self._probe(self.core.to_probe.pop())
         while scheduler.to_prepare:

@@ -76,6 +76,21 @@
       queries:
         "{{model}}": sum by (model) (rate(baton_cached_prompt_tokens_total{$ours}[$__rate_interval])) / sum by (model) (rate(baton_prompt_tokens_total{$ours}[$__rate_interval]))
 
+- row: Cache tiers
+  panels:
+    - title: Tokens restored per second
+      unit: short
+      queries:
+        "{{model}} {{tier}}": sum by (model, tier) (rate(baton_rank_tier_hit_tokens_total{$ours}[$__rate_interval]))
+    - title: Tier use
+      unit: percentunit
+      queries:
+        "{{tier}} {{rank}}": baton_rank_tier_used_bytes{$ours} / baton_rank_tier_capacity_bytes{$ours}
+    - title: Tier faults
+      unit: short
+      queries:
+        "{{tier}} {{cause}}": sum by (tier, cause) (increase(baton_rank_tier_faults_total{$ours}[$__rate_interval]))
+
 - row: Faults
   panels:
     - title: Ranks by state

@@ -24,6 +24,9 @@
 {{/* A pod whose driver is broken should fail, and not serve from the CPU. */ -}}
 - {name: BATON_DEVICES, value: cuda}
 {{- end }}
+{{- if $pool.kvVolume }}
+- {name: BATON_KV_DIR, value: /var/cache/kv}
+{{- end }}
 {{- with $pool.env }}
 {{ toYaml . }}
 {{- end }}
@@ -41,6 +44,9 @@ volumeMounts:
   - {name: tmp, mountPath: /tmp}
   - {name: shm, mountPath: /dev/shm}
   - {name: cache, mountPath: /var/cache/huggingface}
+  {{- if $pool.kvVolume }}
+  - {name: kv-dir, mountPath: /var/cache/kv}
+  {{- end }}
   {{- with $pool.volumeMounts }}
   {{- toYaml . | nindent 2 }}
   {{- end }}
@@ -79,6 +85,9 @@ volumes:
   - {name: tmp, emptyDir: {}}
   - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ quote $pool.sharedMemory }}}}
   - {{ merge (dict "name" "cache") $pool.cache | toJson }}
+  {{- with $pool.kvVolume }}
+  - {{ merge (dict "name" "kv-dir") . | toJson }}
+  {{- end }}
   {{- with $pool.volumes }}
   {{- toYaml . | nindent 2 }}
   {{- end }}

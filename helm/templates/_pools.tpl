@@ -11,6 +11,7 @@
     {{- $given = deepCopy ($given | default dict) -}}
     {{- $pool := mergeOverwrite (deepCopy $.Values.nodes) (pick (deepCopy $model) "flags") $given -}}
     {{- $_ := set $pool "cache" ($given.cache | default $.Values.nodes.cache | default (dict "emptyDir" dict)) -}}
+    {{- $_ = set $pool "kvVolume" (hasKey $given "kvVolume" | ternary $given.kvVolume $.Values.nodes.kvVolume) -}}
     {{- range $lora, $source := $model.loras -}}
       {{- $earlier := $pool.flags.lora | default list -}}
       {{- $earlier = kindIs "slice" $earlier | ternary $earlier (list $earlier) -}}

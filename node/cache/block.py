@@ -12,3 +12,4 @@ class Block:
     pages: list[int]
     references: int = 1
     key: Key | None = None  # while it is in the prefix cache, or was when that was reset
+    end: int = 0  # with a key: the tokens up to the block's end

@@ -17,6 +17,11 @@ class BlockPool:
         # A stack, so that recent pages are reused and the memory behind the rest is never touched.
         self._blank = list(range(total - 1, -1, -1))
 
+    @property
+    def num_blank(self) -> int:
+        """The pages that can be allocated without evicting a block."""
+        return len(self._blank)
+
     def fits(self, cached: Iterable[Block], new_pages: int) -> bool:
         """Whether a task could hold the `cached` blocks of a prefix hit, and this many more pages."""
         return sum(len(block.pages) for block in cached if not block.references) + new_pages <= self.num_free

@@ -5,12 +5,12 @@ window or a state moves on, and leaves behind in the prefix cache only what its 
 """
 
 from collections import deque
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from itertools import islice
 from typing import NamedTuple
 
 from adapter.cache_groups import CacheGroup
-from node.cache.block import Block
+from node.cache.block import Block, Key
 from node.cache.block_pool import BlockPool
 
 UNREAD = 0  # stands in a page table for a block that is behind the window, which no kernel reads
@@ -29,6 +29,13 @@ class _Table:
         self._number, self._pool, self._block_size = number, pool, block_size
         self._cache = pool.prefix_cache
         self._resumed_at = 0  # what lies up to here came from the prefix cache, and goes back to it
+
+    def needed(self, hit: int) -> range:
+        """The indices of the blocks that it takes to resume after `hit` blocks."""
+        raise NotImplementedError
+
+    def cached(self, digests: Sequence[bytes], hit: int) -> list[Block]:
+        return [self._cache[self._number, digests[index]] for index in self.needed(hit)]
 
 
 class TokenTable(_Table):
@@ -50,19 +57,19 @@ class TokenTable(_Table):
         """The index of the first block that the token at this position attends to."""
         return max(position + 1 - self.group.window, 0) // self._block_size if self.group.window else 0
 
-    def longest_hit(self, digests: Sequence[bytes], limit: int) -> int:
-        """The most blocks, up to `limit`, after which this group could resume from the prefix cache."""
+    def longest_hit(self, digests: Sequence[bytes], limit: int, have: Container[Key]) -> int:
+        """The most blocks, up to `limit`, after which this group could resume from those that we `have`."""
         if not self.group.window:
-            return next((index for index in range(limit) if (self._number, digests[index]) not in self._cache), limit)
+            return next((index for index in range(limit) if (self._number, digests[index]) not in have), limit)
         hit = index = limit
         while index > self.first_visible(hit * self._block_size):
             index -= 1
-            if (self._number, digests[index]) not in self._cache:
+            if (self._number, digests[index]) not in have:
                 hit = index
         return hit
 
-    def cached(self, digests: Sequence[bytes], hit: int) -> list[Block]:
-        return [self._cache[self._number, key] for key in digests[self.first_visible(hit * self._block_size) : hit]]
+    def needed(self, hit: int) -> range:
+        return range(self.first_visible(hit * self._block_size), hit)
 
     def wanted(self, hit: int, blocks: int) -> int:
         """The new blocks that a task gets at admission, if its tokens fill `blocks`."""
@@ -91,8 +98,9 @@ class TokenTable(_Table):
         """Caches what is finished up to `position`, and lets go of what `keep_from` no longer sees."""
         size = self._block_size
         for index in range(self.num_cached, position // size):
-            hinted = not self._number and (index + 1) * size % self._hint_stride == 0
-            self._cache.add(self.blocks[index - self.first], (self._number, digests[index]), hinted=hinted)
+            end = (index + 1) * size
+            hinted = not self._number and end % self._hint_stride == 0
+            self._cache.add(self.blocks[index - self.first], (self._number, digests[index]), end, hinted=hinted)
             self.num_cached = index + 1
         while self.first < self.first_visible(keep_from):
             useful = any(self.first_visible(at) <= self.first < at // size for at in (self._resumed_at, *checkpoints))
@@ -133,11 +141,11 @@ class StateTable(_Table):
         self._states: dict[int, Block] = {}  # by position, in order; steps in flight may still have to write them
         self._spare: list[Block] = []
 
-    def longest_hit(self, digests: Sequence[bytes], limit: int) -> int:
-        return next((hit for hit in range(limit, 0, -1) if (self._number, digests[hit - 1]) in self._cache), 0)
+    def longest_hit(self, digests: Sequence[bytes], limit: int, have: Container[Key]) -> int:
+        return next((hit for hit in range(limit, 0, -1) if (self._number, digests[hit - 1]) in have), 0)
 
-    def cached(self, digests: Sequence[bytes], hit: int) -> list[Block]:
-        return [self._cache[self._number, digests[hit - 1]]] if hit else []
+    def needed(self, hit: int) -> range:
+        return range(max(hit - 1, 0), hit)
 
     def wanted(self, hit: int, blocks: int) -> int:
         return 2  # the latest snapshot, and the state that has moved on from it
@@ -179,7 +187,7 @@ class StateTable(_Table):
         snapshots = [at for at in self._states if at <= position and at % self._block_size == 0]
         for at in snapshots:
             if self._states[at].key is None:
-                self._cache.add(self._states[at], (self._number, digests[at // self._block_size - 1]))
+                self._cache.add(self._states[at], (self._number, digests[at // self._block_size - 1]), at)
         for at in [at for at in snapshots if at <= keep_from][:-1]:
             self._pool.free(self._states.pop(at), keep_cached=at == self._resumed_at or at in checkpoints)
 

@@ -1,14 +1,14 @@
 """All that one task holds of the cache: a table for each group, which move together."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from adapter.cache_groups import FULL_ONLY, CacheGroup, Keeps
 from adapter.handoff import Edges
 from adapter.hashes import PrefixHashes
 from adapter.payload import Payload
 from adapter.vision import PromptPicture
-from node.cache.block import Block
+from node.cache.block import Block, Key
 from node.cache.block_pool import BlockPool
 from node.cache.tables import State, StateTable, TokenTable
 
@@ -45,6 +45,7 @@ class TaskCache:
         self._moving: list[TokenTable | StateTable] = [*attention[1:], *self._states]
         self._tables = [self._full, *self._moving]
         self.page_tables = [table for each in attention for table in each.page_tables]
+        self._restoring: list[Block] = []  # in place of the tables' blocks, while a prefix comes back from a tier
         self.checkpoints: set[int] = set()
         self.prompt_checkpoint = 0  # the one that a handoff carries
 
@@ -60,15 +61,18 @@ class TaskCache:
 
     def shared_prefix(self, limit: int) -> int:
         """The tokens, up to `limit`, that some earlier text was seen to share with this one."""
-        return self._full.longest_hit(self.digests, limit // self._block_size) * self._block_size
+        return (
+            self._full.longest_hit(self.digests, limit // self._block_size, self._pool.prefix_cache) * self._block_size
+        )
 
-    def longest_hit(self, limit: int) -> int:
-        """The last position, up to `limit`, from which every group can resume."""
-        digests, hit, before = self.digests, self.shared_prefix(limit) // self._block_size, None
+    def longest_hit(self, limit: int, have: Container[Key] | None = None) -> int:
+        """The last position, up to `limit`, from which every group can resume. By default we `have` what is cached."""
+        digests, have = self.digests, self._pool.prefix_cache if have is None else have
+        hit, before = self._full.longest_hit(digests, limit // self._block_size, have), None
         while hit != before:
             before = hit
             for table in self._moving:
-                hit = table.longest_hit(digests, hit)
+                hit = table.longest_hit(digests, hit, have)
         return hit * self._block_size
 
     def admit(self, hit: int, tokens: int, *, pulls: bool = False) -> bool:
@@ -89,6 +93,29 @@ class TaskCache:
         self._allocate(wanted)
         self.prompt_checkpoint = hit
         return True
+
+    def needed(self, hit: int) -> dict[Key, int]:
+        """The blocks that it takes to resume at this position, each with the tokens up to its end."""
+        digests, size = self.digests, self._block_size
+        tables = enumerate(self._tables)
+        return {(number, digests[i]): (i + 1) * size for number, table in tables for i in table.needed(hit // size)}
+
+    def admit_restore(self, hit: int, pages: int) -> dict[Key, Block] | None:
+        """Holds what is cached of those blocks, and gives new ones for the others: everything, or nothing.
+
+        It holds at least `pages` in all, so that the task has room to go on afterwards.
+        """
+        pool, needed = self._pool, self.needed(hit)
+        cached = {key: pool.prefix_cache[key] for key in needed if key in pool.prefix_cache}
+        sizes = {key: self._tables[key[0]].group.pages for key in needed if key not in cached}
+        rest = max(pages - sum(sizes.values()) - sum(len(block.pages) for block in cached.values()), 0)
+        if not pool.fits(cached.values(), sum(sizes.values()) + rest):
+            return None
+        for block in cached.values():
+            pool.hold(block)
+        new = {key: pool.allocate(size) for key, size in sizes.items()}
+        self._restoring = [*(cached.get(key) or new[key] for key in needed), pool.allocate(rest)]
+        return new
 
     def plan_checkpoints(self, hit: int, prompt_length: int, shared: Iterable[int]) -> None:
         """One at the prompt's end, for the conversation's next turn, and one where it parts from other prompts."""
@@ -147,6 +174,8 @@ class TaskCache:
     def release(self) -> None:
         for table in reversed(self._tables):
             table.release()
+        while self._restoring:
+            self._pool.free(self._restoring.pop())
 
     def _pages(self, blocks: Sequence[int]) -> int:
         return sum(count * table.group.pages for table, count in zip(self._tables, blocks, strict=True))
@@ -203,7 +232,7 @@ class TaskCache:
     # Accounts.
 
     def held(self) -> list[Block]:
-        return [block for table in self._tables for block in table.held()]
+        return [*(block for table in self._tables for block in table.held()), *self._restoring]
 
     def check_invariants(self, references: Counter[Block], num_scheduled: int) -> None:
         for table in self._tables:

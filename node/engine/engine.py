@@ -105,13 +105,13 @@ class Engine:
         except* StartupError as errors:
             raise errors.exceptions[0] from None
 
-    async def drain(self) -> None:
-        """Stops admission, and waits until the ranks are idle or the grace period is over."""
+    async def drain(self, elapsed: float = 0.0) -> None:
+        """Stops admission, and waits until the ranks are idle or the rest of the grace period is over."""
         self.draining = True
         for rank in self.ranks:
             rank.drain()
         with suppress(TimeoutError):
-            async with asyncio.timeout(self.settings.grace_period):
+            async with asyncio.timeout(self.settings.grace_period - elapsed):
                 # All ranks must be idle for two heartbeats in a row: a busy rank may yet hand off to an idle one.
                 while any(rank.up and rank.drained_heartbeats < 2 for rank in self.ranks):
                     self._changed.clear()

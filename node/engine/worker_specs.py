@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 from itertools import islice
 
 from msgspec import structs
@@ -21,6 +22,7 @@ def plan_workers(settings: NodeSettings, checkpoint: Checkpoint, machine: Machin
     devices, workers = _devices(settings.devices, machine), settings.rank.sharding.workers
     cpu_memory = machine.memory if "cpu" in devices else 0
     roles = _roles(settings, checkpoint, max(1, len(devices) // workers), cpu_memory)
+    machine = _less_host_tiers(machine, settings, sum(role not in _LIGHT_ROLES for role in roles))
     worker_roles = [role for role in roles for _ in range(_size(role, workers))]
     # A tower would take the cores from the streams that its rank is there to spare.
     light = () if checkpoint.has_tower and devices == ["cpu"] else _LIGHT_ROLES
@@ -50,6 +52,16 @@ def plan_ray_workers(settings: NodeSettings, checkpoint: Checkpoint, *, gpus: bo
     return [structs.replace(spec, followers=(spec,) * (_size(spec.role, workers) - 1)) for spec in specs]
 
 
+def _less_host_tiers(machine: Machine, settings: NodeSettings, ranks: int) -> Machine:
+    each = settings.rank.tiers.host_bytes if settings.rank.tiers else 0
+    if each and ranks * each >= machine.memory:
+        raise StartupError(
+            f"--kv-host-gib {each / 2**30:g} is for each rank, which makes {ranks * each / 2**30:g} GiB here, "
+            f"but only {machine.memory / 2**30:.1f} GiB of memory are free. Lower it."
+        )
+    return replace(machine, memory=machine.memory - ranks * each)
+
+
 def _size(role: Role, workers: int) -> int:
     return 1 if role in _LIGHT_ROLES else workers
 
@@ -74,6 +86,9 @@ def _roles(settings: NodeSettings, checkpoint: Checkpoint, max_ranks: int, cpu_m
         raise StartupError(f"Only a pipeline that Baton splits into stages can be sharded. Leave out {sharding}.")
     if checkpoint.is_diffusion and model.kv_cache_dtype != "auto":
         raise StartupError(f"{settings.source} is an image model, which has no KV cache. Leave out --kv-cache-dtype.")
+    if (tiers := settings.rank.tiers) and (checkpoint.is_diffusion or checkpoint.is_encoder):
+        flag = "--kv-dir" if tiers.folder else "--kv-host-gib"
+        raise StartupError(f"{settings.source} keeps no KV cache, so {flag} has nothing to store. Leave it out.")
     if checkpoint.is_encoder and sharding.workers > 1:
         raise StartupError(f"{settings.source} is an encoder, which is not sharded. Leave out {sharding}.")
     # An encoder has one stage, so a rank that was told to decode would never get work.

@@ -21,7 +21,14 @@ class AnnexStore:
     def __init__(self, name: str, annex: Annex, target: CacheLayout) -> None:
         self._name, self._layout, self._target = name, annex.layout, target
         self._pages = DevicePages(annex.rows, _WHOLE)
+        self._hidden_size = annex.hidden.shape[1]
         self.most_pages = max(1, MOST_BYTES // self._pages.page_bytes)  # of the target's, in one chunk
+
+    def on_host(self, pages: int) -> "AnnexStore":
+        """One for the same head, beside this many pages of a tier."""
+        return AnnexStore(
+            self._name, Annex(self._layout, pages, torch.device("cpu"), self._hidden_size), self._target.whole
+        )
 
     def attach(self, chunk: Chunk) -> Chunk:
         if not (pages := self._with_annex(chunk, chunk.blocks)):

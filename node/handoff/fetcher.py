@@ -2,14 +2,18 @@
 
 import logging
 import time
+from functools import partial
 
 from adapter.auth import Keys
 from adapter.handoff import Fetch, Fetched, Shard
+from adapter.messages import Source
 from node.handoff.fetches import slowest
 from node.handoff.pieces import suppliers
 from node.handoff.spans import Holding, Supply, blocks_of, stretches_of, supplies
 from node.handoff.store import Store
 from node.handoff.transports.choice import Failures, Route
+from node.handoff.transports.host_path import HostPath
+from node.handoff.transports.in_process import InProcess
 from node.handoff.transports.transport import Transport
 from node.settings import Transport as Choice
 
@@ -20,8 +24,9 @@ RETRY_SECONDS = 600.0  # after which the faster ways that had failed get another
 
 
 class Fetcher:
-    def __init__(self, store: Store, keys: Keys | None, choice: Choice) -> None:
-        self._store, self._keys, self._choice = store, keys, choice
+    def __init__(self, store: Store, keys: Keys | None, choice: Choice, neighbour: Store | None = None) -> None:
+        """`neighbour` is one of the sender's workers, if that is in this process."""
+        self._store, self._keys, self._choice, self._neighbour = store, keys, choice, neighbour
         self._failed = Failures()
         self._transports: dict[Shard, Transport] = {}
         self._supplies: list[Supply] | None = None
@@ -41,8 +46,7 @@ class Fetcher:
         shards = suppliers(chunk.shards, store.shard.cells) if by_cells else self._plan(chunk.parts or chunk.shards)
         for shard in shards:
             if shard not in self._transports:
-                route = Route(fetch.source, shard, store, self._keys, self._choice, self._failed)
-                self._transports[shard] = route.open()
+                self._transports[shard] = self._open(fetch.source, shard)
         began = time.perf_counter()
         (self._copy_cells if by_cells else self._copy_spans)(fetch, shards)
         self._used_at = time.monotonic()
@@ -74,6 +78,11 @@ class Fetcher:
                 self._store.adopt_spans(supply.ours, stretches, ours, supply.shard.ways.order)
         if self._store.annex:
             self._store.annex.adopt(chunk, fetch.into)
+
+    def _open(self, source: Source, shard: Shard) -> Transport:
+        if self._neighbour and shard == self._neighbour.shard:
+            return HostPath("shm", self._store.pages, shard.cells, partial(InProcess, self._neighbour.pages))
+        return Route(source, shard, self._store, self._keys, self._choice, self._failed).open()
 
     def prune(self) -> None:
         idle_seconds = time.monotonic() - self._used_at

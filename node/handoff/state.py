@@ -8,7 +8,7 @@ then does the receiver use what it pulled.
 
 import hmac
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -224,8 +224,9 @@ class HandoffState:
         for incoming in (copy.incoming for copy in self._copies):
             incoming.task.copy_is_overdue = incoming.task.ended and now - incoming.heard_at > OVERDUE_SECONDS
 
-    def check_invariants(self) -> None:
-        copies = Counter(copy.incoming.task for copy in self._copies)
+    def check_invariants(self, restoring: Iterable[Task] = ()) -> None:
+        """Takes the task of each copy from a tier."""
+        copies = Counter([*(copy.incoming.task for copy in self._copies), *restoring])
         for task in self._scheduler.tasks.values():
             assert task.copies_in_flight == copies[task], f"task {task.id} miscounts its copies"
         for copy in self._copies:

@@ -43,6 +43,7 @@ from node.rank.watchdog import Watchdog
 from node.settings import Transport
 
 TICK_SECONDS = 0.25
+LAST_WRITES_SECONDS = 2.0  # for a rank that is told to stop, to finish its files; the engine waits a little longer
 
 
 class ControlLoop:
@@ -67,6 +68,7 @@ class ControlLoop:
         self._loras, self._expand = loras, expand
         self._images = ImageStore()
         self._next_tick = 0.0
+        self._exit_by: float | None = None
         with locked.acquire() as (core, _):
             self._registry = core.scheduler.metrics.registry
             self._registry.register(PayloadGauges("baton_rank", lambda: [self._payload]))
@@ -77,14 +79,13 @@ class ControlLoop:
         poller = zmq.Poller()
         for watched in (self._server.socket, self._locked.replies.fd, self._engine.fileno()):
             poller.register(watched, zmq.POLLIN)
-        running = True
-        while running:
+        while not self._is_to_exit():
             ready = dict(poller.poll(math.ceil(1000 * min(self._locked.push_interval or TICK_SECONDS, TICK_SECONDS))))
             if self._server.socket in ready:
                 for peer, command in self._server.receive():
                     self._answer(peer, command)
             if self._engine.fileno() in ready:
-                running = self._on_engine_message(self._engine.receive())
+                self._on_engine_message(self._engine.receive())
             if time.monotonic() >= self._next_tick:
                 self._tick()
             elif not ready:
@@ -114,8 +115,7 @@ class ControlLoop:
                 self._server.send(peer, Reply(task_id, result))
             case ResetPrefixCache():
                 with self._locked.acquire() as (core, _):
-                    core.reset_prefix_cache()
-                self._locked.replies.put([(peer, Reply(task_id, True))])  # behind the reports that tell routers of it
+                    core.on_reset(peer, command)
             case LoadLora() if self._loras:
                 self._loras.load(peer, command)
             case UnloadLora() if self._loras:
@@ -153,19 +153,24 @@ class ControlLoop:
         with self._locked.acquire(wake=False) as (core, now):
             core.probed(source, speed, now)
 
-    def _on_engine_message(self, message: ToRank | None) -> bool:
-        """Returns whether the rank goes on running."""
+    def _on_engine_message(self, message: ToRank | None) -> None:
         with self._locked.acquire() as (core, _):
             core.drain()
             if not isinstance(message, Drain):
                 core.evict()
-        return isinstance(message, Drain)
+                self._exit_by = time.monotonic() + LAST_WRITES_SECONDS * (message is not None)
+
+    def _is_to_exit(self) -> bool:
+        if self._exit_by is None:
+            return False
+        with self._locked.acquire(wake=False) as (core, _):
+            return time.monotonic() >= self._exit_by or not (core.tiers and core.tiers.is_writing)
 
     def _tick(self) -> None:
         with self._locked.acquire() as (core, now):
             self._next_tick = time.monotonic() + TICK_SECONDS
             core.tick(now)
             core.step_is_hung = self._watchdog.is_hung(self._locked.step_began, core.scheduler.predicted_seconds(), now)
-            heartbeat = Heartbeat(core.draining and not core.scheduler.tasks, core.stuck_because)
+            heartbeat = Heartbeat(core.is_drained, core.stuck_because)
         self._images.expire(now)
         self._engine.send(heartbeat)

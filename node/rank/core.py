@@ -16,6 +16,7 @@ from adapter.messages import (
     Probe,
     Reason,
     Reply,
+    ResetPrefixCache,
     Returned,
     SetRole,
     Source,
@@ -28,6 +29,7 @@ from node.rank.lora_catalog import LoraCatalog
 from node.scheduling.lease import Lease
 from node.scheduling.lora_slots import LoraSlot
 from node.scheduling.scheduler import Scheduler
+from node.tiers.state import Tiers
 
 BLOCKED_SECONDS = 10.0  # then a rank that only a copy keeps from working says that it is stuck, and is restarted
 LOAD_SECONDS = 1.0  # over which the payload's `prefill_load` is averaged
@@ -36,8 +38,10 @@ LOAD_SECONDS = 1.0  # over which the payload's `prefill_load` is averaged
 class RankCore:
     """A state machine with no I/O. Whoever drives it calls `flush` after each change, and sends what that returns."""
 
-    def __init__(self, scheduler: Scheduler[Any, Any, Any], catalog: LoraCatalog | None = None) -> None:
-        self.scheduler = scheduler
+    def __init__(
+        self, scheduler: Scheduler[Any, Any, Any], catalog: LoraCatalog | None = None, tiers: Tiers | None = None
+    ) -> None:
+        self.scheduler, self.tiers = scheduler, tiers
         self.catalog = catalog or LoraCatalog()
         self.handoff = HandoffState(scheduler)
         self.leases: dict[str, Lease] = {}  # oldest first
@@ -48,6 +52,7 @@ class RankCore:
         self._blocked_for = self._ticked_at = self._prefill_load = 0.0
         self._leases_granted = 0
         self._replies: list[tuple[Peer, Reply]] = []
+        self._resets: list[tuple[Peer, str]] = []  # commands to answer, once the files are gone
 
     @property
     def stuck_because(self) -> str | None:
@@ -66,6 +71,7 @@ class RankCore:
             transports=self.handoff.pull_speeds.transports,
             pull_speeds=self.handoff.pull_speeds.speeds,
             pull_backlog=self.handoff.backlog,
+            tiers=self.tiers.reports() if self.tiers else (),
             loaded_loras=self.scheduler.loras.loaded,
             held_loras=held,
             closing_lora=closing,
@@ -75,7 +81,9 @@ class RankCore:
     def check_invariants(self) -> None:
         """Raises AssertionError unless every slot, block, step and copy is accounted for. Tests call it constantly."""
         self.scheduler.check_invariants()
-        self.handoff.check_invariants()
+        self.handoff.check_invariants(self.tiers.loading if self.tiers else ())
+        if self.tiers:
+            self.tiers.check_invariants()
         for task in self.scheduler.live_tasks():
             assert self.leases.get(task.lease.id) is task.lease, f"task {task.id} has outlived its lease"
 
@@ -95,6 +103,7 @@ class RankCore:
             self._leases_granted += 1
             lease_id = f"{self.scheduler.identity.boot_id}-{self._leases_granted}"
             lease = self.leases[lease_id] = Lease(lease_id, peer, now, hints=self.scheduler.hints())
+            lease.tier_hints = self.tiers.hints() if self.tiers else {}
         lease.renew(peer, now)
         lease.wants_lead, lease.wants_room = claim.wants_lead, claim.wants_room
         lease.push_interval, lease.checked_at, lease.catalog_version = claim.push_interval, now, version
@@ -112,6 +121,8 @@ class RankCore:
             return self._revoke(lease)  # a dispatch was lost; the router learns of this at its next poll
         lease.received += 1
         lease.renew(peer, now)
+        if self.tiers:
+            self.tiers.set_time(now)
         for order in dispatch.orders:
             self._on_order(order, lease, now)
 
@@ -150,8 +161,14 @@ class RankCore:
             for lease in self.leases.values():
                 lease.payload_due = True
 
-    def reset_prefix_cache(self) -> None:
+    def on_reset(self, peer: Peer, command: ResetPrefixCache) -> None:
+        self.reset_prefix_cache(every_model=command.every_model)
+        self._resets.append((peer, command.task_id))
+
+    def reset_prefix_cache(self, *, every_model: bool = False) -> None:
         self.scheduler.reset_prefix_cache()
+        if self.tiers:
+            self.tiers.reset(every_model)
         for lease in self.leases.values():
             lease.payload_due = True  # the evicted hints go with it
 
@@ -176,6 +193,8 @@ class RankCore:
         for lease in [lease for lease in self.leases.values() if lease.expires < now]:
             self._revoke(lease)
         self.handoff.tick(now)
+        if self.tiers:
+            self.tiers.tick(now)
         self._blocked_for = self._blocked_for + now - self._ticked_at if self._is_blocked() else 0.0
         self._average_load(now - self._ticked_at)
         self._ticked_at = now
@@ -201,11 +220,17 @@ class RankCore:
     def drain(self) -> None:
         """Stops admission. Tasks that have not begun go back to their routers at once."""
         self.draining = True
+        if self.tiers:
+            self.tiers.hurry()
         for task in list(self.scheduler.waiting.values()):
             if task.order.source is None:
                 self.scheduler.give_back(task, Reason.DRAINING)
         for lease in self.leases.values():
             lease.payload_due = True
+
+    @property
+    def is_drained(self) -> bool:
+        return self.draining and not self.scheduler.tasks and not (self.tiers and self.tiers.is_writing)
 
     def evict(self) -> None:
         """Ends a drain: every task that is left goes back to its router."""
@@ -226,6 +251,8 @@ class RankCore:
 
     def flush(self, now: float) -> list[tuple[Peer, Reply]]:
         """What to send on the control socket, in order. What the handoff needs done is left in `handoff.effects`."""
+        if self.tiers:
+            self.tiers.advance(now)
         self.handoff.answer_pulls()
         self._share_hints()
         payload = None
@@ -243,13 +270,25 @@ class RankCore:
                 self._report(lease, None, payload := payload or self.payload())
             elif lease.events:
                 self._report(lease, None, None)
+        if self._resets:
+            self._answer_resets()  # behind the reports that tell routers of it
         replies, self._replies = self._replies, []
         return replies
+
+    def _answer_resets(self) -> None:
+        folder = self.tiers and self.tiers.folder
+        error = f"could not delete its files: {folder.clear_failure}" if folder and folder.clear_failure else None
+        if error or not (folder and folder.clearing):
+            self._replies += ((peer, Reply(task_id, not error, error)) for peer, task_id in self._resets)
+            self._resets = []
 
     def _share_hints(self) -> None:
         changes = self.scheduler.take_hint_changes()
         for lease in self.leases.values():
             lease.hints |= changes
+        for tier, there in self.tiers.take_hint_changes().items() if self.tiers else ():
+            for lease in self.leases.values():
+                lease.tier_hints.setdefault(tier, {}).update(there)
 
     def _report(self, lease: Lease, task_id: str | None, payload: Payload | None) -> None:
         lead = lease.wants_lead and lease is next(other for other in self.leases.values() if other.wants_lead)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, NoReturn
 
 import zmq
@@ -45,7 +46,9 @@ class _Connection:
     unanswered_since: float | None = None
 
 
-class _TrialCopy(NamedTuple):
+class _AwaitedCopy(NamedTuple):
+    """One that another thread waits for: a trial, or a load from host memory."""
+
     source: Source
     chunk: Chunk
     into: list[int]
@@ -80,9 +83,9 @@ class HandoffLoop:
             assembler = Assembler(store, followers, handoff_keys, self._transfer_worker.ticket)
             self._transfer_worker.assembler = assembler
             self._trial = structs.replace(self._trial, chunk=assembler.offer(self._trial.chunk))
-        self._trial_copies = Mailbox[_TrialCopy]()
+        self._awaited_copies = Mailbox[_AwaitedCopy]()
         self._chunk_bytes: dict[str, int] = {}  # by the source's boot id, oldest first
-        self._fetches = Fetches[Copy | _TrialCopy](1 + len(followers))
+        self._fetches = Fetches[Copy | _AwaitedCopy](1 + len(followers))
         self._fetched = Mailbox[Fetched]()
         self._connections: dict[tuple[str, str], _Connection] = {}  # by the peer's address and boot id
         self._poller = zmq.Poller()
@@ -92,17 +95,20 @@ class HandoffLoop:
         """A `probe.Measure`, for any thread but the loop's own."""
         if self._trial is None:
             return None
-        return probe.measure(address, self._keys if encrypted else None, self._trial, self._pull_trial)
+        return probe.measure(
+            address, self._keys if encrypted else None, self._trial, partial(self.pull, seconds=2 * SILENCE_SECONDS)
+        )
 
-    def _pull_trial(self, source: Source, chunk: Chunk, into: list[int]) -> Outcome:
-        self._trial_copies.put([_TrialCopy(source, chunk, into, outcome := Future[Outcome]())])
+    def pull(self, source: Source, chunk: Chunk, into: list[int], seconds: float | None = None) -> Outcome:
+        """Has every worker copy its share of the chunk, and waits for them. Not for the loop's own thread."""
+        self._awaited_copies.put([_AwaitedCopy(source, chunk, into, outcome := Future[Outcome]())])
         try:
-            return outcome.result(2 * SILENCE_SECONDS)
+            return outcome.result(seconds)
         except TimeoutError:
             return Outcome(None)
 
     def run(self) -> NoReturn:
-        mailboxes = self._locked.effects.fd, self._fetched.fd, self._trial_copies.fd
+        mailboxes = self._locked.effects.fd, self._fetched.fd, self._awaited_copies.fd
         for watched in (self._server.socket, *mailboxes, *self._followers):
             self._poller.register(watched, zmq.POLLIN)
         while True:
@@ -120,8 +126,8 @@ class HandoffLoop:
                     self._on_fetched(_decode_fetched(follower.recv_multipart()[1]))
             for fetched in self._fetched.take() if self._fetched.fd in ready else ():
                 self._on_fetched(fetched)
-            for trial in self._trial_copies.take() if self._trial_copies.fd in ready else ():
-                self._fetch(trial)
+            for awaited in self._awaited_copies.take() if self._awaited_copies.fd in ready else ():
+                self._fetch(awaited)
             for effect in self._locked.effects.take():
                 match effect:
                     case SendAsk():
@@ -147,12 +153,15 @@ class HandoffLoop:
             return ask
         return structs.replace(ask, chunk_bytes=min(ask.chunk_bytes, self._store.annex.most_pages * self._page_bytes))
 
+    def offer(self, chunk: Chunk) -> Chunk:
+        """Adds the ways to read the chunk's pages. Any thread may call it."""
+        assert self._store is not None
+        return structs.replace(self._store.offer(chunk), shards=self._shards, ticket=self._transfer_worker.ticket)
+
     def _answer(self, effect: SendAnswer) -> None:
         answer, data = effect.answer, None
         if isinstance(answer, Chunk) and answer.blocks and self._store:
-            answer = structs.replace(
-                self._store.offer(answer), shards=self._shards, ticket=self._transfer_worker.ticket
-            )
+            answer = self.offer(answer)
             if assembler := self._transfer_worker.assembler:
                 answer = assembler.offer(answer)
             if effect.inline and not self._followers:
@@ -186,7 +195,7 @@ class HandoffLoop:
         with self._locked.acquire() as (core, now):
             core.handoff.on_answer(answer, None, now)
 
-    def _fetch(self, copy: Copy | _TrialCopy) -> None:
+    def _fetch(self, copy: Copy | _AwaitedCopy) -> None:
         source = _source_of(copy)
         number = self._fetches.begin(copy, source.boot_id, time.monotonic())
         fetch = Fetch(self._key, number, source, copy.chunk, copy.into, copy.edges)
@@ -201,7 +210,7 @@ class HandoffLoop:
             return
         copy, outcome = ended
         self._size_chunks(_source_of(copy).boot_id, len(copy.into) * self._page_bytes, outcome)
-        if isinstance(copy, _TrialCopy):
+        if isinstance(copy, _AwaitedCopy):
             return copy.outcome.set_result(outcome)
         with self._locked.acquire() as (core, now):
             core.handoff.copied(copy, outcome.transport, now, outcome.seconds)
@@ -241,5 +250,5 @@ class HandoffLoop:
         connection.dealer.close()
 
 
-def _source_of(copy: Copy | _TrialCopy) -> Source:
+def _source_of(copy: Copy | _AwaitedCopy) -> Source:
     return copy.incoming.source if isinstance(copy, Copy) else copy.source

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 from adapter.clock import AwakeClock
@@ -17,6 +18,7 @@ from node.handoff.state import Effect
 from node.process.mailbox import Mailbox
 from node.rank.core import RankCore
 from node.scheduling.task import Task
+from node.tiers.jobs import LANES, Job
 
 
 class LockedCore:
@@ -24,6 +26,7 @@ class LockedCore:
         """`prepare` starts what a task must wait for, such as compiling its grammar, on another thread."""
         self.replies = Mailbox[tuple[Peer, Reply]]()  # for the control loop to send
         self.effects = Mailbox[Effect]()  # for the handoff loop to carry out
+        self.tier_jobs = {lane: SimpleQueue[Job]() for lane in LANES}  # for the tiers' threads
         self.changed = threading.Event()  # wakes the step loop
         self.step_began: float | None = None
         # Copies of the time and of the core's push interval, which may be read without the lock.
@@ -47,6 +50,9 @@ class LockedCore:
             if core.handoff.effects:
                 self.effects.put(core.handoff.effects)
                 core.handoff.effects = []
+            while core.tiers and core.tiers.jobs:
+                job = core.tiers.jobs.pop(0)
+                self.tier_jobs[job.lane].put(job)
             # Under the lock, so that the runner can't be told to release a task before it has begun to prepare it.
             tasks, scheduler.to_prepare = scheduler.to_prepare, []
             prepare = self._prepare

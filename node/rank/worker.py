@@ -151,6 +151,7 @@ def _lead(boot: Boot, engine: Channel[ToRank]) -> tuple[Callable[[], None], Loop
     _freeze_gc()
 
     from adapter.handoff import Ask, TransferRequest
+    from node.rank.boot.tiers import open_tiers
     from node.rank.control_loop import ControlLoop
     from node.rank.core import RankCore
     from node.rank.handoff_loop import HandoffLoop
@@ -158,6 +159,7 @@ def _lead(boot: Boot, engine: Channel[ToRank]) -> tuple[Callable[[], None], Loop
     from node.rank.lora_catalog import LoraCatalog
     from node.rank.lora_loader import LoraLoader
     from node.rank.step_loop import StepLoop
+    from node.rank.tier_loops import TierLoops
     from node.rank.watchdog import Watchdog
 
     settings, group = boot.settings, boot.group
@@ -169,7 +171,8 @@ def _lead(boot: Boot, engine: Channel[ToRank]) -> tuple[Callable[[], None], Loop
         if library
         else None
     )
-    locked = LockedCore(RankCore(loaded.scheduler, catalog), loaded.prepare)
+    tiers, host_memory = (settings.tiers and open_tiers(boot, loaded, settings.tiers)) or (None, None)
+    locked = LockedCore(RankCore(loaded.scheduler, catalog, tiers), loaded.prepare)
     loras = LoraLoader(locked, library) if library else None
     handoff = Server[Ask | TransferRequest](boot.handoff_fd, handoff_keys, Ask | TransferRequest)
     followers = [(joined.address, joined.shard) for joined in loaded.followers if joined.shard]
@@ -180,8 +183,11 @@ def _lead(boot: Boot, engine: Channel[ToRank]) -> tuple[Callable[[], None], Loop
     control = ControlLoop(
         locked, server, engine, loaded.card, watchdog, handoff_keys, handoff_loop.measure, probed, loras, loaded.expand
     )
+    loops: Loops = {"control": control.run, "handoff": handoff_loop.run}
+    if settings.tiers and tiers and host_memory:
+        loops |= TierLoops(locked, tiers, host_memory, handoff_loop, settings.tiers).loops
     engine.send(Ready(loaded.summary + (f", {settings.sharding}" if group else "")))
-    return StepLoop(locked, loaded.runner).run, {"control": control.run, "handoff": handoff_loop.run}
+    return StepLoop(locked, loaded.runner).run, loops
 
 
 def _follow(boot: Boot, engine: Channel[ToRank]) -> tuple[Callable[[], None], Loops]:

@@ -9,6 +9,7 @@ from adapter.hashes import HintState
 from adapter.lora import Turn
 from adapter.messages import CacheChanged, Event, Peer, Report
 from adapter.payload import Payload
+from adapter.tiers import TierHints
 
 LEASE_SECONDS = 10.0
 # Speeds, free blocks and the load move a little in every step. Smaller changes than these shares are not worth a push.
@@ -36,6 +37,7 @@ class Lease:
     # What the next report will carry.
     events: list[Event] = field(default_factory=list)
     hints: dict[int, HintState] = field(default_factory=dict)  # those that have changed
+    tier_hints: dict[str, dict[int, bool]] = field(default_factory=dict)  # by tier: whether each is there now
     payload_due: bool = False
 
     # The last payload that the router got.
@@ -50,7 +52,7 @@ class Lease:
     def is_outdated(self, payload: Payload) -> bool:
         """Whether the router's last payload is far enough from this one to push it."""
         last = self.last_payload
-        if last is None or self.hints or self.received != self.acknowledged:
+        if last is None or self.hints or self.tier_hints or self.received != self.acknowledged:
             return True
         same_speeds = self.checked_at < self.last_payload_at + SPEED_PUSH_SECONDS or all(
             isclose(speed, last.speeds.get(stage, 0), rel_tol=SPEED_TOLERANCE)
@@ -69,18 +71,22 @@ class Lease:
         events, self.events = self.events, []
         if payload:
             self.last_payload, self.last_payload_at, self.acknowledged = payload, self.checked_at, self.received
-        if payload and self.hints:
-            events.append(_cache_changed(self.hints))
-            self.hints = {}
+        if payload and (self.hints or self.tier_hints):
+            events.append(_cache_changed(self.hints, self.tier_hints))
+            self.hints, self.tier_hints = {}, {}
         self.sent += bool(events)
         self.payload_due = False
         pushes = polled and self.push_interval is not None
         return Report(self.id, self.sent, self.received, events, payload, lead, pushes)
 
 
-def _cache_changed(hints: dict[int, HintState]) -> CacheChanged:
+def _cache_changed(hints: dict[int, HintState], tier_hints: dict[str, dict[int, bool]]) -> CacheChanged:
     by_state: dict[HintState, list[int]] = {state: [] for state in HintState}
     for hint, state in hints.items():
         by_state[state].append(hint)
     held = by_state[HintState.HELD]
-    return CacheChanged(held + by_state[HintState.EVICTABLE], by_state[HintState.EVICTED], held)
+    tiers = {
+        tier: TierHints([hint for hint in there if there[hint]], [hint for hint in there if not there[hint]])
+        for tier, there in tier_hints.items()
+    }
+    return CacheChanged(held + by_state[HintState.EVICTABLE], by_state[HintState.EVICTED], held, tiers)

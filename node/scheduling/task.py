@@ -9,7 +9,7 @@ from node.scheduling.lora_slots import LoraSlot
 
 class Phase(Enum):
     NEW = auto()
-    PULLING = auto()  # copying in what the previous stage made on another rank
+    PULLING = auto()  # copying in what the previous stage made on another rank, or a prefix from a tier
     WAITING = auto()  # queued, with no slot and no block
     RUNNING = auto()
     HOLDING = auto()  # done computing; it keeps its tensors until the next rank has pulled them
@@ -18,8 +18,8 @@ class Phase(Enum):
 
 _NEXT = {
     Phase.NEW: {Phase.PULLING, Phase.WAITING, Phase.HOLDING, Phase.ENDED},
-    Phase.PULLING: {Phase.WAITING, Phase.RUNNING, Phase.ENDED},
-    Phase.WAITING: {Phase.RUNNING, Phase.ENDED},
+    Phase.PULLING: {Phase.WAITING, Phase.RUNNING, Phase.HOLDING, Phase.ENDED},
+    Phase.WAITING: {Phase.PULLING, Phase.RUNNING, Phase.ENDED},
     Phase.RUNNING: {Phase.HOLDING, Phase.ENDED},
     Phase.HOLDING: {Phase.ENDED},
     Phase.ENDED: set(),

@@ -8,6 +8,7 @@ next rank may start to pull.
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 from msgspec import structs
 
@@ -19,6 +20,7 @@ from adapter.payload import Payload
 from adapter.results import Embedding, PromptScores, Token
 from adapter.roles import TEXT_STAGES, Role, Stage
 from adapter.work import TextWork
+from node.cache.block import Block, Key
 from node.cache.block_pool import BlockPool
 from node.scheduling.lease import Lease
 from node.scheduling.scheduler import Scheduler
@@ -33,6 +35,18 @@ from node.text.task import RESERVE_TOKENS, TextTask
 
 MIN_PROMPT_TOKENS = 8  # prompt tokens that a step may always take, so that no prompt starves
 _VALID_STAGES = ((), (Stage.PREFILL,), (Stage.DECODE,), (Stage.PREFILL, Stage.DECODE))
+
+
+class Restorer(Protocol):
+    """Brings prefixes back from the tiers below the cache."""
+
+    def takes(self, task: TextTask) -> bool:
+        """Whether the task must wait for its prefix. One that is then `PULLING` comes back through `resume`."""
+
+    def is_saving_for(self, task: TextTask) -> bool:
+        """Whether the task must wait a moment, since it would evict blocks that are being saved."""
+
+    def forget(self, task: TextTask) -> None: ...
 
 
 class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
@@ -58,6 +72,7 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         self._step_tokens = step_tokens
         self._pipeline_stages = pipeline_stages
         self.policy = policy
+        self.restorer: Restorer | None = None
         self._planner = policy and Planner(policy, self.tasks, slots, step_tokens)
 
     # Admission.
@@ -92,6 +107,8 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
                 return self.give_back(task, Reason.REFUSED)
         if order.source is None and order.stages:
             self._enqueue(task)
+            if self.restorer:
+                self.restorer.takes(task)  # now, so that its prefix comes while it waits for its turn
         elif order.source and order.pulls_pictures:
             task.enter(Phase.PULLING)  # embeddings need no blocks, so it queues once it has them
         elif not self._admit_handoff(task):
@@ -99,11 +116,18 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
             return self.give_back(task, Reason.REFUSED)
         elif order.source:
             task.enter(Phase.PULLING)
+        elif self.restorer:
+            task.enter(Phase.PULLING)
+            if not self.restorer.takes(task):
+                self.resume(task)
         else:
-            task.enter(Phase.HOLDING)
-            task.emit(Offered(task.id))
+            self._offer(task)
         if order.stages and task.work.sampling.grammar is not None:
             self._prepare(task)
+
+    def _offer(self, task: TextTask) -> None:
+        task.enter(Phase.HOLDING)
+        task.emit(Offered(task.id))
 
     def _prepare(self, task: TextTask) -> None:
         task.preparing = True
@@ -151,6 +175,18 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         task.num_computed = task.num_scheduled = 0 if pulls else hit
         return True
 
+    def admit_restore(self, task: TextTask, hit: int) -> dict[Key, Block] | None:
+        """Gives the task a slot, and blocks for what the cache lacks to resume at `hit`, if there is room."""
+        task.cache.release()
+        task.num_computed = task.num_scheduled = 0
+        if task.id not in self.admitted and len(self.admitted) >= self.slots:
+            return None
+        blocks = task.cache.admit_restore(hit, self.identity.pages_for(task.admission_tokens) * task.prefills)
+        if blocks is not None and self.waiting.pop(task.id, None):
+            self.admitted[task.id] = task
+            task.enter(Phase.PULLING)
+        return blocks
+
     def _common_prefix(self, task: TextTask, other: TextTask) -> int:
         ours, theirs = task.cache.digests, other.cache.digests
         blocks = bisect_left(range(min(len(ours), len(theirs))), True, key=lambda index: ours[index] != theirs[index])
@@ -166,6 +202,8 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
 
     def _free(self, task: TextTask) -> None:
         task.cache.release()
+        if self.restorer:
+            self.restorer.forget(task)
 
     # Scheduling.
 
@@ -253,7 +291,11 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
             if task.preparing or not has_room:
                 continue
             hit = task.cache.longest_hit(task.max_cached_tokens)
-            if not self._can_start(task, hit) or any(self._will_cache_more(other, task, hit) for other in running):
+            if any(self._will_cache_more(other, task, hit) for other in running):
+                continue
+            if self.restorer and (self.restorer.takes(task) or self.restorer.is_saving_for(task)):
+                continue
+            if not self._can_start(task, hit):
                 continue
             if has_room := self._admit_prefill(task, hit):
                 del self.waiting[task.id]
@@ -394,12 +436,20 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         if not task.prefills:
             task.num_computed = task.num_scheduled = last.tokens
             return task.enter(Phase.RUNNING)
-        # What it pulled is in the prefix cache now, so the task starts like any other, from the longest hit.
+        self.resume(task)
+
+    def resume(self, task: TextTask) -> None:
+        """What it pulled is in the prefix cache now, so the task starts like any other, from the longest hit."""
         task.cache.release()
         del self.admitted[task.id]
-        hit = task.cache.longest_hit(task.max_cached_tokens)
-        if not (self._can_start(task, hit) and self._admit_prefill(task, hit)):
-            self._enqueue(task)
+        if task.prefills:
+            hit = task.cache.longest_hit(task.max_cached_tokens)
+            if not (self._can_start(task, hit) and self._admit_prefill(task, hit)):
+                self._enqueue(task)
+        elif self._admit_handoff(task):
+            self._offer(task)
+        else:
+            self.give_back(task, Reason.REFUSED)
 
     # Accounts.
 

@@ -57,7 +57,9 @@ class VisionScheduler(TextScheduler):
 
     def _schedule(self) -> TextStep | None:
         """After a picture comes at least one text step, and more while they have prompts, for as long as it took."""
-        self._pictures.begin((task, self._lacking(task)) for task in self._picture_turns.order(self._with_pictures()))
+        # A picture inside a prefix that comes back from a tier needs no encoding.
+        tasks = [task for task in self._with_pictures() if not (self.restorer and self.restorer.takes(task))]
+        self._pictures.begin((task, self._lacking(task)) for task in self._picture_turns.order(tasks))
         if self.in_flight and self.in_flight[0].rows[0].encodes:
             return None
         ready = self._pictures.is_ready

@@ -247,7 +247,7 @@ class OperatorRoutes:
         if name := request.query.get("model"):
             base = request.app[BACKEND].named(Tenant(), name).base
             ranks = [rank for rank in ranks if rank.payload.model == base]
-        results = await asyncio.gather(*map(self._reset, ranks))
+        results = await asyncio.gather(*(self._reset(rank, every_model=not name) for rank in ranks))
         return _json({"success": all(result["reset"] for result in results), "ranks": results})
 
     def _may_cache_prefixes(self, rank: RankState) -> bool:
@@ -256,12 +256,12 @@ class OperatorRoutes:
             return False
         return not isinstance(self._registry.cards.get(rank.payload.card_id), ImageCard)
 
-    async def _reset(self, rank: RankState) -> dict[str, Any]:
+    async def _reset(self, rank: RankState, *, every_model: bool) -> dict[str, Any]:
         payload, note = rank.payload, None
         if not payload.can([Ability.RESET_PREFIX_CACHE]):
             note = "runs an older version of Baton, which empties its cache only by a restart"
-        elif not await self._runtime.reset_prefix_cache(rank):
-            note = "did not answer"
+        else:
+            note = await self._runtime.reset_prefix_cache(rank, every_model)
         return {"id": payload.rank_id, "model": payload.model, "reset": note is None, "note": note}
 
 

@@ -8,7 +8,8 @@ from adapter.roles import TEXT_STAGES, Role, Stage
 from adapter.work import TextWork
 from router.placement.pictures import Encoding, PicturePlacement
 from router.placement.route import BACKOFF_COST, MAX_COMPARED, Hop, Placer, Route, with_paging
-from router.placement.text_costs import HANDOFF_SECONDS, TextCosts, kv_bytes
+from router.placement.text_costs import COMPUTE_WEIGHT, HANDOFF_SECONDS, TextCosts, kv_bytes
+from router.placement.tiers import Restore, TierPlacement
 from router.ranks.prefix_index import HOLDERS, PrefixIndex, cached_tokens, held_tokens
 from router.ranks.registry import Pool, capacity, pool_key
 from router.ranks.state import RankState, Reservation
@@ -34,9 +35,9 @@ class TextPlacement:
         self._has_alternatives = placer.settings.policy == "predicted" and len(pool) > 1
         self._prefill_length = len(work.prompt) + len(work.output)
         self._max_length = len(work.prompt) + work.max_tokens
-        self._holders = [
-            rank for rank in index.holders(self._hints) if rank.ready and pool_key(rank.payload) == pool.key
-        ]
+        self._tiers = TierPlacement(index.tiers.find(self._hints, pool.key), self._prefill_length - 1)
+        holders = dict.fromkeys([*index.holders(self._hints), *self._tiers.holders])
+        self._holders = [rank for rank in holders if rank.ready and pool_key(rank.payload) == pool.key]
         self._pictures = PicturePlacement(placer, pool, work) if work.pictures else None
         if work.pictures:  # any other rank would take the pictures' tokens for text
             self._holders = [rank for rank in self._holders if rank.payload.processor == pool.processor]
@@ -52,6 +53,14 @@ class TextPlacement:
             prefix = min(cached_tokens(rank, self._hints, soon=False), self._prefill_length - 1)
             if prefix > self._peer_prefix and rank.fits(self._new_pages(rank, prefix)):
                 self._peer_prefix, self._peer = prefix, rank
+        self._peer_cost = 0.0  # of what the peer must first restore from a tier
+        for rank in filter(None, [self._peer, *self._holders]) if self._tiers.holders else ():
+            prefix, cost = self._tiers.restore(
+                rank, min(cached_tokens(rank, self._hints, soon=False), self._peer_prefix)
+            )
+            saved = COMPUTE_WEIGHT * (prefix - self._peer_prefix) / rank.payload.speeds[PREFILL]
+            if saved > max(cost - self._peer_cost, 0) and rank.fits(self._new_pages(rank, prefix)):
+                self._peer_prefix, self._peer, self._peer_cost = prefix, rank, cost
 
     def best(self) -> Route | None:
         if self._settings.policy != "predicted":
@@ -109,6 +118,9 @@ class TextPlacement:
             self._cached_on[rank] = min(cached_tokens(rank, self._hints, soon=True), self._prefill_length - 1)
         return self._cached_on[rank]
 
+    def _restore(self, rank: RankState) -> Restore:
+        return self._tiers.restore(rank, self._cached(rank))
+
     def _hop(self, rank: RankState, stages: tuple[Stage, ...], cached: int = 0) -> Hop:
         decodes = DECODE in stages
         work = {PREFILL: self._prefill_length - cached} if PREFILL in stages else {}
@@ -141,7 +153,7 @@ class TextPlacement:
         if pulls_prefix:
             return pictures.choose(rank, self._peer_prefix, alone=True)
         # A prefix that it is only about to compute may be waiting for these very pictures.
-        return pictures.choose(rank, cached_tokens(rank, self._hints, soon=False))
+        return pictures.choose(rank, self._tiers.restore(rank, cached_tokens(rank, self._hints, soon=False)).tokens)
 
     def _with_pictures(
         self, pictures: PicturePlacement, rank: RankState, cost: float, pulls_prefix: bool
@@ -158,19 +170,20 @@ class TextPlacement:
         wait = costs.queueing(rank)
         if self._needs_checkpoint and rank.payload.splitwise_role is Role.DECODE:
             wait += costs.stall(cached, rank)  # its streams would pay if the hit proved to have no checkpoint
-        alone = wait + costs.prefill(self._prefill_length - cached, rank)
+        restore = self._restore(rank)
+        alone = wait + restore.cost + costs.prefill(self._prefill_length - restore.tokens, rank)
         if self._peer is None or self._peer_prefix - cached < self._min_pulled:
             return alone, False
         penalty = self._placer.penalty(self._peer, rank)
-        pull = costs.prefix_pull(self._peer_prefix - cached, self._peer, rank) + penalty
+        pull = costs.prefix_pull(self._peer_prefix - cached, self._peer, rank) + self._peer_cost + penalty
         pulled = wait + pull + costs.prefill(self._prefill_length - self._peer_prefix, rank), True
-        if not self._needs_checkpoint:
+        if not self._needs_checkpoint or restore.tokens >= self._peer_prefix:
             return min((alone, False), pulled)
         # Without the peer's checkpoint, the whole prompt may have to be computed again.
         return (alone + costs.prefill(cached, rank), False) if penalty else pulled
 
     def _handoff_cost(self, sender: RankState, pulls_prefix: bool, receiver: RankState) -> float:
-        computed = self._prefill_length - (self._peer_prefix if pulls_prefix else self._cached(sender))
+        computed = self._prefill_length - (self._peer_prefix if pulls_prefix else self._restore(sender).tokens)
         moved = self._prefill_length - self._cached(receiver)
         return self._costs.handoff(computed, moved, sender, receiver) + self._placer.penalty(sender, receiver)
 
@@ -184,7 +197,7 @@ class TextPlacement:
 
     def _prefill(self, rank: RankState, stages: tuple[Stage, ...], pulls_prefix: bool) -> list[Hop]:
         if not pulls_prefix or self._peer is None:
-            return self._encode([self._hop(rank, stages, self._cached(rank))], False)
+            return self._encode([self._hop(rank, stages, self._restore(rank).tokens)], False)
         source = Hop(self._peer, (), Reservation(1, self._new_pages(self._peer, self._peer_prefix)))
         hop = self._hop(rank, stages, self._peer_prefix)
         hop.reservation.pulled = kv_bytes(self._peer_prefix - self._cached(rank), rank)

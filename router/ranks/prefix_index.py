@@ -8,6 +8,7 @@ from adapter.hashes import PrefixHashes, hint
 from adapter.messages import CacheChanged
 from adapter.vision import PromptPicture
 from router.ranks.state import RankState
+from router.ranks.tier_index import TierIndex
 
 HOLDERS = 4  # placement compares this many of the ranks that have a prefix cached
 
@@ -19,6 +20,7 @@ def hints_of(tokens: Sequence[int], salt: str, stride: int, pictures: Sequence[P
 class PrefixIndex:
     def __init__(self) -> None:
         self._holders: dict[int, dict[RankState, None]] = {}
+        self.tiers = TierIndex()
 
     def report(self, rank: RankState, change: CacheChanged) -> None:
         rank.hints.update(change.added)
@@ -27,6 +29,8 @@ class PrefixIndex:
         rank.held_hints.update(change.held)
         self._add(rank, change.added)
         self._remove(rank, change.evicted)
+        for tier, hints in change.tiers.items():
+            self.tiers.report(rank, tier, hints)
 
     def expect(self, rank: RankState, hints: Sequence[int]) -> None:
         rank.expected.update(hints)
@@ -40,6 +44,7 @@ class PrefixIndex:
 
     def forget(self, rank: RankState) -> None:
         self.report(rank, CacheChanged(added=[], evicted=list(rank.hints)))
+        self.tiers.forget(rank)
 
     def _add(self, rank: RankState, hints: Iterable[int]) -> None:
         for name in hints:

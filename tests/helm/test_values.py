@@ -53,6 +53,19 @@ def test_changing_a_versions_traffic_restarts_only_the_routers():
     assert all(before.pod(pool) == after.pod(pool) for pool in ("chat-mixed", "chat-v2-mixed"))
 
 
+def test_a_pool_keeps_its_cached_blocks_in_its_own_volume_or_in_that_of_all_pools_or_in_none():
+    shared, own = {"persistentVolumeClaim": {"claimName": "kv"}}, {"emptyDir": {"sizeLimit": "40Gi"}}
+    values = chat(prefill={}, decode={"kvVolume": own}, mixed={"kvVolume": {}}) | {"nodes": {"kvVolume": shared}}
+    found = {}
+    for deployment in render(values).all("Deployment"):
+        pod = deployment["spec"]["template"]["spec"]
+        if folder := variables(container := pod["containers"][0]).get("BATON_KV_DIR"):
+            (name,) = (mount["name"] for mount in container["volumeMounts"] if mount["mountPath"] == folder)
+            (volume,) = (volume for volume in pod["volumes"] if volume.pop("name") == name)
+            found[variables(container)["BATON_RANKS"]] = volume
+    assert found == {"prefill=1": shared, "decode=1": own}
+
+
 def test_a_pool_overrides_its_model_which_overrides_nodes():
     values = chat(
         prefill={"gpus": 0, "maxSurge": 0, "flags": {"max-batch": 3, "trust-remote-code": False}}, decode=None

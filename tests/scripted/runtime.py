@@ -8,6 +8,7 @@ every event, and once the test has returned the cluster must come to rest with n
 import functools
 import inspect
 import itertools
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +20,7 @@ from adapter.roles import Role, Stage
 from adapter.work import ImageWork, Sampling, TextWork
 from baton.virtual.rank import HANDOFF_PORT, VirtualRank
 from baton.virtual.router import VirtualRouter
+from baton.virtual.tiers import VirtualDisk
 from baton.virtual.world import World
 from node.diffusion.scheduler import ImageScheduler
 from node.text.scheduler import TextScheduler
@@ -127,6 +129,7 @@ class Cluster:
         self.world = World()
         self.world.intercept = self._intercept
         self.ranks, self.routers, self.clients = {}, [], []
+        self.disks = defaultdict(lambda: VirtualDisk(speed=2e6))  # by the `folder` of a rank's tiers
         self.cut = set()  # pairs of addresses between which nothing passes
         self.weather = lambda envelope, seconds: [seconds]  # the delay of each copy of a message that arrives
         self._traps, self._recipes = [], {}
@@ -148,6 +151,7 @@ class Cluster:
                 "page_seconds",
                 "speculate",
                 "stages",
+                "tiers",
             )
             if name in settings
         }
@@ -184,6 +188,7 @@ class Cluster:
         page_seconds=0.002,
         speculate="off",
         stages=1,
+        tiers=None,
     ):
         """`cache` is one of `toys.CACHES`. A text of `blocks` blocks fits, and one more tail for each 64 of them."""
         name, role = name or f"rank-{len(self.ranks)}", Role(role)
@@ -197,7 +202,7 @@ class Cluster:
             "weights": weights,
             "layout": layout,
         }
-        sizes |= {"page_seconds": page_seconds, "speculate": speculate, "version": version}
+        sizes |= {"page_seconds": page_seconds, "speculate": speculate, "version": version, "tiers": tiers}
         self._recipes[name] = functools.partial(
             self.add_rank, role, model=model, name=name, step_tokens=step_tokens, cache=cache, **sizes
         )
@@ -225,6 +230,8 @@ class Cluster:
             scheduler = TextScheduler(identity, slots, speeds, step_tokens, policy=policy, pipeline_stages=stages)
             rank = self.rank_class(self.world, scheduler, toys.TEXT_CARD, toys.ToyText(weights, pages, groups), depth)
             rank.device.scribbles = bool(policy and policy.runs_model)
+            if tiers:
+                rank.add_tiers(tiers, rank.device, self.disks[tiers.folder], host_speed=4e6, batch_bytes=8192)
         else:
             scheduler = ImageScheduler(identity, slots, toys.IMAGE_CARD, step_tokens=256)
             rank = self.rank_class(self.world, scheduler, toys.IMAGE_CARD, toys.ToyImage(weights), depth)

@@ -9,6 +9,8 @@ from adapter.handoff import Chunk
 from adapter.messages import SetRole
 from adapter.results import Preview
 from adapter.roles import Role
+from node.settings import TierSettings
+from node.tiers.jobs import Fault
 from router.dispatch.request_state import MAX_STRIKES
 from router.request import Outcome, Refusal
 from router.tenant import Tenant
@@ -24,6 +26,19 @@ LAYOUTS = [
     ("encode", "denoise", "denoise", "vae"),
 ]
 
+# A page is 1 KiB. The number of choices shares no factor with that of the caches or of the policies.
+TIERS = [
+    None,
+    TierSettings(host_bytes=2**16),
+    None,
+    TierSettings(folder="shared"),
+    None,
+    TierSettings(host_bytes=2**20),
+    None,
+    TierSettings(host_bytes=2**15, folder="shared", folder_bytes=2**16),
+    None,
+]
+
 
 class Schedule:
     """A few requests, and a few faults at random moments among them."""
@@ -31,6 +46,7 @@ class Schedule:
     def __init__(self, seed):
         self.cache = toys.CACHES[seed % len(toys.CACHES)]
         self.speculate = list(toys.POLICIES)[seed % len(toys.POLICIES)]
+        self.tiers = TIERS[seed % len(TIERS)]
         self.rng = rng = random.Random(seed)
         self.cluster = Cluster(seed)
         self.roles = rng.choice(LAYOUTS)
@@ -44,10 +60,12 @@ class Schedule:
         sizes = {"blocks": rng.choice([52, 52, 80, 200]), "slots": rng.choice([2, 4, 8]), "depth": rng.choice([1, 2])}
         if rng.random() < 0.5:
             cluster.add_router(**self.settings)
-        yield from cluster.start(*self.roles, **self.settings, **sizes, cache=self.cache, speculate=self.speculate)
+        sizes |= {"cache": self.cache, "speculate": self.speculate, "tiers": self.tiers}
+        yield from cluster.start(*self.roles, **self.settings, **sizes)
         cluster.weather = self._weather
         faults = [self._kill, self._freeze, self._cut, self._drain, self._lose_router, self._break_step, self._swap]
         faults += [self._cancel, self._upset, self._lapse] * 3
+        faults += [self._evict, self._evict, self._break_disk, self._damage, self._reset] * 2 * bool(self.tiers)
         actions = [self._request] * rng.randint(3, 10) + rng.choices(faults, k=rng.randint(1, 6))
         rng.shuffle(actions)
         for action in [self._request, *actions]:
@@ -61,6 +79,10 @@ class Schedule:
         self.mishaps = 0
         # Whatever the faults left in the prefix caches must be right too.
         yield cluster.settled()
+        if self.tiers:
+            yield cluster.sleep(0.3)
+            for rank in cluster.ranks.values():
+                self._evict(rank)
         for head in self.heads:
             self._request(head)
         yield ended
@@ -174,6 +196,36 @@ class Schedule:
             raise MemoryError
 
         device.before_step = fail
+
+    def _evict(self, rank=None):
+        """Other texts pass through a rank's cache, and overwrite all that no task holds."""
+        rank = rank or self._rank()
+
+        def overwrite():
+            pool = rank.scheduler.block_pool
+            block = pool.allocate(pool.num_free)
+            for page in block.pages:
+                rank.device.write(page, ["another text"] * toys.BLOCK_SIZE)
+            pool.free(block)
+
+        if rank.tiers:
+            rank.handle(overwrite)
+
+    def _break_disk(self):
+        disk, (trouble, how) = self.cluster.disks["shared"], self.rng.choice([("hangs", True), ("refuses", Fault.FULL)])
+        setattr(disk, trouble, how)
+        self.cluster.world.after(self.rng.choice([0.1, 2, 8]), lambda: setattr(disk, trouble, None))
+
+    def _damage(self):
+        files = self.cluster.disks["shared"].files
+        for path in self.rng.sample(list(files), len(files) // 8):
+            files[path].pages = None
+            if self.rng.random() < 0.5:
+                del files[path]
+
+    def _reset(self):
+        rank = self._rank()
+        rank.handle(rank.core.reset_prefix_cache)
 
     def _swap(self):
         """A text rank changes its role."""

@@ -172,6 +172,12 @@ class ToyText(Toy):
             found.add(held[1] if isinstance(held, tuple) and held[0] == index else None)
         return found.pop() if len(found) == 1 and None not in found else ("garbage",)
 
+    def read(self, page):
+        return list(self.memory[page])
+
+    def write(self, page, data):
+        self.memory[page] = list(data)
+
     def copy(self, source, blocks, into):
         for theirs, ours in zip(blocks, into, strict=True):
             self.memory[ours] = list(source.memory[theirs])

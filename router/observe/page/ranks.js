@@ -87,6 +87,12 @@ function drawSpeculation({ proposer, acceptance, speedup }) {
   );
 }
 
+function drawTier({ name, size, capacity, speed, problem }) {
+  const meter = h("div.meter", h("i", { style: `width: ${percent(Math.min(size / capacity, 1))}` }));
+  const title = `Cache tier: ${bytes(size)} of ${bytes(capacity)}, restored at ${bytes(speed)}/s`;
+  return h("div.row.quiet", { title }, name, problem ? h("span.warn.clip", problem) : [meter, bytes(size)]);
+}
+
 function drawCard(rank) {
   const load = `${rank.running} running · ${rank.queued} queued`;
   return h(
@@ -97,6 +103,7 @@ function drawCard(rank) {
       ? h("p.quiet", `No answer from ${rank.address}`)
       : [
           h("div.row.quiet", "cache", h(`div.meter.${rank.cache >= FULL ? "full" : ""}`, h("i", { style: `width: ${percent(rank.cache)}` })), percent(rank.cache)),
+          rank.tiers?.map(drawTier),
           h("div.row", h("span", load), h("span.quiet.clip", rank.pulls.join(" + "))),
           rank.speculation && drawSpeculation(rank.speculation),
         ],

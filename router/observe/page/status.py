@@ -15,6 +15,7 @@ from router.tenant import Tenant
 from router.workers import Snapshot
 
 SETTLE_SECONDS = 0.5  # after a slot's end, every worker has recorded the slot within this time
+TIER_FIELDS = ("name", "size", "capacity", "speed", "problem")
 
 
 def status(
@@ -91,6 +92,8 @@ def _rank(registry: RankRegistry, rank: RankState, in_flight: int) -> dict[str, 
         }
         if payload.version:
             row["version"] = payload.version
+        if payload.tiers:
+            row["tiers"] = [{field: getattr(tier, field) for field in TIER_FIELDS} for tier in payload.tiers]
         if payload.speculation and payload.acceptance:
             figures = {"acceptance": round(payload.acceptance, 2), "speedup": round(payload.speedup, 2)}
             row["speculation"] = {"proposer": payload.speculation, **figures}

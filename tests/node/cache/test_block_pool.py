@@ -10,7 +10,7 @@ def compute(pool, *digests, pages=1):
     """The blocks of a task that found nothing cached."""
     blocks = [pool.allocate(pages) for _ in digests]
     for block, digest in zip(blocks, digests, strict=True):
-        pool.prefix_cache.add(block, (0, digest), hinted=True)
+        pool.prefix_cache.add(block, (0, digest), 64, hinted=True)
     return blocks
 
 

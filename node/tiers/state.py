@@ -1,0 +1,125 @@
+"""A rank's tiers, as one state machine with no I/O. The server, the scripted tests and the simulator all drive it."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from adapter.tiers import FILES, HOST, TierReport
+from node.settings import TierSettings
+from node.text.scheduler import TextScheduler
+from node.text.task import TextTask
+from node.tiers.folder import FolderTier
+from node.tiers.host import HostTier
+from node.tiers.jobs import Fault, Job, Move, Read, Write
+from node.tiers.restorer import Restorer
+from node.tiers.saver import Saver
+from node.tiers.tier import Geometry, Tier
+
+
+class Tiers:
+    """Whoever drives it does each of the `jobs` on another thread, and then calls `done`."""
+
+    def __init__(self, scheduler: TextScheduler, settings: TierSettings, geometry: Geometry) -> None:
+        self.jobs: list[Job] = []
+        self._scheduler, self._now = scheduler, 0.0
+        self._in_flight: set[Job] = set()
+        self._saves_due = False
+        self.host = HostTier(geometry, settings.host_bytes, stages=bool(settings.folder))
+        self.folder = None
+        if settings.folder:
+            self.folder = FolderTier(
+                geometry, settings.folder_bytes, self._start, lambda fault: self._fault(FILES, fault)
+            )
+        self._tiers: list[Tier] = [*[self.host] * bool(self.host.capacity_pages), *filter(None, [self.folder])]
+        self._saver = Saver(scheduler.block_pool, self.host, self.folder, self._start, self._count_saved)
+        self._restorer = scheduler.restorer = Restorer(scheduler, self.host, self.folder, self._saver, self._start)
+
+    def _fault(self, tier: str, fault: Fault) -> None:
+        self._scheduler.count(self._scheduler.metrics.tier_faults, 1, tier, fault)
+
+    def _count_saved(self, tier: str, size: int) -> None:
+        self._scheduler.count(self._scheduler.metrics.tier_saved_bytes, size, tier)
+
+    def set_time(self, now: float) -> None:
+        self._now = self._restorer.now = now
+        if self.folder:
+            self.folder.now = now
+
+    # Jobs.
+
+    def _start(self, job: Job, then: Callable[[], None]) -> None:
+        job.then, job.began = then, self._now
+        self._in_flight.add(job)
+        self.jobs.append(job)
+
+    def done(self, job: Job, now: float) -> None:
+        self.set_time(now)
+        self._in_flight.remove(job)
+        if job.fault and isinstance(job, Move):
+            self._fault(HOST, job.fault)
+        job.then()
+        del job.then  # it refers to the job, and a cycle would keep both until the next collection
+        self._saves_due = True
+
+    def advance(self, now: float) -> None:
+        """Starts what can be started. While steps run, saves wait for a full batch or a tick, to wake few threads."""
+        self.set_time(now)
+        self._restorer.advance()
+        if self._saves_due or self._saver.has_a_batch or not self._scheduler.tasks:
+            self._saves_due = False
+            if self.folder:
+                self.folder.upkeep()
+            self._saver.advance()
+
+    def tick(self, now: float) -> None:
+        self.set_time(now)
+        self._saves_due = True
+        self.host.tick(now)
+        if self.folder:
+            self.folder.tick(now)
+        self._restorer.tick()
+
+    # From the operator and the engine.
+
+    def reset(self, every_model: bool) -> None:
+        """Call it right after the prefix cache's own reset."""
+        for job in self._in_flight:
+            job.stale = True
+        self._saver.reset()
+        self.host.reset()
+        if self.folder:
+            self.folder.reset(every_model)
+        self._restorer.reset()
+        self._saves_due = True
+
+    def hurry(self) -> None:
+        self._saver.hurries = True
+
+    @property
+    def is_writing(self) -> bool:
+        """Whether a rank that is about to exit has files to write or delete, and its disk lets it."""
+        folder = self.folder
+        return folder is not None and folder.takes_writes and (self._saver.has_unwritten or folder.clearing)
+
+    # For routers.
+
+    def reports(self) -> tuple[TierReport, ...]:
+        return tuple(tier.report() for tier in self._tiers)
+
+    def hints(self) -> dict[str, dict[int, bool]]:
+        return {tier.name: hints for tier in self._tiers if (hints := tier.hints())}
+
+    def take_hint_changes(self) -> dict[str, dict[int, bool]]:
+        return {tier.name: changes for tier in self._tiers if (changes := tier.take_hint_changes())}
+
+    # Accounts.
+
+    @property
+    def loading(self) -> list[TextTask]:
+        """The task of each load in flight."""
+        return self._restorer.loading
+
+    def check_invariants(self) -> None:
+        in_jobs = (entry for job in self._in_flight if isinstance(job, Move | Read | Write) for entry in job.entries)
+        self.host.check_invariants(Counter([*in_jobs, *self._saver.pinned(), *self._restorer.pinned()]))
+        self._saver.check_invariants()
+        self._restorer.check_invariants()
