@@ -27,7 +27,10 @@ class Form(NamedTuple):
         return sum(x.numel() // TOKENS for x in _tensors(self.example))
 
     def flatten(self, value: Any) -> list[Tensor]:
-        pairs = zip(_tensors(value), _tensors(self.example), strict=True)
+        """A model's own attention may give weights too, for which the example has None."""
+        pairs = (
+            pair for pair in zip(tree_leaves(value), tree_leaves(self.example), strict=True) if pair[1] is not None
+        )
         return [x.movedim(example.shape.index(TOKENS), 0).flatten(1).clone() for x, example in pairs]
 
     def unflatten(self, rows: Tensor) -> Any:
