@@ -137,7 +137,8 @@ class Router:
         ready, registry = asyncio.Event(), self.runtime.dispatcher.registry
 
         def check() -> None:
-            if sum(len(pool) for pools in registry.pools.values() for pool in pools) >= count:
+            pools = [pool for pools in registry.pools.values() for pool in pools]
+            if len({rank for pool in pools for rank in (*pool.ranks, *pool.encoders)}) >= count:
                 ready.set()
 
         self.runtime.on_change = check

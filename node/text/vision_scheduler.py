@@ -4,7 +4,7 @@ A task waits until it has the embeddings of every picture beyond its cached pref
 finds them in this rank's cache, or has them encoded here, in steps of their own.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -25,10 +25,16 @@ from node.text.vision.queue import PictureQueue, check_pictures
 
 
 class VisionScheduler(TextScheduler):
-    def __init__(self, *arguments: Any, cache_bytes: int, bidirectional: bool, **options: Any) -> None:
-        """If a run of slots is `bidirectional`, its first token depends on its last, so no chunk ends inside it."""
+    def __init__(
+        self, *arguments: Any, cache_bytes: int, bidirectional: bool, text_only: Container[str] = (), **options: Any
+    ) -> None:
+        """If a run of slots is `bidirectional`, its first token depends on its last, so no chunk ends inside it.
+
+        The adapters in `text_only` change the tower too, which has no room for any.
+        """
         super().__init__(*arguments, **options)
         self._pictures, self._bidirectional = PictureQueue(self, cache_bytes), bidirectional
+        self._text_only = text_only
         self._picture_turns = Turns()
         self._pulled: dict[TextTask, dict[int, Embeddings]] = {}  # unconfirmed, by where each picture ends
         self._text_seconds = 0.0  # for which prompts may go on before the next picture
@@ -39,6 +45,8 @@ class VisionScheduler(TextScheduler):
             return problem
         if problem := check_pictures(work):
             return problem
+        if work.pictures and work.lora in self._text_only:
+            return "this adapter changes the vision tower, so it takes no pictures; merge it into its base"
         longest = max(map(len, self._runs(work)), default=0)
         if Stage.PREFILL in order.stages and longest > self._step_tokens:
             return f"a picture's {longest} tokens need one step, and --max-batch-tokens is {self._step_tokens}"

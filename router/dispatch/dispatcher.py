@@ -293,6 +293,8 @@ class Dispatcher:
         if not pool.serves(work.stages):
             return False
         if isinstance(work, TextWork) and isinstance(card, TextCard) and isinstance(pool.card, TextCard):
+            if work.pictures and pool.processor != state.request.model.processor:
+                return False
             fits = len(work.prompt) + work.max_tokens - work.embed <= pool.max_tokens
             return fits and card.tokenizer == pool.card.tokenizer
         if isinstance(work, ImageWork) and work.image and isinstance(card, ImageCard) and "image" in card.options:

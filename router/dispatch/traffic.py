@@ -47,4 +47,4 @@ class Traffic:
         pool = max((pool for pool in pools if pool.fingerprint == fingerprint), key=len)
         if pool.key[2] != model.card_id:
             model = structs.replace(model, card=pool.card, card_id=pool.key[2], max_tokens=pool.max_tokens)
-        return structs.replace(model, fingerprint=fingerprint)
+        return structs.replace(model, fingerprint=fingerprint, processor=pool.processor)

@@ -113,7 +113,7 @@ class RankRegistry:
             if of_model:
                 self._describe(name, max(of_model, key=lambda pool: (pool.whole, len(pool))))
         self._list_served()
-        self._explain(encoders)
+        self._explain()
         self.cards = {card_id: self.cards[card_id] for card_id in self.card_ids() & self.cards.keys()}
         return True
 
@@ -164,12 +164,12 @@ class RankRegistry:
         sizes = [max(map(capacity, ranks)) for stage in TEXT_STAGES if (ranks := pool.by_stage[stage])]
         pool.max_tokens = min(sizes)
 
-    def _explain(self, encoders: list[RankState]) -> None:
+    def _explain(self) -> None:
         notes = {}
         for rank in (rank for rank in self.ranks.values() if rank.ready and rank.payload.processor):
-            pools, payload = self.pools.get(rank.payload.model, []), rank.payload
-            unused = rank in encoders and not any(rank in pool.encoders for pool in pools)
-            if pools and (unused or payload.processor != self.models[payload.model].processor):
+            pools, own = self.pools.get(rank.payload.model, []), self.pool_of(rank)
+            used = own.processor == rank.payload.processor if own else any(rank in pool.encoders for pool in pools)
+            if pools and not used:
                 notes[rank] = "sent no pictures, since its weights or its processor's settings differ from the others'"
         for pools in self.pools.values():
             for pool in pools if len(pools) > 1 else ():
@@ -214,7 +214,7 @@ class RankRegistry:
             for pool in pools:
                 able = Pool(model, pool.key, pool.card, processor=pool.processor, encoders=pool.encoders)
                 for rank in pool.ranks:
-                    if Ability.PICTURES in abilities and rank.payload.processor != self.models[model].processor:
+                    if Ability.PICTURES in abilities and rank.payload.processor != pool.processor:
                         continue
                     if rank.payload.can(abilities) and (not lora or lora in rank.lora_digests):
                         able.add(rank)

@@ -179,11 +179,15 @@ def test_an_answer_outlives_its_rank(server, reference, faults, role):
 
 def test_a_sharded_rank_takes_pictures_with_an_adapter(checkpoint, reference, tmp_path):
     (folder, model), turns = checkpoint, ["Compare", CAT, "with", TALL]
-    adapter = make_lora(tmp_path, model, r=4, target_modules=r".*language_model.*\.(q_proj|down_proj)")
+    adapter = make_lora(tmp_path / "text", model, r=4, target_modules=r".*language_model.*\.(q_proj|down_proj)")
     adapted = with_peft(transformers.AutoModelForImageTextToText.from_pretrained(folder), adapter)
-    flags = ("--ranks", "mixed=1", "--tp", 2, "--lora", f"tuned={adapter}", "--max-batch-tokens", 24)
-    with serve(folder, *NAME, *flags) as server:
+    in_tower = make_lora(tmp_path / "tower", model, r=4, target_modules=["q_proj", "qkv"])
+    flags = ("--ranks", "encode=1,mixed=1", "--tp", 2, "--lora", f"tuned={adapter}", "--max-batch-tokens", 24)
+    with serve(folder, *NAME, *flags, "--lora", f"tower={in_tower}") as server:
         plain, tuned = together(lambda name: ask(server.started(), turns, model=name)[0], ["tiny", "tuned"])
+        status, reply = server.http("/v1/chat/completions", {"model": "tower", "messages": chat(turns)})
+        assert status == 400 and "changes the vision tower" in reply
+        assert ask(server, ["Only text"], model="tower")
     assert plain == reference.answer(turns)[:2] != tuned
     assert tuned == Reference(folder, adapted).answer(turns)[:2]
 

@@ -54,7 +54,9 @@ def load(boot: Boot, identity: Payload, progress: Callable[[str], None]) -> Load
         speculation=proposer.name if proposer else "",
         processor=pictures.tower.name if pictures else "",
     )
-    loras = text_library(runner.model, boot.folder, settings.lora, restarted=boot.restarted) if settings.lora else None
+    loras, text_only = None, set[str]() if pictures else None
+    if settings.lora:
+        loras = text_library(runner.model, boot.folder, settings.lora, restarted=boot.restarted, text_only=text_only)
     progress("warming up")
     if runner.card.generates:
         runner.index_vocabulary()
@@ -63,7 +65,9 @@ def load(boot: Boot, identity: Payload, progress: Callable[[str], None]) -> Load
     make: Callable[..., TextScheduler] = TextScheduler
     if pictures:
         speeds[Stage.ENCODE], bidirectional = pictures.speed, any(pictures.format.wiring.bidirectional)
-        make = partial(VisionScheduler, cache_bytes=settings.picture_cache_bytes, bidirectional=bidirectional)
+        make = partial(
+            VisionScheduler, cache_bytes=settings.picture_cache_bytes, bidirectional=bidirectional, text_only=text_only
+        )
     stages = boot.settings.sharding.pp
     scheduler = make(identity, settings.max_batch, speeds, settings.max_batch_tokens, eager_seconds, policy, stages)
     cache = "FP8 cache" if settings.kv_cache_dtype == "fp8" else "cache"

@@ -44,8 +44,8 @@ def load_pictures(boot: Boot) -> PictureRunner | None:
     from node.text.vision.wiring import try_tower
 
     try:
-        if sharding.workers > sharding.tp:
-            raise Unsupported(f"pictures work under --tp and --ep, and not under {sharding}")
+        if sharding.workers > sharding.tp * sharding.pp:
+            raise Unsupported(f"pictures work under --tp, --pp and --ep, and not under {sharding}")
         tower = Tower(folder, settings, boot.spec.device)
         return PictureRunner(tower, *try_tower(tower))
     except Exception as error:  # a family's own code may raise anything

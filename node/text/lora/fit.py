@@ -6,7 +6,7 @@ from node.linear.lora.paging import Shapes
 from node.settings import StartupError
 from node.weights.lora.weights import LoraWeights, Update
 
-# A multimodal checkpoint's towers never run for text, so what an adapter does to them can't matter.
+# Text never passes a multimodal checkpoint's towers, so an adapter is served without what it does to them.
 _TOWER = re.compile(r"(^|\.)(vision\w*|visual|audio\w*|multi_modal\w*|connector|embed_vision|embed_audio)\.")
 _OUT_OF_REACH = re.compile(r"(^|\.)(lm_head|embed_\w+|experts|kv_b_proj|router|gate)(\.|$)")
 
@@ -38,6 +38,12 @@ def fit(weights: LoraWeights, shapes: Shapes, max_rank: int) -> dict[str, Update
     if lacking := next((own for own in shapes if own not in fitted and weights.config.names(root + own)), None):
         raise _other_base(weights, f"it has no weights for {root}{lacking}, which its target_modules name")
     return fitted
+
+
+def adapts_pictures(weights: LoraWeights) -> bool:
+    """Whether it changes a layer that only pictures pass, which `fit` leaves out."""
+    in_towers = (path for path in weights.updates if _TOWER.search(path) and "audio" not in path)
+    return any(weights.updates[path].b.any() for path in in_towers)
 
 
 def _other_base(weights: LoraWeights, evidence: str) -> StartupError:

@@ -5,7 +5,7 @@ import logging
 from node.linear.lora.library import Fitted, LoraLibrary
 from node.linear.lora.paging import Pager
 from node.settings import LoraSettings, StartupError
-from node.text.lora.fit import fit
+from node.text.lora.fit import adapts_pictures, fit
 from node.text.models.model import Model
 from node.weights.lora.base_names import BaseName
 from node.weights.lora.locate import Located, check_is_peft
@@ -18,8 +18,10 @@ def pager_of(model: Model) -> Pager:
     return Pager(model.lora_targets, model.kernels.device, model.part.paging_group)
 
 
-def text_library(model: Model, folder: str, settings: LoraSettings, *, restarted: bool = False) -> LoraLibrary:
-    """`folder` is the model's."""
+def text_library(
+    model: Model, folder: str, settings: LoraSettings, *, restarted: bool = False, text_only: set[str] | None = None
+) -> LoraLibrary:
+    """`folder` is the model's. `text_only` gets the digest of each adapter that would be wrong with pictures."""
     pager = pager_of(model)
 
     def read(name: str, located: Located) -> Fitted:
@@ -28,6 +30,9 @@ def text_library(model: Model, folder: str, settings: LoraSettings, *, restarted
         updates = fit(weights, pager.shapes, settings.max_rank)
         if (trained_on := weights.config.base_model_name_or_path) and not settings.any_base:
             _check_base(name, trained_on, folder)
+        if text_only is not None and adapts_pictures(weights):
+            log.warning("The adapter %s changes the vision tower, so it is served for text alone.", name)
+            text_only.add(weights.digest)
         return Fitted(weights.digest, updates)
 
     return LoraLibrary(pager, read, settings, restarted=restarted)
