@@ -36,8 +36,12 @@ nodes:
     promptTokens: 8192 # prefill: the backlog for each pod
     cacheUse: 0.7 # decode: the share of the cache that requests hold
     denoiseSteps: 100 # denoise: queued steps for each pod, counted at 4,096 latent tokens a step
+  image: {} # any of repository, tag, digest and pullPolicy, in place of those above
   resources: {}
   env: []
+  envFrom: []
+  initContainers: [] # one without an image gets the pool's, and one without a securityContext a restricted one
+  podSecurityContext: {} # over user and group 10001; null takes a field out
   volumes: []
   volumeMounts: []
   nodeSelector: {}
@@ -65,7 +69,16 @@ router:
     annotations: {}
   resources:
     requests: {cpu: 500m, memory: 512Mi}
+  autoscaling: # needs metrics-server; `replicas` is the minimum
+    maxReplicas: 0 # 0 is off
+    cpu: 600m # the target for each pod
+  image: {} # this and the rest are as for `nodes`
   env: []
+  envFrom: []
+  initContainers: []
+  podSecurityContext: {}
+  volumes: []
+  volumeMounts: []
   nodeSelector: {}
   tolerations: []
   affinity: {}

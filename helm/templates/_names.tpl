@@ -15,7 +15,7 @@
 
 {{/* Empty if there are no tenants. */}}
 {{- define "baton.tenantsSecret" -}}
-{{ empty .Values.secrets.tenants | ternary .Values.router.tenantsSecret (include "baton.name" (list . "tenants")) }}
+{{ empty .Values.secrets.tenants | ternary (.Values.router.tenantsSecret | default "") (include "baton.name" (list . "tenants")) }}
 {{- end }}
 
 {{- define "baton.scheme" -}}

@@ -36,7 +36,10 @@
 {{- $pool := last . -}}
 {{- $devices := deepCopy $pool.rdmaDevices -}}
 {{- if $pool.gpus }}{{ $_ := set $devices "nvidia.com/gpu" $pool.gpus }}{{ end -}}
-{{ include "baton.image" (list (first .) "node") }}
+{{ include "baton.image" (list (first .) "node" $pool) }}
+{{- with $pool.envFrom }}
+envFrom: {{ toJson . }}
+{{- end }}
 {{ include "baton.containerSecurity" $pool.rdmaDevices }}
 resources: {{ merge (deepCopy $pool.resources) (dict "limits" $devices) | toJson }}
 terminationMessagePolicy: FallbackToLogsOnError
@@ -80,6 +83,9 @@ livenessProbe:
   {{- $_ := set $pool "tolerations" (append $pool.tolerations $gpu | uniq) -}}
 {{- end -}}
 {{ include "baton.podSpec" (list $ $pool (include "baton.selector" (list $ "node" $pool))) }}
+{{- with include "baton.initContainers" (list $ "node" $pool) }}
+{{ . }}
+{{- end }}
 terminationGracePeriodSeconds: {{ add $.Values.graceSeconds 15 }}
 volumes:
   - {name: tmp, emptyDir: {}}

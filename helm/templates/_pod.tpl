@@ -1,12 +1,30 @@
 {{/* What routers' and nodes' pods have in common. */}}
 
-{{/* (list $ "node"|"router") */}}
+{{/* (list $ "node"|"router" SETTINGS), where SETTINGS is `router` or a pool. */}}
 {{- define "baton.image" -}}
 {{- $ := first . -}}
-{{- $image := $.Values.image -}}
-{{- $repository := list (trimSuffix "/" $image.registry) (print "baton-" (last .)) | compact | join "/" -}}
-image: {{ printf "%s:%s" $repository ($image.tag | default $.Chart.AppVersion) | quote }}
-imagePullPolicy: {{ $image.pullPolicy }}
+{{- $shared := $.Values.image -}}
+{{- $own := (last .).image | default dict -}}
+{{- $repository := $own.repository | default (list (trimSuffix "/" $shared.registry) (print "baton-" (index . 1)) | compact | join "/") -}}
+{{- $version := empty $own.digest | ternary (print ":" (coalesce $own.tag $shared.tag $.Chart.AppVersion)) (print "@" $own.digest) -}}
+image: {{ print $repository $version | quote }}
+imagePullPolicy: {{ $own.pullPolicy | default $shared.pullPolicy }}
+{{- end }}
+
+{{/* Takes the same. One with no image gets the pod's, and one with no securityContext gets a restricted one. */}}
+{{- define "baton.initContainers" -}}
+{{- $image := include "baton.image" . | fromYaml -}}
+{{- $security := include "baton.containerSecurity" false | fromYaml -}}
+{{- with (last .).initContainers -}}
+initContainers:
+  {{- range . }}
+  {{- $container := deepCopy . }}
+  {{- range $field, $value := merge (hasKey . "image" | ternary dict (deepCopy $image)) $security }}
+    {{- if not (hasKey $container $field) }}{{ $_ := set $container $field $value }}{{ end }}
+  {{- end }}
+  - {{ toJson $container }}
+  {{- end }}
+{{- end }}
 {{- end }}
 
 {{/* Kubernetes expands $(NAME) in arguments and variables. */}}
@@ -73,13 +91,12 @@ automountServiceAccountToken: false
 enableServiceLinks: false
 {{/* Baton is then not process 1, so SIGTERM stops a download and dead workers are reaped. */ -}}
 shareProcessNamespace: true
-securityContext:
-  runAsNonRoot: true
-  runAsUser: 10001
-  runAsGroup: 10001
-  fsGroup: 10001
-  fsGroupChangePolicy: OnRootMismatch
-  seccompProfile: {type: RuntimeDefault}
+{{- $security := dict "runAsNonRoot" true "runAsUser" 10001 "runAsGroup" 10001 "fsGroup" 10001 "fsGroupChangePolicy" "OnRootMismatch" "seccompProfile" (dict "type" "RuntimeDefault") }}
+{{- range $field, $value := $settings.podSecurityContext }}
+  {{- $_ := set $security $field $value }}
+  {{- if kindIs "invalid" $value }}{{ $_ = unset $security $field }}{{ end }}
+{{- end }}
+securityContext: {{ toJson $security }}
 {{- with $.Values.image.pullSecrets }}
 imagePullSecrets:
   {{- range . }}

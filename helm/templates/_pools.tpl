@@ -12,6 +12,9 @@
     {{- $pool := mergeOverwrite (deepCopy $.Values.nodes) (pick (deepCopy $model) "flags") $given -}}
     {{- $_ := set $pool "cache" ($given.cache | default $.Values.nodes.cache | default (dict "emptyDir" dict)) -}}
     {{- $_ = set $pool "kvVolume" (hasKey $given "kvVolume" | ternary $given.kvVolume $.Values.nodes.kvVolume) -}}
+    {{- /* A digest names one image, so a pool that asks for another must not inherit it. */ -}}
+    {{- $image := $given.image | default dict -}}
+    {{- if and (or $image.repository $image.tag) (not $image.digest) }}{{ $_ = unset $pool.image "digest" }}{{ end -}}
     {{- range $lora, $source := $model.loras -}}
       {{- $earlier := $pool.flags.lora | default list -}}
       {{- $earlier = kindIs "slice" $earlier | ternary $earlier (list $earlier) -}}

@@ -4,10 +4,13 @@
 {{- $scheme := include "baton.scheme" . }}
 {{- $tenants := include "baton.tenantsSecret" . }}
 {{- $store := .Values.store | default dict }}
+{{- $scaling := $router.autoscaling | default dict }}
 {{- if gt (list $store.url $store.existingSecret $store.volume | compact | len) 1 }}
 {{- fail "Give only one of store.url, store.existingSecret and store.volume." }}
-{{- else if and $store.volume (gt (int $router.replicas) 1) }}
-{{- fail "store.volume serves one router. Set router.replicas to 1, or give store.url." }}
+{{- else if and $store.volume (gt (max $router.replicas $scaling.maxReplicas) 1) }}
+{{- fail "store.volume serves one router. Set router.replicas to 1, with no autoscaling, or give store.url." }}
+{{- else if and $scaling.maxReplicas (gt (int $router.replicas) (int $scaling.maxReplicas)) }}
+{{- fail (printf "router.replicas is %v. Make it from 1 to autoscaling.maxReplicas." $router.replicas) }}
 {{- end }}
 {{- $traffic := list }}
 {{- range $key, $model := .Values.models }}
@@ -19,7 +22,9 @@ kind: Deployment
 metadata:
   {{- include "baton.metadata" (list . $name) | nindent 2 }}
 spec:
+  {{- if not $scaling.maxReplicas }}
   replicas: {{ int $router.replicas }}
+  {{- end }}
   strategy:
     {{- if $store.volume }}
     type: Recreate # SQLite can't be shared between hosts
@@ -39,6 +44,9 @@ spec:
       {{- include "baton.podMetadata" (list $router $selector (merge (pick .Values.secrets "apiKey" "adminKey" "clusterSecret") (pick $store "url"))) | nindent 6 }}
     spec:
       {{- include "baton.podSpec" (list . $router $selector) | nindent 6 }}
+      {{- with include "baton.initContainers" (list . "router" $router) }}
+      {{- nindent 6 . }}
+      {{- end }}
       terminationGracePeriodSeconds: {{ add $pause .Values.graceSeconds 5 }}
       volumes:
         - {name: tmp, emptyDir: {}}
@@ -58,9 +66,12 @@ spec:
               - secret: {name: {{ quote . }}, items: [{key: tls.crt, path: tls.crt}, {key: tls.key, path: tls.key}]}
               {{- end }}
         {{- end }}
+        {{- with $router.volumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
       containers:
         - name: router
-          {{- include "baton.image" (list . "router") | nindent 10 }}
+          {{- include "baton.image" (list . "router" $router) | nindent 10 }}
           {{- include "baton.containerSecurity" false | nindent 10 }}
           command: [baton, router]
           args: {{ include "baton.args" $router.flags }}
@@ -100,6 +111,9 @@ spec:
             {{- with $router.env }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
+          {{- with $router.envFrom }}
+          envFrom: {{ toJson . }}
+          {{- end }}
           resources: {{ toJson $router.resources }}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
@@ -109,6 +123,9 @@ spec:
             {{- end }}
             {{- if or $tenants $router.tlsSecret }}
             - {name: secrets, mountPath: /run/baton, readOnly: true}
+            {{- end }}
+            {{- with $router.volumeMounts }}
+            {{- toYaml . | nindent 12 }}
             {{- end }}
           ports:
             - {name: http, containerPort: 8000}
@@ -150,3 +167,27 @@ spec:
     - {name: http, port: {{ int $router.service.port }}, targetPort: http{{ if $router.tlsSecret }}, appProtocol: https{{ end }}}
 ---
 {{ include "baton.budget" (list . $name "maxUnavailable: 1" $selector) }}
+{{- if $scaling.maxReplicas }}
+---
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  {{- include "baton.metadata" (list . $name) | nindent 2 }}
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ $name }}}
+  minReplicas: {{ int $router.replicas }}
+  maxReplicas: {{ int $scaling.maxReplicas }}
+  # A router's limit is its one event loop. A long queue means too few ranks, which more routers would not mend.
+  metrics:
+    - type: ContainerResource
+      containerResource:
+        name: cpu
+        container: router
+        target: {type: AverageValue, averageValue: {{ $scaling.cpu | default "600m" | toString | quote }}}
+  behavior:
+    # A router that stops ends the streams that outlast its grace period.
+    scaleDown:
+      stabilizationWindowSeconds: 600
+      policies:
+        - {type: Pods, value: 1, periodSeconds: 120}
+{{- end }}

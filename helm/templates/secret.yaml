@@ -13,7 +13,7 @@ metadata:
 data:
   api-key: {{ coalesce (trim $secrets.apiKey | b64enc) (get $kept "api-key") (randAlphaNum 40 | b64enc) | quote }}
   cluster-secret: {{ coalesce (trim $secrets.clusterSecret | b64enc) (get $kept "cluster-secret") (randAlphaNum 48 | b64enc) | quote }}
-  {{- with trim $secrets.adminKey | b64enc | default (get $kept "admin-key") }}
+  {{- with $secrets.adminKey | default "" | trim | b64enc | default (get $kept "admin-key") }}
   admin-key: {{ quote . }}
   {{- end }}
   {{- with trim $secrets.hubToken | b64enc | default (get $kept "hub-token") }}

@@ -67,9 +67,11 @@ class ControlPlane:
     def helm(self, *args, namespace=NAMESPACE, given=None):
         return run(*self.host.prefix, "helm", "--namespace", namespace, *args, given=given, env=self._env)
 
-    def install(self, values, namespace=NAMESPACE):
+    def install(self, values, namespace=NAMESPACE, *flags, chart=CHART):
         """Installs the chart, or upgrades the release if it exists."""
-        self.helm("upgrade", "--install", RELEASE, CHART, "-f", "-", namespace=namespace, given=json.dumps(values))
+        self.helm(
+            "upgrade", "--install", RELEASE, chart, "-f", "-", *flags, namespace=namespace, given=json.dumps(values)
+        )
 
     def add_namespace(self, name, level="restricted"):
         labels = {f"pod-security.kubernetes.io/{mode}": level for mode in ("enforce", "warn")}

@@ -207,6 +207,38 @@ def test_an_autoscaled_pool_leaves_its_replicas_to_keda():
     assert "replicas" not in objects.one("Deployment", scaler["scaleTargetRef"]["name"])["spec"]
 
 
+def test_each_pool_and_the_routers_may_have_an_image_of_their_own():
+    digest, other = (f"sha256:{digit * 64}" for digit in "12")
+    values = chat(prefill={}, decode={"image": {"tag": "v3"}}, mixed={"image": {"repository": "host:5000/cpu"}})
+    values |= {"image": {"registry": "r.test", "tag": "v2"}, "nodes": {"image": {"digest": digest}}}
+    objects = render(values | {"router": {"image": {"digest": other}}})
+    pods = [objects.pod(name) for name in ("prefill", "decode", "mixed", "router")] + [objects.one("Pod")]
+    assert [pod["spec"]["containers"][0]["image"] for pod in pods] == [
+        f"r.test/baton-node@{digest}",
+        "r.test/baton-node:v3",
+        "host:5000/cpu:v2",
+        *[f"r.test/baton-router@{other}"] * 2,
+    ]
+
+
+def test_every_kind_of_pod_takes_init_containers_variables_and_a_security_context():
+    own = {"name": "own", "image": "busybox", "securityContext": {"runAsNonRoot": False}}
+    given = {"initContainers": [{"name": "fetch"}, own], "envFrom": [{"secretRef": {"name": "s3"}}]}
+    given["podSecurityContext"] = {"runAsUser": None, "fsGroup": 1000650000}
+    pools = {"mixed": {"podSecurityContext": {"runAsGroup": None}}, "decode": {"hosts": 2}}
+    objects = render(chat(**pools) | {"nodes": given, "router": given})
+    ray = objects.one("RayCluster")["spec"]
+    groups = ray["headGroupSpec"], *ray["workerGroupSpecs"]
+    for pod in (objects.pod("mixed"), objects.pod("router"), *(group["template"] for group in groups)):
+        (main,), security = pod["spec"]["containers"], pod["spec"]["securityContext"]
+        inherited = {field: main[field] for field in ("image", "imagePullPolicy", "securityContext")}
+        assert pod["spec"]["initContainers"] == [{"name": "fetch"} | inherited, own]
+        assert main["envFrom"] == given["envFrom"]
+        assert "runAsUser" not in security and (security["fsGroup"], security["runAsNonRoot"]) == (1000650000, True)
+    assert "runAsGroup" not in objects.pod("mixed")["spec"]["securityContext"]
+    assert "runAsUser" not in objects.one("Pod")["spec"]["securityContext"]
+
+
 SCALED = {"autoscaling": {"maxReplicas": 2}}
 BOTH = {"ranks": {"prefill": 1, "decode": 1}}
 
@@ -237,6 +269,10 @@ BOTH = {"ranks": {"prefill": 1, "decode": 1}}
         ({"router": {"flags": {"store": "x"}}}, "flags/store"),
         ({"store": {"volume": {"emptyDir": {}}}}, "serves one router"),
         ({"store": {"url": "valkey://a", "existingSecret": "b"}}, "only one of"),
+        ({"store": {"volume": {"emptyDir": {}}}, "router": SCALED | {"replicas": 1}}, "serves one router"),
+        ({"router": SCALED | {"replicas": 3}}, "router.replicas is 3"),
+        (chat(decode={"image": {"digest": "abc"}}), "image/digest"),
+        (chat(decode={"image": {"repository": "host:5000/node:v2"}}), "image/repository"),
         ({"httpRoute": {"enabled": True}}, "must name a Gateway"),
     ],
 )

@@ -3,8 +3,6 @@
 import json
 import os
 import signal
-import subprocess
-from pathlib import Path
 
 import anthropic
 import pytest
@@ -16,6 +14,7 @@ from node.weights.locate import locate
 from tests.node.text.lora.adapters import make_lora, with_peft
 from tests.node.text.vision.checkpoints import Reference, chat, data_url, picture, save_vision_model
 from tests.processes import node, route_of, router, serve, until
+from tests.released import released_files
 from tests.system.calls import later, stream, together
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -155,10 +154,7 @@ def test_a_bad_picture_is_a_400_that_names_its_place(server):
 
 
 def test_a_released_router_serves_text_beside_an_encode_rank(server, ranks, tmp_path):
-    archive = subprocess.run(["git", "archive", "c1b57ec"], cwd=Path(__file__).parents[2], capture_output=True)
-    if archive.returncode:
-        pytest.skip("needs the released commit in the git history")
-    subprocess.run(["tar", "x"], input=archive.stdout, cwd=tmp_path, check=True)
+    released_files("c1b57ec", tmp_path)
     with router([ranks], "--store", tmp_path / "store", cwd=tmp_path, env={"PYTHONPATH": str(tmp_path)}) as released:
         assert stream(released.started().until_ranks(2)) == stream(server)
         until(lambda: released.ranks(role="encode", state="unusable"), "it has set the encode rank aside")

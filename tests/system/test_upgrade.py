@@ -7,7 +7,6 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from itertools import product
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -21,6 +20,7 @@ from node.weights.config_files import read_json
 from tests.node.diffusion.pipelines import difference, reference
 from tests.node.text.checkpoints import make_checkpoint, smollm_folder
 from tests.processes import node, route_of, router
+from tests.released import released_files
 from tests.system.calls import draw, stream
 from tests.system.test_sharding import PROMPTS, unsharded
 
@@ -32,11 +32,7 @@ PROMPT = "Once upon a time " * 10  # long enough for prefix hints
 @pytest.fixture(scope="module")
 def run_as(tmp_path_factory):
     """By version, the options that make a command run that version's code."""
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=Path(__file__).parents[2], capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"needs commit {RELEASE} in the git history")
-    folder = tmp_path_factory.mktemp("released")
-    subprocess.run(["tar", "x"], input=archive.stdout, cwd=folder, check=True)
+    folder = released_files(RELEASE, tmp_path_factory.mktemp("released"))
     return {"released": {"cwd": folder, "env": {"PYTHONPATH": str(folder)}}, "current": {}}
 
 

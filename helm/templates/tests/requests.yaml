@@ -12,11 +12,11 @@ metadata:
     helm.sh/hook: test
     helm.sh/hook-delete-policy: before-hook-creation
 spec:
-  {{- include "baton.podSpec" (list . (pick .Values.router "nodeSelector" "tolerations") $selector) | nindent 2 }}
+  {{- include "baton.podSpec" (list . (pick .Values.router "nodeSelector" "tolerations" "podSecurityContext") $selector) | nindent 2 }}
   restartPolicy: Never
   containers:
     - name: test
-      {{- include "baton.image" (list . "router") | nindent 6 }}
+      {{- include "baton.image" (list . "router" .Values.router) | nindent 6 }}
       {{- include "baton.containerSecurity" false | nindent 6 }}
       command: [python, -c, {{ include "baton.literal" (.Files.Get "files/check.py") }}]
       args: {{ prepend (uniq $models) $url | toJson | replace "$" "$$" }}
