@@ -16,6 +16,7 @@ from baton.options.ranks import RankOptions
 from baton.options.routing import RouterOptions
 from baton.options.sharding import ShardingOptions
 from baton.options.simulate import CostOptions, GpuOptions, LoadOptions, PlanOptions
+from baton.options.spelling.command import ServerCommand
 from baton.options.tiers import TierOptions
 from baton.process.lifetime import reporting
 from node.logs import start_logging
@@ -25,6 +26,9 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _MODEL_HELP = "A Hugging Face name, a folder, a GGUF file, or REPO:QUANT for one of a repository's GGUF files."
 Model = Annotated[str, typer.Argument(envvar="BATON_MODEL", metavar="MODEL", help=_MODEL_HELP)]
+_CONFIG_HELP = "A YAML file of flags and their values. The command line overrides it."
+# `ServerCommand` has read the file by the time that a command runs.
+Config = Annotated[str | None, typer.Option(envvar="BATON_CONFIG", metavar="FILE", help=_CONFIG_HELP)]
 
 app = typer.Typer(
     help="A disaggregated model server for text and images.",
@@ -50,7 +54,7 @@ def _before_any_command(
     pass
 
 
-@app.command()
+@app.command(cls=ServerCommand)
 @reporting
 @with_groups
 def serve(
@@ -64,6 +68,7 @@ def serve(
     loras: LoraOptions,
     tiers: TierOptions,
     access: Access,
+    config: Config = None,
 ) -> None:
     """Serve a model on this machine: a router and a node together."""
     from baton.commands.serve import run_serve
@@ -75,7 +80,7 @@ def serve(
     run_serve(settings, ranks.metrics_port, routing, access, clients)
 
 
-@app.command()
+@app.command(cls=ServerCommand)
 @reporting
 @with_groups
 def node(
@@ -90,6 +95,7 @@ def node(
     loras: LoraOptions,
     tiers: TierOptions,
     access: Access,
+    config: Config = None,
 ) -> None:
     """Run ranks of one model, for routers to send work to."""
     from baton.commands.node import run_node
@@ -104,7 +110,7 @@ def node(
     run_node(settings, ranks.metrics_port, lists.urls(router or (), "--router"), access.node_key)
 
 
-@app.command()
+@app.command(cls=ServerCommand)
 @reporting
 @with_groups
 def router(
@@ -120,6 +126,7 @@ def router(
     routing: RouterOptions,
     clients: ClientOptions,
     access: Access,
+    config: Config = None,
 ) -> None:
     """Run a router, which serves OpenAI's API from the ranks that it is given or that register."""
     from baton.commands.router import run_router
