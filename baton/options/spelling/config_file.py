@@ -15,8 +15,8 @@ def read_config(name: str, own: OwnFlags) -> list[Given]:
     path = Path(name.strip()).expanduser()
     try:
         root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
-        if root is None or (root.tag == _NULL):
-            return []
+        if root is None:  # as a failed export leaves it; serving on would drop its keys
+            raise ValueError("it is empty")
         if not isinstance(root, yaml.MappingNode):
             raise ValueError("it must map flags to values, as in `max-model-len: 8192`")
         nodes = {_text(key).strip().lstrip("-").replace("_", "-"): value for key, value in root.value}

@@ -139,6 +139,7 @@ def test_a_config_file_gives_flags_that_the_command_line_overrides(tmp_path, enc
     ("text", "cause"),
     [
         (None, "can't be read"),
+        ("# nothing", "it is empty"),
         ("- a", "must map flags to values"),
         ("a: 1\napi-key: [secret", "line 2"),
         ("max-batch: 1\nmax_batch: 2", "gives a flag twice"),
