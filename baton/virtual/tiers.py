@@ -12,6 +12,7 @@ from node.tiers.state import Tiers
 from node.tiers.tier import Name
 
 CALL_SECONDS = 0.0005  # of any job, besides its bytes
+LISTING_SECONDS = 2e-5  # for each file, in a sweep
 POLL_SECONDS = 0.1  # how often a job sees whether its disk still hangs
 
 _Path = tuple[str, Name]  # the weights and layout, and the block
@@ -61,6 +62,7 @@ class VirtualTiers:
     def _begin(self, job: Job) -> None:
         size = self._geometry.size(entry.name for entry in job.entries) if isinstance(job, Move | Read | Write) else 0
         job.seconds = CALL_SECONDS + size / (self.host_speed if isinstance(job, Move) else self.disk.speed)
+        job.seconds += LISTING_SECONDS * len(self.disk.files) * isinstance(job, Sweep)
         self._rank.after(job.seconds, partial(self._end, job))
 
     def _end(self, job: Job) -> None:

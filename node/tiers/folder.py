@@ -111,16 +111,16 @@ class FolderTier(Tier):
     # Jobs.
 
     def start(self, job: FolderJob, then: Callable[[], None]) -> None:
+        kind = Lookup if isinstance(job, Read) else type(job)  # which is sure to be tried again
+
         def ended() -> None:
             del self._jobs[job]
             self._hung.discard(job)
-            self._problems.pop(type(job), None)
+            self._problems.pop(kind, None)
             if job.fault:
                 self._count(job.fault)
-                self._problems[type(job)] = job.problem
-                self._retry_at[type(job)] = self.now + max(
-                    RETRY_SECONDS, job.seconds / SWEEP_SHARE * isinstance(job, Sweep)
-                )
+                self._problems[kind] = job.problem
+                self._retry_at[kind] = self.now + max(RETRY_SECONDS, job.seconds / SWEEP_SHARE * isinstance(job, Sweep))
                 self._full |= job.fault is Fault.FULL
             if isinstance(job, Write):
                 self._written += job.written

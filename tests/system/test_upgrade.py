@@ -37,11 +37,14 @@ def run_as(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def text_ranks(run_as, tiny):
+def text_ranks(run_as, tiny, tmp_path_factory):
     """The address of each version's prefill rank and decode rank."""
     flags = ("--served-model-name", "tiny", "--kernels", "torch", "--kv-blocks", 256)
+    own = {"released": (), "current": ("--kv-host-gib", 0.1, "--kv-dir", tmp_path_factory.mktemp("kv"))}
     with ExitStack() as stack:
-        nodes = {v: stack.enter_context(node(tiny, "prefill=1,decode=1", *flags, **run_as[v])) for v in VERSIONS}
+        nodes = {
+            v: stack.enter_context(node(tiny, "prefill=1,decode=1", *flags, *own[v], **run_as[v])) for v in VERSIONS
+        }
         yield {
             (version, role): SimpleNamespace(addresses=[address])
             for version, each in nodes.items()

@@ -51,7 +51,7 @@ def test_a_heads_cache_comes_back_with_its_blocks_and_a_rank_with_no_head_reads_
         assert third.generate(LONG) == (tokens, 112)
 
 
-def test_a_gpus_blocks_are_saved_on_the_side_stream_by_one_gather_and_one_copy(monkeypatch):
+def test_a_gpus_blocks_are_saved_and_loaded_on_the_side_stream_in_a_few_operations(monkeypatch):
     own, host = Cells((0, 2), (1, 2)), Buffers(np.zeros((3, 4096), np.uint8), Cells((0, 2), (0, 2)))
     with fake_gpu() as gpu:
         monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
@@ -61,5 +61,9 @@ def test_a_gpus_blocks_are_saved_on_the_side_stream_by_one_gather_and_one_copy(m
         InProcess(pages).fill(host, [5, 1, 7], own, b"")
         torch.cuda.stream.assert_called_once_with(torch.cuda.Stream.return_value)
         assert gpu.launches == ["_to_copy", "index", "copy_"]  # the pages' numbers go up first
+        gpu.launches.clear()
+        with pages.receiving([2, 3, 4], own):
+            pass
+        assert (torch.cuda.stream.call_count, len(gpu.launches)) == (2, 3)
     # A fake tensor comes down as ones.
     assert host.rows.reshape(3, 2, 2, -1).mean(axis=(0, 1, 3)).tolist() == [0, 1]
