@@ -26,10 +26,10 @@ WORKERS = 4
 WIDE = {"vocab_size": 16384, "hidden_size": 1024, "num_attention_heads": 16}
 GROUPED = WIDE | {"num_key_value_heads": 4, "head_dim": 64}
 LATENT = {"num_key_value_heads": 16, "q_lora_rank": 256, "kv_lora_rank": 128, "qk_nope_head_dim": 64, "v_head_dim": 64}
-MODELS = {
-    "qwen3_moe": GROUPED | {"num_hidden_layers": 12, "num_experts": 16, "moe_intermediate_size": 512},
-    "deepseek_v3": WIDE | LATENT | {"num_hidden_layers": 12, "n_routed_experts": 16, "moe_intermediate_size": 512},
-    "gpt_oss": GROUPED | {"num_hidden_layers": 12, "num_local_experts": 32, "intermediate_size": 1024},
+MODELS = {  # as deep as the shallowest published ones, and much narrower
+    "qwen3_moe": GROUPED | {"num_hidden_layers": 24, "num_experts": 8, "moe_intermediate_size": 512},
+    "deepseek_v3": WIDE | LATENT | {"num_hidden_layers": 24, "n_routed_experts": 8, "moe_intermediate_size": 512},
+    "gpt_oss": GROUPED | {"num_hidden_layers": 24, "num_local_experts": 16, "intermediate_size": 1024},
     "qwen3_5_text": GROUPED
     | {"num_hidden_layers": 24, "intermediate_size": 3072, "linear_num_key_heads": 8, "linear_num_value_heads": 16}
     | {"linear_key_head_dim": 64, "linear_value_head_dim": 64},
@@ -84,7 +84,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model_types", nargs="*", default=list(MODELS), metavar="MODEL_TYPE")
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.sharded_loading", "node.text.models.transformers.model"])
+    context.set_forkserver_preload(["tests.census.small_models", "node.text.models.transformers.model"])
     for model_type in parser.parse_args().model_types:
         with tempfile.TemporaryDirectory() as folder:
             save((root := Path(folder)) / "tiny", model_type, intermediate_size=128)

@@ -7,6 +7,7 @@ from torch import Tensor
 from node.kernels.interface import Kernels, Matrix
 from node.kernels.lora import LoraShape
 from node.linear.lora.targets import Module, Target
+from node.process.machine import return_freed_memory
 from node.settings import LoraSettings, Quantization
 from node.weights.quantized import Method, Weight
 from node.weights.rounding import quantize
@@ -50,6 +51,8 @@ class Packer:
         return replace(matrix, lora=stack)
 
     def _pack(self, weight: Weight, bias: Tensor | None, gated: bool, method: Method | None) -> Matrix:
+        if len(weight.shape) > 2:  # a stack is put together from pieces, whose memory would count beside its own
+            return_freed_memory()
         matrix = self.kernels.pack(_rounded(weight, method), None if bias is None else bias.detach(), gated=gated)
         self.nbytes += matrix.nbytes
         self.methods |= {matrix.scheme.method} if matrix.scheme else set()

@@ -1,6 +1,7 @@
 """Turns a checkpoint's tensors into the decoder's packed layers: all of them, or one worker's part."""
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -114,15 +115,19 @@ class DecoderWeights:
             names = (f"{path}.experts.{number}.{name}.weight" for number in held)
             return stack([files.take(each, *shape, **part) for each in names])
 
-        if f"{path}.experts.gate_up_proj" in files:
+        # The first stack is packed before the second is read.
+        pack_up = partial(self._packer.layer, gated=True)
+        if (fused := f"{path}.experts.gate_up_proj") in files:
             halves = inner, range(width + inner.start, width + inner.stop)  # the gate's rows, then up's
-            gate_up = files.take(f"{path}.experts.gate_up_proj", count, 2 * width, hidden, experts=held, rows=halves)
+            gate_up = pack_up(files.take(fused, count, 2 * width, hidden, experts=held, rows=halves))
             down = files.take(f"{path}.experts.down_proj", count, hidden, width, experts=held, columns=inner)
         else:
-            gate_up = join_rows([stacked(name, width, hidden, rows=inner) for name in ("gate_proj", "up_proj")])
+            gate_up = pack_up(
+                join_rows([stacked(name, width, hidden, rows=inner) for name in ("gate_proj", "up_proj")])
+            )
             down = stacked("down_proj", hidden, width, columns=inner)
             files.skip(*(f"{path}.experts.{number}." for number in range(count) if number not in held))
-        stacks = ExpertStacks(self._packer.layer(gate_up, gated=True), self._packer.layer(down), first=held.start)
+        stacks = ExpertStacks(gate_up, self._packer.layer(down), first=held.start)
         return Mixture(router, Experts(kernels, self._part, stacks), config.num_experts_per_tok, config.norm_topk_prob)
 
     def _from_hidden(self, path: str, outputs: dict[str, _Channels]) -> list[_Projection]:

@@ -13,7 +13,7 @@ from node.weights.config_files import Json, read_json
 from node.weights.source import AGAIN, Stored
 
 FLOATS = ("F32", "BF16", "F16")
-_MAPPED_BYTES = 16 * 2**20  # are handed out of one mapping, after which the file is opened anew
+_MAPPED_BYTES = 8 * 2**20  # are handed out of one mapping, after which the file is opened anew
 
 
 class Files:
