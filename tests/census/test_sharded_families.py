@@ -3,18 +3,19 @@
 from functools import partial
 
 import pytest
+from gguf import GGMLQuantizationType as Kind
 from msgspec import structs
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from node.settings import ModelSettings, Sharding, StartupError
-from node.text.layers.part import Part
-from node.text.models.model import check_config
-from node.text.models.transformers.definition import read_definition
-from node.text.models.transformers.dry_run import dry_run
+from node.text.cache_share import CacheShare
+from node.text.models.model import check_config, load_model
+from node.text.models.transformers.stand_ins import LonePart
 from tests.census.sharded import DEFAULTS, Job, difference, run, run_sharded
 from tests.census.verdict import DEPLOYED, save_small
 from tests.node.text.checkpoints import make_checkpoint
+from tests.node.weights.gguf import files as gguf_files
 
 TP, PP, BOTH = Sharding(tp=4), Sharding(pp=4), Sharding(tp=2, pp=2)
 decoder = partial(
@@ -29,6 +30,11 @@ def with_stacked_experts(folder):
     tensors = {name: each.clone() for name, each in AutoModelForCausalLM.from_pretrained(folder).state_dict().items()}
     assert any(name.endswith("experts.gate_up_proj") for name in tensors)
     save_file(tensors, folder / "model.safetensors")
+
+
+def as_gguf(path):
+    model = gguf_files.make_model("gpt_oss", num_local_experts=4, num_experts_per_tok=2, head_dim=16, sliding_window=33)
+    gguf_files.write(path, *gguf_files.convert(model, lambda name: Kind.MXFP4 if "exps" in name else Kind.Q8_0))
 
 
 def small(model_type, **sizes):
@@ -47,6 +53,7 @@ MODELS = {
     "three latent heads": small("deepseek_v3", num_attention_heads=3, num_key_value_heads=3),
     "three recurrent heads": small("qwen3_5_text", linear_num_key_heads=3, linear_num_value_heads=6),
     "int4 gpt_oss": small("gpt_oss", intermediate_size=160),  # five groups of 32
+    "gpt_oss.gguf": as_gguf,
 }
 CASES = [
     *((name, TP) for name in DEPLOYED),
@@ -59,6 +66,7 @@ CASES = [
     ("three latent heads", TP),
     ("three recurrent heads", TP),
     ("int4 gpt_oss", TP),
+    ("gpt_oss.gguf", Sharding(tp=4, ep=2)),
     ("own llama2", BOTH),
     ("own llama", TP),
     ("own qwen2", PP),
@@ -70,7 +78,10 @@ CASES = [
 
 
 def settings_of(name):
-    if name.startswith("int4"):  # the reference kernels don't round activations, so the results can be compared
+    # The reference kernels don't round a quantized layer's inputs, so the results can be compared.
+    if name.endswith(".gguf"):
+        return structs.replace(DEFAULTS, kernels="torch", dtype="float32")
+    if name.startswith("int4"):
         return structs.replace(DEFAULTS, quantization="int4", kernels="torch")
     return structs.replace(DEFAULTS, model_impl="baton", dtype="float32") if name.startswith("own") else DEFAULTS
 
@@ -127,7 +138,10 @@ def test_a_layout_that_cannot_work_is_refused_with_those_that_would(root, name, 
         check_config(root / name, ModelSettings(), sharding)
 
 
-def test_the_layout_of_older_releases_keeps_whole_states(root):
-    plan = dry_run(read_definition(root / "qwen3_next", DEFAULTS), Part(Sharding(tp=2), 1), traces=False)
-    states = {index: need for index, need in enumerate(plan.needs) if hasattr(need, "columns")}
-    assert states and all(plan.held[index] == [range(need.heads * need.columns)] for index, need in states.items())
+@pytest.mark.parametrize(
+    ("shard_layout", "name"), [("whole", "fullx2-statex3-b16-0df74a98"), ("own", "fullx1-statex3-b16-21271456-tp2")]
+)
+def test_a_hybrid_under_tp_pairs_with_a_released_rank_that_is_unsharded_or_by_a_flag_split(root, shard_layout, name):
+    """The names are those that release c1b57ec gives."""
+    settings = structs.replace(DEFAULTS, shard_layout=shard_layout)
+    assert CacheShare.of(load_model(root / "qwen3_next", settings, "cpu", LonePart(Sharding(tp=2), 1))).layout == name
