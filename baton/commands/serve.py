@@ -54,7 +54,9 @@ def run_serve(
 
 def _welcome(url: str, model: str, checkpoint: Checkpoint, needs_key: bool) -> str:
     body: dict[str, object]
-    if checkpoint.is_diffusion:
+    if checkpoint.is_diffusion and checkpoint.pipeline.makes_video:
+        path, body = "videos", {"prompt": "waves break on a lighthouse", "seconds": 2}
+    elif checkpoint.is_diffusion:
         path, body = "images/generations", {"prompt": "a lighthouse at dawn", "response_format": "url"}
     elif checkpoint.is_cross_encoder:
         path, body = "rerank", {"query": "Why is the sky blue?", "documents": ["Cats purr.", "Air scatters light."]}

@@ -5,10 +5,16 @@ import math
 from adapter.card import ImageCard
 from adapter.work import ImageWork
 
-_OPTIONS = ("negative_prompt", "guidance_scale", "true_cfg_scale", "image", "mask", "strength")
+_OPTIONS = ("negative_prompt", "guidance_scale", "guidance_scale_2", "true_cfg_scale", "image", "mask", "strength")
 
 
 def find_error(work: ImageWork, card: ImageCard) -> str | None:
+    if bool(work.clip) != bool(card.video):
+        return "this model makes videos; use /v1/videos" if card.video else "this model makes no videos"
+    if work.clip and card.video and (work.clip.frames - 1) % card.video.frame_step:
+        return f"num_frames is {work.clip.frames}; give a multiple of {card.video.frame_step}, plus 1"
+    if card.needs_image and work.image is None:
+        return "this model starts from a picture; give one"
     if work.width % card.size_multiple or work.height % card.size_multiple:
         return f"size is {work.width}x{work.height}; each side must be a multiple of {card.size_multiple}"
     if work.steps > card.max_steps:

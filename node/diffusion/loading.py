@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import diffusers
 import torch
 import transformers
+from diffusers.pipelines.pipeline_loading_utils import simple_get_class_obj
 from safetensors import SafetensorError
 
 from adapter.roles import Role, Stage
@@ -15,6 +17,7 @@ from node.diffusion.families.family import Family
 from node.diffusion.packing.packing import Packing
 from node.settings import StartupError
 from node.weights.pipeline_folder import PipelineFolder
+from node.weights.processor import load_processor
 
 
 def load_whole(
@@ -48,6 +51,46 @@ def load_stages(
     return family(pipeline, device, dtype)
 
 
+def load_components(
+    folder: PipelineFolder, own: set[str], device: torch.device, dtypes: dict[str, torch.dtype], packing: Packing
+) -> dict[str, Any]:
+    """For modular blocks: the components in `own`, and for the configs that blocks read, diffusers' other models."""
+    with _loading(folder):
+        components = packing.read_denoisers()
+        for name in sorted(folder.components.keys() - components.keys()):
+            library, class_name = folder.components[name]
+            dtype = dtypes.get(name, dtypes["default"])
+            if name in own or name == "scheduler":
+                components[name] = _load_component(folder, name, dtype)
+            elif library == "diffusers" and folder.config(name):
+                with torch.device("meta"):
+                    components[name] = getattr(diffusers, class_name).from_config(folder.config(name)).to(dtype)
+        _place(pipeline := SimpleNamespace(**components), own, device)
+        packing.make_adaptable(pipeline)
+    return components
+
+
+def _load_component(folder: PipelineFolder, name: str, dtype: torch.dtype) -> Any:
+    if model_class := _transformers_class(folder, name):
+        return _load_checked(folder, name, model_class, dtype)
+    if _is_processor(folder, name):
+        return load_processor(folder.path / name, remote=False)
+    found = simple_get_class_obj(*folder.components[name])
+    if not issubclass(found, torch.nn.Module):
+        return found.from_pretrained(folder.path / name)
+    return found.from_pretrained(folder.path / name, dtype=dtype, variant=_variant(folder, name), use_safetensors=True)
+
+
+def _is_processor(folder: PipelineFolder, name: str) -> bool:
+    """Whether it joins a tokenizer to an image processor, and so would ask for torchvision."""
+    library, class_name = folder.components[name]
+    return library == "transformers" and class_name.endswith("Processor") and "ImageProcessor" not in class_name
+
+
+def _variant(folder: PipelineFolder, name: str) -> str | None:
+    return folder.variant() if folder.variant() in folder.variants(name) else None
+
+
 def _needs(role: Role, component: str, family: type[Family]) -> bool:
     if component.startswith(("text_encoder", "tokenizer")):
         return role.runs(Stage.ENCODE)
@@ -63,6 +106,8 @@ def _load(folder: PipelineFolder, dtypes: dict[str, torch.dtype], **arguments: A
     for name in sorted(folder.components.keys() - arguments.keys()):
         if model_class := _transformers_class(folder, name):
             arguments[name] = _load_checked(folder, name, model_class, dtypes["default"])
+        elif _is_processor(folder, name):
+            arguments[name] = load_processor(folder.path / name, remote=False)
     pipeline = diffusers.DiffusionPipeline.from_pretrained(
         folder.path, dtype=dtypes, variant=folder.variant(), use_safetensors=True, **arguments
     )
@@ -82,7 +127,7 @@ def _transformers_class(folder: PipelineFolder, name: str) -> Any:
 
 def _load_checked(folder: PipelineFolder, name: str, model_class: Any, dtype: torch.dtype) -> Any:
     """transformers fills missing weights at random, and diffusers does not pass its report on."""
-    variant = folder.variant() if folder.variant() in folder.variants(name) else None
+    variant = _variant(folder, name)
     model, report = model_class.from_pretrained(
         folder.path / name, dtype=dtype, variant=variant, use_safetensors=True, output_loading_info=True
     )

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -11,13 +12,17 @@ from node.diffusion.arguments import find_error
 from node.diffusion.compiling import backend_for, compile_blocks
 from node.diffusion.families import family_of, is_staged
 from node.diffusion.loading import load_stages, load_whole
+from node.diffusion.modular.definition import modular_class
 from node.diffusion.packing.packing import Packing
 from node.diffusion.precision import choose_dtype
 from node.diffusion.staged import StagedPipeline
 from node.diffusion.step import ImageResult, ImageStep
-from node.diffusion.whole import WholePipeline, check_class
+from node.diffusion.whole import WholePipeline, check_class, runs_whole
 from node.settings import ModelSettings, StartupError, WorkerSpec
 from node.weights.pipeline_folder import PipelineFolder
+
+if TYPE_CHECKING:
+    from node.diffusion.modular.pipeline import ModularStages
 
 
 class ImageRunner:
@@ -27,13 +32,20 @@ class ImageRunner:
         source = PipelineFolder(folder)
         source.check(settings.trust_remote_code)
         device = torch.device(spec.device)
-        self.pipeline: StagedPipeline | WholePipeline
+        self.pipeline: StagedPipeline | ModularStages | WholePipeline
         if is_staged(source):
             family = family_of(source.class_name)
             dtype = choose_dtype(settings.dtype, device, family.half)
             self.packing = Packing(source, settings, spec.role, device, dtype)
             stages = load_stages(source, family, spec.role, device, dtype, self.packing)
             self.pipeline = StagedPipeline(stages, spec, settings.max_batch)
+        # What earlier releases ran whole on a mixed rank still runs so there, and keeps its card.
+        elif not (spec.role is Role.MIXED and runs_whole(source)) and modular_class(source):
+            from node.diffusion.modular import pipeline as modular  # slow to import, and few ranks need it
+
+            dtype = choose_dtype(settings.dtype, device, torch.bfloat16)
+            self.packing = Packing(source, settings, spec.role, device, dtype)
+            self.pipeline = modular.ModularStages(source, spec.role, device, dtype, self.packing)
         else:
             check_class(source)
             if spec.role is not Role.MIXED:
@@ -54,7 +66,7 @@ class ImageRunner:
     @torch.inference_mode()
     def compile(self) -> None:
         """Comes before `warm_up`. Every worker of a sharded rank must call it, since they may exchange tokens."""
-        if self._backend:
+        if self._backend and isinstance(self.pipeline, StagedPipeline | WholePipeline):
             self.summary += f", {compile_blocks(self.pipeline.denoiser, self.pipeline.exercise, self._backend)}"
 
     @torch.inference_mode()

@@ -1,6 +1,7 @@
 """Batches images by step. Each stage, size and adapter forms a batch, and the batches share the rank's time evenly."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from msgspec import structs
 
@@ -8,6 +9,7 @@ from adapter.card import ImageCard
 from adapter.handoff import Chunk, Pull
 from adapter.messages import Checkpoint, Offered, Output, Reason, Started, Submit
 from adapter.payload import Payload
+from adapter.results import Progress
 from adapter.roles import ADAPTED_STAGES, TEXT_STAGES, Stage
 from adapter.work import ImageWork
 from node.diffusion.step import ImageResult, ImageRow, ImageStep
@@ -19,8 +21,17 @@ from node.scheduling.task import Phase, Task
 # A checkpoint is taken when either is reached. They bound the work that a crash can cost.
 SAVE_SECONDS = 1.0
 SAVE_STEPS = 10
+# But a large one must first be worth its cost: at 100 MB/s to pack, send and store, this is a twentieth of the time.
+SAVED_BYTES_PER_SECOND = 5e6
 
-BatchKey = tuple[Stage, int, int, str]
+
+class BatchKey(NamedTuple):
+    stage: Stage
+    lora: str
+    width: int = 0
+    height: int = 0
+    frames: int | None = None
+    steps: int = 0  # only where rows run one after another, so that a short run doesn't wait for a long one
 
 
 class ImageTask(Task):
@@ -33,12 +44,18 @@ class ImageTask(Task):
         self.steps_left = work.steps
         self.unsaved_steps = 0
         self.unsaved_seconds = 0.0
+        self.checkpoint_bytes = len(work.checkpoint or b"")  # of the latest
 
     @property
-    def batch_key(self) -> BatchKey:
-        stage = self.stages[0]
-        size = (0, 0) if stage is Stage.ENCODE else (self.work.width, self.work.height)
-        return stage, *size, self.work.lora if stage in ADAPTED_STAGES else ""
+    def should_save(self) -> bool:
+        due = self.unsaved_steps + 1 >= SAVE_STEPS or self.unsaved_seconds >= SAVE_SECONDS
+        affordable = self.unsaved_seconds * SAVED_BYTES_PER_SECOND >= self.checkpoint_bytes
+        return self.stages[0] is Stage.DENOISE and due and affordable
+
+    def report(self, share: float) -> None:
+        """Tells a video's router how much of the current stage is done."""
+        if self.work.clip:
+            self.emit(Output(self.id, 0, Progress(self.stages[0], share)))
 
 
 class ImageScheduler(Scheduler[ImageTask, ImageStep, ImageResult]):
@@ -57,7 +74,7 @@ class ImageScheduler(Scheduler[ImageTask, ImageStep, ImageResult]):
     def _new_task(self, order: Submit, lease: Lease) -> ImageTask:
         work = order.work
         assert isinstance(work, ImageWork)
-        tokens = self._card.tokens(work.width, work.height)
+        tokens = self._card.tokens(work.width, work.height, work.frames)
         # An image larger than the whole budget runs alone.
         return ImageTask(order, lease, work, tokens, min(self.identity.blocks_for(tokens), self.identity.max_block_num))
 
@@ -79,11 +96,19 @@ class ImageScheduler(Scheduler[ImageTask, ImageStep, ImageResult]):
     def _free_blocks(self) -> int:
         return self.identity.max_block_num - sum(task.blocks for task in self.admitted.values())
 
+    def _batch_key(self, task: ImageTask) -> BatchKey:
+        stage, work = task.stages[0], task.work
+        lora = work.lora if stage in ADAPTED_STAGES else ""
+        if stage is Stage.ENCODE:
+            return BatchKey(stage, lora)
+        in_turn = stage is Stage.DENOISE and self._step_tokens == 1
+        return BatchKey(stage, lora, work.width, work.height, work.frames, work.steps if in_turn else 0)
+
     def _batches(self) -> dict[BatchKey, list[ImageTask]]:
         batches: dict[BatchKey, list[ImageTask]] = {}
         for task in self.admitted.values():
             if task.phase is Phase.RUNNING and not (task.lora and task.lora.paging):
-                batches.setdefault(task.batch_key, []).append(task)
+                batches.setdefault(self._batch_key(task), []).append(task)
         return batches
 
     def _schedule(self) -> ImageStep | None:
@@ -101,7 +126,7 @@ class ImageScheduler(Scheduler[ImageTask, ImageStep, ImageResult]):
         for key in sorted(self._served, key=self._served.__getitem__):
             if idle := [task for task in batches[key] if not task.steps_in_flight]:
                 rows, slot = [self._row(task) for task in idle[: self._max_rows(idle[0])]], idle[0].lora
-                return ImageStep(key[0], rows, slot.number if slot else None)
+                return ImageStep(key.stage, rows, slot.number if slot else None)
         return None
 
     def _max_rows(self, task: ImageTask) -> int:
@@ -111,16 +136,17 @@ class ImageScheduler(Scheduler[ImageTask, ImageStep, ImageResult]):
         if not task.started:
             task.started = True
             task.emit(Started(task.id, task.stages[0]))
+            task.report(0.0)
         task.steps_in_flight += 1
-        save = task.unsaved_steps + 1 >= SAVE_STEPS or task.unsaved_seconds >= SAVE_SECONDS
-        return ImageRow(task.id, task.work, task.stage_output, save and task.stages[0] is Stage.DENOISE)
+        return ImageRow(task.id, task.work, task.stage_output, task.should_save)
 
     def _update(self, step: ImageStep, results: Sequence[ImageResult], seconds: float) -> None:
         tasks = [self.tasks[row.task] for row in step.rows]
-        if (key := tasks[0].batch_key) in self._served:
+        if (key := self._batch_key(tasks[0])) in self._served:
             self._served[key] += seconds
         denoising = step.stage is Stage.DENOISE
-        update_speed(self.speeds, step.stage, len(tasks) * (tasks[0].tokens if denoising else 1) / seconds)
+        pieces = max(1, results[0].done + results[0].left)  # of a video, in a vae stage
+        update_speed(self.speeds, step.stage, len(tasks) * (tasks[0].tokens if denoising else 1 / pieces) / seconds)
         self.count(self.metrics.denoise_steps, len(tasks) * denoising)
         for task, result in zip(tasks, results, strict=True):
             if task.ended:
@@ -129,11 +155,13 @@ class ImageScheduler(Scheduler[ImageTask, ImageStep, ImageResult]):
                 self._note_progress(task, result, seconds)
             if result.error:
                 self.give_back(task, Reason.INVALID, result.error)
-            elif result.picture:
-                task.emit(Output(task.id, 0, result.picture))
+            elif output := result.picture or result.video:
+                task.emit(Output(task.id, 0, output))
                 self.finish(task)
             elif result.stage_output is not None:
                 self._end_stage(task, result.stage_output)
+            elif result.left:
+                task.report(result.done / (result.done + result.left))
 
     def _note_progress(self, task: ImageTask, result: ImageResult, seconds: float) -> None:
         task.steps_left = result.left
@@ -143,6 +171,7 @@ class ImageScheduler(Scheduler[ImageTask, ImageStep, ImageResult]):
             task.emit(Output(task.id, result.preview.index, result.preview))
         if result.checkpoint:
             task.emit(Checkpoint(task.id, result.done, result.checkpoint))
+            task.checkpoint_bytes = len(result.checkpoint)
             # When each step is slow enough, each is saved.
             task.unsaved_steps, task.unsaved_seconds = 0, seconds
 
@@ -176,8 +205,8 @@ class ImageScheduler(Scheduler[ImageTask, ImageStep, ImageResult]):
             queued_block_num=sum(task.blocks for task in self.waiting.values()),
             backlog=backlog,
             open_batches=[
-                (width, height)
-                for (stage, width, height, lora), tasks in batches
-                if stage is Stage.DENOISE and not lora and len(tasks) < self._max_rows(tasks[0])
+                (key.width, key.height)
+                for key, tasks in batches
+                if key.stage is Stage.DENOISE and not key.lora and len(tasks) < self._max_rows(tasks[0])
             ],
         )

@@ -2,9 +2,11 @@
 
 from msgspec import Struct
 
-from adapter.results import Picture, Preview
+from adapter.results import Picture, Preview, Video
 from adapter.roles import Stage
 from adapter.work import ImageWork
+
+OVERFLOW = "the image overflowed; lower the guidance, or serve the model with --dtype float32"
 
 
 class ImageRow(Struct):
@@ -24,9 +26,10 @@ class ImageStep(Struct):
 
 class ImageResult(Struct):
     stage_output: bytes | None = None  # set when the stage ends: the next stage's input
-    picture: Picture | None = None  # set when the last stage ends
-    done: int = 0  # denoising calls made so far, by earlier attempts too
-    left: int = 0  # denoising calls still to make
+    picture: Picture | None = None  # this or the next is set when the last stage ends
+    video: Video | None = None
+    done: int = 0  # denoising calls made so far, by earlier attempts too; or pieces of a video in a vae stage
+    left: int = 0  # those still to make
     checkpoint: bytes | None = None
     preview: Preview | None = None
     error: str | None = None  # the pipeline refuses this row's arguments; the other rows go on

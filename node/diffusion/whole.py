@@ -40,6 +40,14 @@ def check_class(folder: PipelineFolder) -> None:
     _check_call(pipeline_class)
 
 
+def runs_whole(folder: PipelineFolder) -> bool:
+    try:
+        check_class(folder)
+    except StartupError:
+        return False
+    return True
+
+
 def _check_call(pipeline_class: Any) -> None:
     from diffusers.pipelines.auto_pipeline import AUTO_TEXT2IMAGE_PIPELINES_MAPPING  # imports every pipeline
 
@@ -50,7 +58,7 @@ def _check_call(pipeline_class: Any) -> None:
     unsupported = _UNSUPPORTED_ARGUMENTS & defaults.keys() or _UNSUPPORTED_NAMES.search(pipeline_class.__name__)
     if edits or unsupported or not required <= _NEEDED <= defaults.keys():
         raise StartupError(
-            f"{pipeline_class.__name__} is not a text-to-image pipeline. "
+            f"{pipeline_class.__name__} is not a text-to-image pipeline, and has no modular form in diffusers. "
             "Serve one whose call makes a picture from a prompt, a size and a number of steps."
         )
 

@@ -8,7 +8,7 @@ from itertools import islice
 from msgspec import structs
 
 from adapter.roles import IMAGE_STAGES, TEXT_STAGES, Role
-from node.diffusion.families import is_staged
+from node.diffusion.families import is_split_by_default, is_staged
 from node.engine.weight_memory import loaded_bytes
 from node.process.machine import Machine
 from node.settings import ModelSettings, NodeSettings, StartupError, WorkerSpec
@@ -83,7 +83,7 @@ def _roles(settings: NodeSettings, checkpoint: Checkpoint, max_ranks: int, cpu_m
         flags = "--cfg-parallel and --cp" if checkpoint.is_diffusion else "--tp, --pp, --ep, --dp-attention and --cp"
         raise StartupError(f"{settings.source} is {kind} model, which is sharded by {flags}; not by {sharding}.")
     if checkpoint.is_diffusion and sharding.workers > 1 and not is_staged(checkpoint.pipeline):
-        raise StartupError(f"Only a pipeline that Baton splits into stages can be sharded. Leave out {sharding}.")
+        raise StartupError(f"A {checkpoint.pipeline.class_name} can't be sharded. Leave out {sharding}.")
     if checkpoint.is_diffusion and model.kv_cache_dtype != "auto":
         raise StartupError(f"{settings.source} is an image model, which has no KV cache. Leave out --kv-cache-dtype.")
     if (tiers := settings.rank.tiers) and (checkpoint.is_diffusion or checkpoint.is_encoder):
@@ -132,7 +132,7 @@ def _devices(asked: tuple[str, ...], machine: Machine) -> list[str]:
 
 def _default_roles(checkpoint: Checkpoint, model: ModelSettings, max_ranks: int, cpu_memory: int) -> tuple[Role, ...]:
     if checkpoint.is_diffusion:
-        if not is_staged(checkpoint.pipeline):
+        if not is_split_by_default(checkpoint.pipeline):
             return (Role.MIXED,) * max_ranks
         return (Role.ENCODE, *(Role.DENOISE,) * max_ranks, Role.VAE)
     if checkpoint.is_encoder:

@@ -9,10 +9,9 @@ from typing import BinaryIO
 
 from node.weights.config_files import read_json
 from node.weights.formats.gguf.names import is_gguf, shards_of
-from node.weights.pipeline_folder import PipelineFolder, components_of
+from node.weights.pipeline_folder import PipelineFolder, components_of, index_of
 from node.weights.sentence_modules import read_modules
 
-PIPELINE_INDEX = "model_index.json"
 # The model types that are served as encoders. The tests compare each with transformers.
 ENCODERS = (
     *("bert", "camembert", "deberta-v2", "distilbert", "electra", "gte", "jina_embeddings_v3"),
@@ -36,7 +35,7 @@ class Checkpoint:
 
     @property
     def is_diffusion(self) -> bool:
-        return (self.folder / PIPELINE_INDEX).is_file()
+        return index_of(self.folder) is not None
 
     @property
     def is_encoder(self) -> bool:
@@ -72,7 +71,7 @@ class Checkpoint:
         return PipelineFolder(self.folder)
 
     def _files(self, pattern: str) -> list[Path]:
-        parts = list(components_of(read_json(self.folder / PIPELINE_INDEX))) if self.is_diffusion else ["."]
+        parts = list(components_of(read_json(index))) if (index := index_of(self.folder)) else ["."]
         folders = {self.folder / part for part in parts}
         if self.is_encoder:
             folders |= {module.folder for module in read_modules(self.folder)}

@@ -7,10 +7,17 @@ from glob import escape
 from pathlib import Path, PurePosixPath
 
 from node.settings import NodeSettings, StartupError
-from node.weights.checkpoint import PIPELINE_INDEX, Checkpoint, weights_to_use
+from node.weights.checkpoint import Checkpoint, weights_to_use
 from node.weights.config_files import read_json
 from node.weights.formats.gguf.names import models_among, pick_quant, quants_of, shards_of
-from node.weights.pipeline_folder import components_of, refuse_pickles
+from node.weights.pipeline_folder import (
+    PIPELINE_INDEX,
+    PIPELINE_INDEXES,
+    components_of,
+    index_among,
+    index_of,
+    refuse_pickles,
+)
 from node.weights.sentence_modules import read_modules
 
 _SMALL_FILES = (".json", ".txt", ".model", ".jinja", ".tiktoken")
@@ -72,7 +79,7 @@ def _in_folder(name: str, folder: Path, quant: str | None) -> Path:
     files = [path.name for path in folder.glob("*")]
     if len(models := _only_gguf(files)) > 1:
         raise StartupError(f"{name} holds several GGUF models. Give the path of one of: {', '.join(models)}.")
-    if not models and not (folder / "config.json").is_file() and not (folder / PIPELINE_INDEX).is_file():
+    if not models and not (folder / "config.json").is_file() and not index_of(folder):
         adapter = _IS_ADAPTER * ("adapter_config.json" in files)
         raise StartupError(
             f"{name} has neither config.json nor {PIPELINE_INDEX} nor a GGUF model, so it is not a checkpoint.{adapter}"
@@ -86,7 +93,7 @@ def _names_under(folder: Path) -> list[str]:
 
 def _only_gguf(files: list[str]) -> list[str]:
     """The GGUF models among the files, unless there are other weights to serve."""
-    other = PIPELINE_INDEX in files or any(name.endswith(".safetensors") and "/" not in name for name in files)
+    other = index_among(files) or any(name.endswith(".safetensors") and "/" not in name for name in files)
     return [] if other else models_among(files)
 
 
@@ -130,12 +137,12 @@ def _download(name: str, revision: str | None, with_code: bool, check: Check) ->
     if models := _only_gguf(files):
         offers = ", ".join(quants_of(models).values())
         raise StartupError(f"{name} has only GGUF weights. Name it as {name}:QUANT, with one of: {offers}.")
-    if PIPELINE_INDEX not in files:
+    if not (index := index_among(files)):
         _check_listing(name, files)
     with _downloading(name):
         parts: Collection[str] = ()
-        if PIPELINE_INDEX in files:
-            parts = components_of(read_json(Path(hub.hf_hub_download(name, PIPELINE_INDEX, revision=revision))))
+        if index:
+            parts = components_of(read_json(Path(hub.hf_hub_download(name, index, revision=revision))))
         for part in parts:
             refuse_pickles(name, part, [file for file in files if file.startswith(f"{part}/")])
         patterns = files_to_fetch(files, parts) + ["*.py"] * with_code
@@ -178,8 +185,8 @@ def _check_listing(name: str, files: list[str]) -> None:
 
 def _missing_from(snapshot: Path) -> list[str]:
     """What an interrupted download may have left out, as far as the files that are there can tell."""
-    if (snapshot / PIPELINE_INDEX).exists():
-        folders = [snapshot / part for part in components_of(read_json(snapshot / PIPELINE_INDEX))]
+    if index := index_of(snapshot):
+        folders = [snapshot / part for part in components_of(read_json(index))]
         missing, weighty = [], [folder for folder in folders if (folder / "config.json").exists()]
     else:
         modules = read_modules(snapshot)
@@ -279,7 +286,7 @@ def _cause(error: Exception) -> str:
 def _cached_config(name: str, revision: str | None) -> object:
     from huggingface_hub import try_to_load_from_cache
 
-    found = (try_to_load_from_cache(name, file, revision=revision) for file in (PIPELINE_INDEX, "config.json"))
+    found = (try_to_load_from_cache(name, file, revision=revision) for file in (*PIPELINE_INDEXES, "config.json"))
     return next((path for path in found if isinstance(path, str)), None)
 
 

@@ -1,6 +1,7 @@
 """What a diffusers folder holds, read without loading a model."""
 
 import re
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,24 @@ from node.weights.config_files import read_json
 _WEIGHTS = re.compile(r"[^.]+(?:\.(?P<variant>[^.-]+)(?:-\d+-of-\d+)?)?\.safetensors")
 _DENOISER = re.compile(r"unet|transformer(_\w+)?")
 _PICKLES = (".bin", ".ckpt", ".pt", ".pth")
+PIPELINE_INDEX = "model_index.json"
+PIPELINE_INDEXES = (PIPELINE_INDEX, "modular_model_index.json")  # a pipeline with no ordinary form has only the second
+
+
+def index_among(files: Container[str]) -> str | None:
+    return next((name for name in PIPELINE_INDEXES if name in files), None)
+
+
+def index_of(folder: Path) -> Path | None:
+    return next((folder / name for name in PIPELINE_INDEXES if (folder / name).is_file()), None)
 
 
 def components_of(index: dict[str, Any]) -> dict[str, tuple[str, str]]:
-    """The library and class of each component that model_index.json names."""
+    """The library and class of each component that an index names. A modular one also says where it came from."""
     return {
         name: (entry[0], entry[1])
         for name, entry in index.items()
-        if not name.startswith("_") and isinstance(entry, list) and len(entry) == 2 and isinstance(entry[0], str)
+        if not name.startswith("_") and isinstance(entry, list) and len(entry) > 1 and isinstance(entry[0], str)
     }
 
 
@@ -35,14 +46,16 @@ def refuse_pickles(source: object, component: str, files: list[str]) -> None:
 class PipelineFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        index = read_json(path / "model_index.json")
+        index = read_json(file := index_of(path) or path / PIPELINE_INDEX)
         declared = index.get("_class_name")
         if not declared:
-            raise StartupError(f"{path / 'model_index.json'} has no _class_name. Save the pipeline with diffusers.")
+            raise StartupError(f"{file} has no _class_name. Save the pipeline with diffusers.")
         self.has_own_class = isinstance(declared, list)  # [module, class]
         self.class_name: str = declared[-1] if self.has_own_class else declared
         self.components = components_of(index)
         self.absent = [name for name, entry in index.items() if entry == [None, None]]  # such as T5, left out of SD3
+        # The arguments of the pipeline itself, such as the boundary between Wan 2.2's denoisers
+        self.settings = {name: entry for name, entry in index.items() if name not in self.components}
 
     def config(self, component: str) -> dict[str, Any]:
         """Empty for a component that is no model."""
@@ -53,6 +66,11 @@ class PipelineFolder:
     def denoisers(self) -> list[str]:
         """Wan 2.2 has two: `transformer` for high noise, and `transformer_2` for low."""
         return sorted(filter(_DENOISER.fullmatch, self.components))
+
+    @property
+    def makes_video(self) -> bool:
+        """A guess from the names of its classes, for the command line. Only a rank's card can tell."""
+        return any(re.search("3DModel|Video", self.components[name][1]) for name in self.denoisers)
 
     def weight_files(self, component: str) -> list[Path]:
         """Those of the variant that is loaded."""

@@ -19,10 +19,19 @@ _FAMILIES = {
     "FluxPipeline": ("flux", "Flux"),
     "QwenImagePipeline": ("qwen_image", "QwenImage"),
 }
+# Any pipeline that has modular blocks can be split. These are tested, and so are split by default.
+_MODULAR = (
+    *("Flux2Pipeline", "Flux2KleinPipeline", "ZImagePipeline", "QwenImageEditPipeline"),
+    *("WanPipeline", "WanImageToVideoPipeline", "LTXPipeline"),
+)
+
+
+def is_split_by_default(folder: PipelineFolder) -> bool:
+    return folder.class_name in (*_FAMILIES, *_MODULAR) and not folder.own_code()
 
 
 def is_staged(folder: PipelineFolder) -> bool:
-    """Whether Baton splits this pipeline into stages. One that brings its own code runs whole."""
+    """Whether it has a family of its own, which batches and shards. One that brings its own code runs whole."""
     return folder.class_name in _FAMILIES and not folder.own_code()
 
 

@@ -14,15 +14,15 @@ from node.diffusion.trajectory import Trajectory
 log = logging.getLogger(__name__)
 
 # What a sampler raises for a step count that it can't take, or for a forged history. Each fails only its own row.
-_SAMPLER_ERRORS = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, AssertionError, RuntimeError)
+REQUEST_ERRORS = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, AssertionError, RuntimeError)
 
 
-def _refusal(error: Exception) -> ImageResult:
+def refusal(error: Exception, culprit: str = "sampler") -> ImageResult:
     if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError):
         raise error  # the device failed, not the request
     if isinstance(error, ValueError):
         return ImageResult(error=str(error))
-    return ImageResult(error=f"the sampler fails with {error!r}; try another num_inference_steps or strength")
+    return ImageResult(error=f"the {culprit} fails with {error!r}; try another num_inference_steps or strength")
 
 
 class Denoiser:
@@ -38,8 +38,8 @@ class Denoiser:
             try:
                 trajectory = self._trajectories.get(row.task) or self._begin(row)
                 inputs += [trajectory.model_input()] * len(trajectory.conditions)
-            except _SAMPLER_ERRORS as error:
-                results[row.task] = _refusal(error)
+            except REQUEST_ERRORS as error:
+                results[row.task] = refusal(error)
             else:
                 batch.append((row, trajectory))
         if batch:
@@ -82,8 +82,8 @@ class Denoiser:
     def _advance(self, row: ImageRow, trajectory: Trajectory, predictions: Tensor) -> ImageResult:
         try:
             preview = trajectory.advance(predictions)
-        except _SAMPLER_ERRORS as error:
-            return _refusal(error)
+        except REQUEST_ERRORS as error:
+            return refusal(error)
         result = ImageResult(done=trajectory.done, left=trajectory.calls - trajectory.done, preview=preview)
         if not result.left:
             result.stage_output = trajectory.for_vae(trajectory.latents)

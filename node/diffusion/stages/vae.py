@@ -9,7 +9,7 @@ from adapter.work import ImageWork
 from node.diffusion.families.family import Family
 from node.diffusion.pixels import read_mask, read_picture, write_picture
 from node.diffusion.stage_output import Tensors, pack, take, unpack
-from node.diffusion.step import ImageResult, ImageRow
+from node.diffusion.step import OVERFLOW, ImageResult, ImageRow
 
 # A VAE's activations take kilobytes per pixel, and only small pictures gain from sharing a call.
 _PIXELS_PER_CALL = 256 * 256
@@ -63,9 +63,7 @@ class Vae:
         finite = pixels.isfinite().flatten(1).all(dim=1).tolist()
         pixels, flags = self._family.screen(pixels.nan_to_num())
         return [
-            ImageResult(picture=write_picture(each, flagged))
-            if is_finite
-            else ImageResult(error="the image overflowed; lower the guidance, or serve the model with --dtype float32")
+            ImageResult(picture=write_picture(each, flagged)) if is_finite else ImageResult(error=OVERFLOW)
             for each, flagged, is_finite in zip(pixels, flags, finite, strict=True)
         ]
 

@@ -33,7 +33,8 @@ def load(boot: Boot, identity: Payload, progress: Callable[[str], None]) -> Load
     identity = structs.replace(identity, block_size=BLOCK_TOKENS, layout=runner.dtype_name, card_id=card_id(card))
     # Only the rows of one step are on the device at a time. The blocks bound how much work waits here, where the
     # router can no longer reorder it: as much as every slot filled with an image of twice the usual side.
-    blocks = settings.kv_blocks or settings.max_batch * identity.blocks_for(4 * card.tokens(card.width, card.height))
+    usual = card.tokens(card.width, card.height, card.video.frames if card.video else None)
+    blocks = settings.kv_blocks or settings.max_batch * identity.blocks_for(4 * usual)
     identity = structs.replace(identity, max_block_num=blocks, max_input_token_num=blocks * BLOCK_TOKENS)
     scheduler = ImageScheduler(identity, settings.max_batch, card, runner.batch_tokens)
     return Loaded(runner, scheduler, card, runner.summary, followers=followers, loras=loras)

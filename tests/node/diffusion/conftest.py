@@ -4,6 +4,7 @@ from functools import cache, partial
 import pytest
 
 from tests.node.diffusion import pipelines
+from tests.node.diffusion.modular import checkpoints
 
 SAVERS = {
     "sd1": pipelines.save_stable_diffusion,
@@ -21,6 +22,16 @@ SAVERS = {
     "flux-schnell": partial(pipelines.save_flux, schnell=True),
     "qwen-image": pipelines.save_qwen_image,
     "pixart": pipelines.save_pixart,
+    "wan": checkpoints.save_wan,
+    "wan-image": partial(checkpoints.save_wan, image=True),
+    "wan-experts": partial(checkpoints.save_wan, experts=True),
+    "wan-experts-image": partial(checkpoints.save_wan, experts=True, image=True),
+    "wan-dense": partial(checkpoints.save_wan, dense=True),
+    "ltx": checkpoints.save_ltx,
+    "flux2": checkpoints.save_flux2,
+    "flux2-klein": partial(checkpoints.save_flux2, klein=True),
+    "z-image": checkpoints.save_z_image,
+    "qwen-image-edit": checkpoints.save_qwen_image_edit,
 }
 
 SAMPLERS = {
