@@ -22,8 +22,8 @@ from PIL import Image
 
 from baton.bench.steal import Steal
 from benchmarks.streams import Stream, session
-from node.text.vision.processor import load_processor
 from node.weights.locate import locate
+from node.weights.processor import load_processor
 from tests.node.text.vision.checkpoints import chat, picture
 from tests.processes import serve
 

@@ -61,7 +61,8 @@ router:
   tlsSecret: "" # a kubernetes.io/tls Secret; the routers then serve HTTPS
   corsOrigins: [] # such as [https://app.example.com]
   # Flags of `baton router`, without the dashes. Among them are the limits on clients: max-queue, max-connections,
-  # header-timeout, body-timeout, body-memory-mib, max-image-side, max-image-pixels and max-image-steps.
+  # header-timeout, body-timeout, body-memory-mib, max-image-side, max-image-pixels, max-image-steps,
+  # max-video-frames, max-video-pixels and max-video-steps.
   flags: {}
   service:
     type: ClusterIP
@@ -88,7 +89,7 @@ router:
   podLabels: {}
   podAnnotations: {}
 
-# Where /v1/responses keeps responses. By default each router has its own, which lasts as long as its pod.
+# Where responses and videos are kept. By default each router has its own, which lasts as long as its pod.
 store:
   url: "" # Valkey or Redis, which all routers share, such as valkey://:PASSWORD@valkey:6379
   existingSecret: "" # a Secret of yours with the key url, in place of it

@@ -24,6 +24,7 @@ SHARES = {
     "lora": 35,
     "vision": 30,
     "image": 55,
+    "video": 25,
 }
 HAS_GPU = "import sys, torch; sys.exit(0 if torch.cuda.is_available() else f'torch {torch.__version__} sees no GPU.')"
 

@@ -23,7 +23,7 @@ from node.weights.processor import load_processor
 def load_whole(
     folder: PipelineFolder, device: torch.device, dtype: torch.dtype, trust_remote_code: bool, packing: Packing
 ) -> Any:
-    with _loading(folder):
+    with loading(folder):
         pipeline = _load(folder, {"default": dtype}, trust_remote_code=trust_remote_code, **packing.read_denoisers())
         _place(pipeline, folder.components, device)
         packing.make_adaptable(pipeline)
@@ -37,7 +37,7 @@ def load_stages(
     dtypes = {"default": dtype}
     if family.vae_overflows and dtype is torch.float16 and folder.config("vae").get("force_upcast", True):
         dtypes["vae"] = torch.float32
-    with _loading(folder):
+    with loading(folder):
         others: dict[str, Any] = dict.fromkeys(folder.components.keys() - own)
         # Every role's pipeline reads the VAE's and the denoiser's configs, for the VAE's scale, default sizes and more.
         for name in others.keys() & {"vae", family.denoiser_name}:
@@ -55,7 +55,7 @@ def load_components(
     folder: PipelineFolder, own: set[str], device: torch.device, dtypes: dict[str, torch.dtype], packing: Packing
 ) -> dict[str, Any]:
     """For modular blocks: the components in `own`, and for the configs that blocks read, diffusers' other models."""
-    with _loading(folder):
+    with loading(folder):
         components = packing.read_denoisers()
         for name in sorted(folder.components.keys() - components.keys()):
             library, class_name = folder.components[name]
@@ -148,7 +148,7 @@ def _place(pipeline: Any, components: Iterable[str], device: torch.device) -> No
 
 
 @contextmanager
-def _loading(folder: PipelineFolder) -> Iterator[None]:
+def loading(folder: PipelineFolder) -> Iterator[None]:
     # diffusers' warnings quote overlong prompts, so silence them. Keep transformers', which name missing weights.
     diffusers.utils.logging.set_verbosity_error()
     diffusers.utils.logging.disable_progress_bar()

@@ -49,18 +49,21 @@ def runs_whole(folder: PipelineFolder) -> bool:
 
 
 def _check_call(pipeline_class: Any) -> None:
-    from diffusers.pipelines.auto_pipeline import AUTO_TEXT2IMAGE_PIPELINES_MAPPING  # imports every pipeline
-
     defaults = call_defaults(pipeline_class)
-    # Some text-to-image calls take an optional picture; diffusers' list tells them from editors.
-    edits = "image" in defaults and pipeline_class not in AUTO_TEXT2IMAGE_PIPELINES_MAPPING.values()
     required = {name for name, default in defaults.items() if default is Parameter.empty} - {"self", "args", "kwargs"}
     unsupported = _UNSUPPORTED_ARGUMENTS & defaults.keys() or _UNSUPPORTED_NAMES.search(pipeline_class.__name__)
-    if edits or unsupported or not required <= _NEEDED <= defaults.keys():
+    if unsupported or not required <= _NEEDED <= defaults.keys() or ("image" in defaults and _edits(pipeline_class)):
         raise StartupError(
             f"{pipeline_class.__name__} is not a text-to-image pipeline, and has no modular form in diffusers. "
             "Serve one whose call makes a picture from a prompt, a size and a number of steps."
         )
+
+
+def _edits(pipeline_class: Any) -> bool:
+    """Some text-to-image calls take an optional picture; diffusers' list tells them from editors."""
+    from diffusers.pipelines.auto_pipeline import AUTO_TEXT2IMAGE_PIPELINES_MAPPING  # imports every pipeline
+
+    return pipeline_class not in AUTO_TEXT2IMAGE_PIPELINES_MAPPING.values()
 
 
 class WholePipeline:

@@ -4,6 +4,7 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
+from node.diffusion.families import MODULAR
 from node.process.messages import Preload
 from node.settings import StartupError
 from node.weights.checkpoint import Checkpoint
@@ -29,7 +30,8 @@ def preload(model: Preload) -> None:
 def _modules(model: Preload) -> tuple[str, ...]:
     checkpoint = Checkpoint(Path(model.folder))
     if checkpoint.is_diffusion:
-        return ("node.rank.boot.diffusion", *_TRANSFORMERS, *_DIFFUSERS)
+        modular = ["node.diffusion.modular.pipeline"] * (checkpoint.pipeline.class_name in MODULAR)
+        return ("node.rank.boot.diffusion", *modular, *_TRANSFORMERS, *_DIFFUSERS)
     if checkpoint.is_encoder:
         return ("node.rank.boot.encoder", *_TRANSFORMERS)
     from node.text.models.model import runs_on_decoder

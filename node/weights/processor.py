@@ -32,4 +32,4 @@ def _free_pixtral() -> None:
     pillow = importlib.import_module(f"{package}.image_processing_pil_pixtral")
     sys.modules.setdefault(f"{package}.image_processing_pixtral", pillow)
     processor = importlib.import_module(f"{package}.processing_pixtral").PixtralProcessor
-    vars(sys.modules[package])["PixtralProcessor"] = processor
+    vars(sys.modules[package])["PixtralProcessor"] = vars(sys.modules["transformers"])["PixtralProcessor"] = processor

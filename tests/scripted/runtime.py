@@ -15,7 +15,7 @@ from typing import Any
 from adapter.cache_groups import pages_for
 from adapter.messages import Dispatch, Reply
 from adapter.payload import Payload
-from adapter.results import Picture, Token
+from adapter.results import Picture, Token, Video
 from adapter.roles import Role, Stage
 from adapter.work import ImageWork, Sampling, TextWork
 from baton.virtual.rank import HANDOFF_PORT, VirtualRank
@@ -91,7 +91,7 @@ class Client:
 
     @property
     def output(self):
-        return [result for result in self.results if isinstance(result, Token | Picture)]
+        return [result for result in self.results if isinstance(result, Token | Picture | Video)]
 
     def expected(self, weights=0):
         if isinstance(self.work, TextWork):
@@ -233,8 +233,9 @@ class Cluster:
             if tiers:
                 rank.add_tiers(tiers, rank.device, self.disks[tiers.folder], host_speed=4e6, batch_bytes=8192)
         else:
-            scheduler = ImageScheduler(identity, slots, toys.IMAGE_CARD, step_tokens=256)
-            rank = self.rank_class(self.world, scheduler, toys.IMAGE_CARD, toys.ToyImage(weights), depth)
+            card, batch_tokens = (toys.VIDEO_CARD, 1) if model == "video" else (toys.IMAGE_CARD, 256)
+            scheduler = ImageScheduler(identity, slots, card, batch_tokens)
+            rank = self.rank_class(self.world, scheduler, card, toys.ToyImage(weights), depth)
         rank.id, rank.device.page_seconds = name, page_seconds
         self.ranks[name] = rank
         for router in self.routers:

@@ -1,8 +1,10 @@
 """Models that are cheap, but whose output goes wrong if any block, stage output or checkpoint is the wrong one."""
 
+from msgspec.structs import replace
+
 from adapter.cache_groups import CacheGroup, Keeps
-from adapter.card import ImageCard, TextCard
-from adapter.results import Picture, Preview, Score, Token
+from adapter.card import ImageCard, TextCard, VideoCard
+from adapter.results import Picture, Preview, Score, Token, Video
 from adapter.roles import Stage
 from node.cache.task_cache import state_group, window_group
 from node.diffusion.step import ImageResult
@@ -15,6 +17,7 @@ LONG = [token % 47 for token in range(100)]
 OTHER = [token % 43 for token in range(5, 105)]
 TEXT_CARD = TextCard(context_length=1024, vocab_size=VOCABULARY, tokenizer="toy")
 IMAGE_CARD = ImageCard(width=64, height=64, steps=30, size_multiple=8, pixels_per_token=64)
+VIDEO_CARD = replace(IMAGE_CARD, video=VideoCard(frames=17, fps=16, frame_step=4))
 WINDOW = 10
 CACHES = ["dense", "latent", "window", "windows and full", "state", "hybrid", "everything"]
 
@@ -191,13 +194,16 @@ def image_reference(work, weights=0):
     latents = work.seed
     for index in range(work.steps):
         latents = hash((latents, _embed(work), index, weights))
-    return Picture(work.width, work.height, b"%d" % latents)
+    pixels = b"%d" % latents
+    return Video(work.frames, pixels, b"", b"") if work.clip else Picture(work.width, work.height, pixels)
 
 
 class ToyImage(Toy):
     def __init__(self, weights):
         super().__init__(weights)
         self._states = {}
+        self._decoded = {}  # the pieces of each video so far
+        self.checkpoint_bytes = 0
 
     def seconds(self, step):
         return self.slowness * (0.02 + sum(row.work.width * row.work.height for row in step.rows) / 1e6)
@@ -208,6 +214,12 @@ class ToyImage(Toy):
             return ImageResult(stage_output=b"")
         if step.stage is Stage.ENCODE:
             return ImageResult(stage_output=b"%d" % _embed(work))
+        if step.stage is Stage.VAE and work.clip:
+            done = self._decoded[row.task] = self._decoded.get(row.task, 0) + 1
+            left = work.frames // 4 + 1 - done
+            return ImageResult(
+                video=None if left else Video(work.frames, row.stage_output, b"", b""), done=done, left=left
+            )
         if step.stage is Stage.VAE:
             return ImageResult(picture=Picture(work.width, work.height, row.stage_output))
         start = tuple(map(int, work.checkpoint.split())) if work.checkpoint else (0, work.seed)
@@ -219,6 +231,6 @@ class ToyImage(Toy):
         return ImageResult(
             done=done,
             left=work.steps - done,
-            checkpoint=b"%d %d" % (done, latents) if row.save else None,
+            checkpoint=(b"%d %d" % (done, latents)).ljust(self.checkpoint_bytes) if row.save else None,
             preview=Preview(previews.index(done), b"") if done in previews else None,
         )

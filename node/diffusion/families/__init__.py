@@ -19,15 +19,21 @@ _FAMILIES = {
     "FluxPipeline": ("flux", "Flux"),
     "QwenImagePipeline": ("qwen_image", "QwenImage"),
 }
-# Any pipeline that has modular blocks can be split. These are tested, and so are split by default.
-_MODULAR = (
-    *("Flux2Pipeline", "Flux2KleinPipeline", "ZImagePipeline", "QwenImageEditPipeline"),
-    *("WanPipeline", "WanImageToVideoPipeline", "LTXPipeline"),
-)
+# Any pipeline that has modular blocks can be split. These are tested, and so are split by default. With each is its name
+# in diffusers' table of modular pipelines, which can otherwise be found only by importing every pipeline.
+MODULAR = {
+    "Flux2Pipeline": "flux2",
+    "Flux2KleinPipeline": "flux2-klein",
+    "LTXPipeline": "ltx",
+    "QwenImageEditPipeline": "qwenimage-edit",
+    "WanImageToVideoPipeline": "wan-i2v",
+    "WanPipeline": "wan",
+    "ZImagePipeline": "z-image",
+}
 
 
 def is_split_by_default(folder: PipelineFolder) -> bool:
-    return folder.class_name in (*_FAMILIES, *_MODULAR) and not folder.own_code()
+    return folder.class_name in (*_FAMILIES, *MODULAR) and not folder.own_code()
 
 
 def is_staged(folder: PipelineFolder) -> bool:

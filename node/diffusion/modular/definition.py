@@ -8,6 +8,7 @@ import diffusers
 import torch
 
 from adapter.roles import Role, Stage
+from node.diffusion.families import MODULAR
 from node.diffusion.families.family import call_defaults
 from node.settings import StartupError
 from node.weights.pipeline_folder import PipelineFolder
@@ -19,11 +20,14 @@ _GIVEN = {"prompt", "image", "width", "height", "num_frames", "num_inference_ste
 def modular_class(folder: PipelineFolder) -> Any:
     """None if diffusers has no blocks for the pipeline."""
     from diffusers.modular_pipelines.modular_pipeline import MODULAR_PIPELINE_MAPPING
-    from diffusers.pipelines.auto_pipeline import _get_model  # imports every pipeline
 
     if folder.own_code():
         return None
-    choose = MODULAR_PIPELINE_MAPPING.get(_get_model(folder.class_name))
+    if (name := MODULAR.get(folder.class_name)) is None:
+        from diffusers.pipelines.auto_pipeline import _get_model
+
+        name = _get_model(folder.class_name)
+    choose = MODULAR_PIPELINE_MAPPING.get(name)
     # diffusers' table lacks some pipelines, whose two classes are named alike.
     alike = folder.class_name.removesuffix("Pipeline").removesuffix("Modular") + "ModularPipeline"
     return getattr(diffusers, choose(folder.settings) if choose else alike, None)

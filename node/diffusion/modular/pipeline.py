@@ -6,7 +6,7 @@ import torch
 
 from adapter.roles import Role, Stage
 from adapter.wire import MAX_FRAME
-from node.diffusion.loading import load_components
+from node.diffusion.loading import load_components, loading
 from node.diffusion.modular import vae
 from node.diffusion.modular.call import Call
 from node.diffusion.modular.card import describe
@@ -25,7 +25,8 @@ class ModularStages:
     def __init__(
         self, folder: PipelineFolder, role: Role, device: torch.device, dtype: torch.dtype, packing: Packing
     ) -> None:
-        self._definition = definition = Definition(folder, device)
+        with loading(folder):
+            self._definition = definition = Definition(folder, device)
         self._device = device
         dtypes = {"default": dtype} | ({"vae": torch.float32} if definition.is_wan else {})  # as Wan's authors run it
         components = load_components(folder, definition.components_of(role), device, dtypes, packing)

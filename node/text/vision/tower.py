@@ -21,10 +21,10 @@ from node.text.layers.linear import Linear
 from node.text.models.transformers.deferred import read, read_dense, read_in_place
 from node.text.models.transformers.definition import Unsupported, read_definition
 from node.text.models.transformers.packed_weight import PackedWeight
-from node.text.vision.processor import load_processor
 from node.weights.checkpoint import PROCESSOR_FILES
 from node.weights.config_files import read_json
 from node.weights.formats.choice import open_source
+from node.weights.processor import load_processor
 
 _TEXT = " and so on"  # follows the picture, to show what becomes of later tokens
 

@@ -1,19 +1,18 @@
 """The fields of POST /v1/videos, and the work that they ask for."""
 
-import base64
-import binascii
 import math
 from typing import Annotated, ClassVar
-from urllib.parse import unquote
 
 from msgspec import Meta, Struct
 
+from adapter import picture_files
 from adapter.card import ImageCard, VideoCard
 from adapter.work import MAX_FPS, Clip, ImageWork
 from router.api.body import Unsupported
 from router.api.openai import pictures
-from router.api.openai.diffusion_body import DiffusionBody, Percent, Scale, fit, require
+from router.api.openai.diffusion_body import DiffusionBody, Percent, Scale, fit
 from router.errors import invalid
+from router.generate.conversation import PicturePart
 from router.generate.seeds import seeds
 from router.settings import HttpSettings, VideoLimits
 
@@ -22,7 +21,6 @@ REFERENCE = "input_reference"
 
 class Reference(Struct):
     image_url: str | None = None
-    file_id: str | None = None
 
 
 class VideoBody(DiffusionBody, kw_only=True):
@@ -44,16 +42,25 @@ class VideoBody(DiffusionBody, kw_only=True):
     guidance_scale_2: Scale | None = None
     output_compression: Percent = 85
 
-    def work(self, card: ImageCard, settings: HttpSettings, upload: bytes | None) -> ImageWork:
-        """Decoding a picture is slow, so call this in a thread pool."""
+    @property
+    def reference(self) -> PicturePart | None:
+        if (given := self.input_reference) is None:
+            return None
+        if isinstance(given, str):
+            return PicturePart(url=given, path=REFERENCE)
+        if given.image_url is None:
+            raise invalid(REFERENCE, "needs an `image_url`, such as a data URL. This server keeps no files.")
+        return PicturePart(url=given.image_url, path=REFERENCE)
+
+    def work(self, card: ImageCard, settings: HttpSettings, file: bytes | None) -> ImageWork:
+        """`file` is the reference. Decoding a picture is slow, so call this in a thread pool."""
         assert card.video
         options = self._options(card, guidance_scale_2=self.guidance_scale_2)
         steps, size = self._steps(card, settings.videos.steps), self._size(card, settings.images)
         fps = self.fps or card.video.fps
         frames = self._frames(card.video, fps, settings.videos)
-        file, image = self._reference() if upload is None else upload, None
+        image = None
         if file is not None:
-            require(card, "image", REFERENCE)
             image = pictures.decode(file, REFERENCE)
         elif card.needs_image:
             raise invalid(REFERENCE, "is required: this model starts from a picture.", "missing_required_parameter")
@@ -63,7 +70,7 @@ class VideoBody(DiffusionBody, kw_only=True):
         if width * height * frames > (most := settings.videos.pixels):
             asked = f"is {width}x{height}, which in {frames} frames makes {width * height * frames} pixels"
             raise invalid("size", f"{asked}, and the limit is {most}. Ask for a smaller or a shorter video.")
-        pixels = pictures.rgb(image, (width, height)) if image else None
+        pixels = picture_files.as_seen(file, (width, height)).tobytes() if file else None
         [seed], clip = seeds(self.seed, 1), Clip(frames, fps, self.output_compression)
         return ImageWork(self.prompt, width, height, steps, seed, image=pixels, clip=clip, **options)
 
@@ -82,16 +89,3 @@ class VideoBody(DiffusionBody, kw_only=True):
             nearest = f"{frames - extra} or {frames - extra + step}"
             raise invalid(param, f"is {frames}, but this model makes a multiple of {step}, plus 1. Give {nearest}.")
         return frames
-
-    def _reference(self) -> bytes | None:
-        reference = self.input_reference
-        if reference is None:
-            return None
-        url = reference if isinstance(reference, str) else reference.image_url or ""
-        header, _, data = url.strip().partition(",")
-        if not (header.lower().startswith("data:") and header.lower().endswith(";base64")):
-            raise invalid(REFERENCE, "must be a file in a form, or have an `image_url` that is a base64 data URL.")
-        try:
-            return base64.urlsafe_b64decode(unquote(data) + "==")
-        except (binascii.Error, ValueError):
-            raise invalid(REFERENCE, "has an `image_url` that is not valid base64.") from None

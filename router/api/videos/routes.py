@@ -13,7 +13,9 @@ from router.api.body import check_fields, check_part, json_reply, read_body
 from router.api.client import client_of
 from router.api.form import read_form
 from router.api.jobs import JOBS
+from router.api.openai.diffusion_body import require
 from router.api.openapi import takes
+from router.api.pictures import urls
 from router.api.videos.body import REFERENCE, VideoBody
 from router.api.videos.content import send_file, send_still
 from router.api.videos.job import VideoJob
@@ -47,12 +49,18 @@ async def create(http: web.Request) -> web.Response:
         return await _start(http, check_fields(fields, VideoBody), files.get(REFERENCE) or None)
 
 
-async def _start(http: web.Request, body: VideoBody, upload: bytes | None) -> web.Response:
+async def _start(http: web.Request, body: VideoBody, file: bytes | None) -> web.Response:
     backend, client = http.app[BACKEND], client_of(http)
     model = backend.find(client, body.model, "video")
     assert isinstance(model.card, ImageCard)
     backend.check_room(client, model, body.priority)
-    work = await backend.image_pool.admit(client, body.work, model.card, backend.settings, upload)
+    if (part := body.reference) or file:
+        require(model.card, "image", REFERENCE)
+    if part and urls.is_data(part):
+        file = await backend.image_pool.admit(client, urls.read_data, part)
+    elif part:
+        file = await urls.fetch(part, backend.settings.picture_hosts)
+    work = await backend.image_pool.admit(client, body.work, model.card, backend.settings, file)
     job = VideoJob(backend, Key(client.tenant.name, new_video_id()))
     video = await job.start(http.app[JOBS], client, model, work, body.priority)
     stop_counting(http)  # the job has taken its place

@@ -27,6 +27,7 @@ def test_every_stage_passes_on_toy_models(pytestconfig, tmp_path):
         "lora": {"base: tokens, mixed batch", "rank-40: tokens, mixed batch", "speed"},
         "vision": {"qwen3_vl: tokens, pictures"},
         "image": {"pixels", "speed"},
+        "video": {"frames", "resumed", "speed"},
     }
     for stage, names in expected.items():
         assert f"{stage}: passed" in done.stdout

@@ -10,7 +10,7 @@ import torch
 import transformers
 from PIL import Image
 
-from node.text.vision.processor import load_processor
+from node.weights.processor import load_processor
 from tests.census.small_models import _model_class, _randomize, small_config
 from tests.node.text.checkpoints import save_tokenizer
 

@@ -129,6 +129,7 @@ def test_bad_fields_are_refused_by_name_before_anything_is_stored(new_router):
         ({"input_reference": {"file_id": "file-1"}}, "input_reference", "data URL"),
         ({"input_reference": "data:image/png;base64,AAAA"}, "input_reference", "not a whole PNG"),
         ({"input_reference": "data:image/png;base64,é"}, "input_reference", "base64"),
+        ({"input_reference": "http://127.0.0.1/a.png"}, "input_reference", "--allowed-media-domains"),
         ({"model": "painter"}, "model", "no video model"),
     ]:
         reply = send(server, PATH, {"prompt": "a"} | fields)
