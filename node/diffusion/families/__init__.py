@@ -19,8 +19,8 @@ _FAMILIES = {
     "FluxPipeline": ("flux", "Flux"),
     "QwenImagePipeline": ("qwen_image", "QwenImage"),
 }
-# Any pipeline that has modular blocks can be split. These are tested, and so are split by default. With each is its name
-# in diffusers' table of modular pipelines, which can otherwise be found only by importing every pipeline.
+# Any pipeline that has modular blocks can be split. These are tested, and so are split by default. With each is its
+# name in diffusers' table of modular pipelines, which can otherwise be found only by importing every pipeline.
 MODULAR = {
     "Flux2Pipeline": "flux2",
     "Flux2KleinPipeline": "flux2-klein",

@@ -50,6 +50,11 @@ class Definition:
         self.output = self._blocks.outputs[0].name
         self._check()
         self.stages = self._split()
+        if folder.class_name == "Flux2Pipeline":
+            from diffusers.pipelines.flux2.system_messages import SYSTEM_MESSAGE
+
+            # The block's copy has lost a line break, and so would draw other images than the ordinary pipeline.
+            self._blocks.sub_blocks["text_encoder"].DEFAULT_SYSTEM_MESSAGE = SYSTEM_MESSAGE
 
     @cached_property
     def defaults(self) -> dict[str, Any]:

@@ -31,19 +31,24 @@ WORKS = {
 }
 
 
+def equal(made, expected):
+    """But for the few pixels that round the other way."""
+    return difference(made, expected) <= 1 and (made != expected).mean() < 0.01
+
+
 @pytest.mark.parametrize("name", WORKS)
 def test_works_that_take_turns_on_three_ranks_each_equal_diffusers_own(checkpoint, name):
     folder, works = checkpoint(name), WORKS[name]
     made = pixels(*(steps(staged(folder), each, f"task-{index}") for index, each in enumerate(works)))
     expected = [reference(folder, each) for each in works]
-    assert [difference(*pair) <= 1 for pair in zip(made, expected, strict=True)] == [True] * len(works)
+    assert [equal(*pair) for pair in zip(made, expected, strict=True)] == [True] * len(works)
     alike = [each for each in expected[1:] if each.shape == expected[0].shape]
     assert all(difference(each, expected[0]) > 2 for each in alike), "the weights hide a wrong argument"
 
 
 def test_z_image_edits_as_diffusers_does(checkpoint):
     folder, edit = checkpoint("z-image"), work(image=PHOTO, strength=0.5)
-    assert difference(*pixels(steps(staged(folder), edit)), reference(folder, edit, "ZImageImg2ImgPipeline")) <= 1
+    assert equal(*pixels(steps(staged(folder), edit)), reference(folder, edit, "ZImageImg2ImgPipeline"))
 
 
 def test_qwen_image_edit_equals_diffusers_own(checkpoint, monkeypatch):
@@ -52,14 +57,14 @@ def test_qwen_image_edit_equals_diffusers_own(checkpoint, monkeypatch):
         monkeypatch.setattr(f"diffusers.{module}.calculate_dimensions", lambda area, ratio: (96, 64, None))
     folder, ranks = checkpoint("qwen-image-edit"), staged(checkpoint("qwen-image-edit"))
     for edit in (work(image=PHOTO), work(image=PHOTO, negative_prompt="blur", true_cfg_scale=6.0)):
-        assert difference(*pixels(steps(ranks, edit)), reference(folder, edit)) <= 1
+        assert equal(*pixels(steps(ranks, edit)), reference(folder, edit))
     [refused] = ranks.run(Stage.ENCODE, [ImageRow("task", work())])
     assert "starts from a picture" in refused.error
 
 
 def test_a_mixed_rank_makes_a_video_too(checkpoint):
     folder = checkpoint("wan")
-    assert difference(*pixels(steps(mixed(folder), video())), reference(folder, video())) <= 1
+    assert equal(*pixels(steps(mixed(folder), video())), reference(folder, video()))
 
 
 def test_a_checkpoint_that_was_saved_only_in_modular_form_is_served(checkpoint, tmp_path):
@@ -77,7 +82,7 @@ def test_a_checkpoint_that_was_saved_only_in_modular_form_is_served(checkpoint, 
         output_type="pil",
         output="videos",
     )
-    assert difference(*pixels(steps(mixed(tmp_path), video())), np.asarray(expected)) <= 1
+    assert equal(*pixels(steps(mixed(tmp_path), video())), np.asarray(expected))
 
 
 def test_each_role_has_one_card_and_only_its_own_weights(checkpoint):
