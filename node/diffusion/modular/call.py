@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from diffusers import SchedulerMixin
 from diffusers.guiders.guider_utils import BaseGuidance
-from diffusers.modular_pipelines import PipelineState
+from diffusers.modular_pipelines.modular_pipeline import PipelineState
 from PIL import Image
 
 from adapter.roles import Stage
@@ -25,7 +25,7 @@ class Call:
             if isinstance(component, SchedulerMixin | BaseGuidance):
                 setattr(self.pipeline, name, copy.deepcopy(component))
         self._set_guidance()
-        self.state = PipelineState()
+        self.state: Any = PipelineState()
         arguments = self._arguments()
         for name, each in definition.inputs.items():
             if (value := arguments.get(name, copy.deepcopy(each.default))) is not None:

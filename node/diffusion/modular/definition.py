@@ -21,7 +21,8 @@ def modular_class(folder: PipelineFolder) -> Any:
     """None if diffusers has no blocks for the pipeline."""
     from diffusers.modular_pipelines.modular_pipeline import MODULAR_PIPELINE_MAPPING
 
-    if folder.own_code():
+    # A checkpoint that is saved to redraw pictures, such as SDXL's refiner, is not what its family's blocks expect.
+    if folder.own_code() or "strength" in _ordinary_defaults(folder):
         return None
     if (name := MODULAR.get(folder.class_name)) is None:
         from diffusers.pipelines.auto_pipeline import _get_model
@@ -59,8 +60,7 @@ class Definition:
     @cached_property
     def defaults(self) -> dict[str, Any]:
         """The arguments that the blocks take, and those of the checkpoint's own pipeline, whose defaults go first."""
-        own = getattr(diffusers, self.folder.class_name, None)
-        ordinary = call_defaults(own) if own and issubclass(own, diffusers.DiffusionPipeline) else {}
+        ordinary = _ordinary_defaults(self.folder)
         defaults = dict.fromkeys(ordinary) | {name: each.default for name, each in self.inputs.items()}
         return defaults | {name: value for name, value in ordinary.items() if isinstance(value, int | float)}
 
@@ -108,6 +108,11 @@ def walk(block: Any) -> Iterator[Any]:
     yield block
     for inner in block.sub_blocks.values():
         yield from walk(inner)
+
+
+def _ordinary_defaults(folder: PipelineFolder) -> dict[str, Any]:
+    own = getattr(diffusers, folder.class_name, None)
+    return call_defaults(own) if isinstance(own, type) and issubclass(own, diffusers.DiffusionPipeline) else {}
 
 
 def _own_inputs(block: Any) -> list[Any]:

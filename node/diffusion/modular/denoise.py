@@ -30,15 +30,16 @@ class Denoising:
 
     def run(self) -> ImageResult:
         blocks = copy.deepcopy(self._call.blocks)
-        for block in (block for top in blocks for block in walk(top)):
-            if isinstance(block, LoopSequentialPipelineBlocks):
-                block.set_progress_bar_config(disable=True)
-                vars(block)["loop_step"] = partial(self._step, id(block), block.loop_step)
+        inner = (block for top in blocks for block in walk(top))
+        loops: list[Any] = [block for block in inner if isinstance(block, LoopSequentialPipelineBlocks)]
+        for loop in loops:
+            loop.set_progress_bar_config(disable=True)
+            loop.loop_step = partial(self._step, id(loop), loop.loop_step)
         try:
             self._call.run(blocks)
         finally:
-            for block in (block for top in blocks for block in walk(top)):
-                vars(block).pop("loop_step", None)  # a cycle, which would keep the tensors until a full collection
+            for loop in loops:
+                del loop.loop_step  # a cycle, which would keep the tensors until a full collection
         if isinstance(latents := self._call.state.get("latents"), Tensor) and not latents.isfinite().all():
             return ImageResult(error=OVERFLOW)
         return ImageResult(stage_output=self._call.stage_output(), done=self._done)

@@ -24,7 +24,8 @@ from node.diffusion.video_writer import VideoWriter
 
 
 def encode(call: Call) -> ImageResult:
-    if isinstance(vae := call.pipeline.vae, AutoencoderKLWan):
+    vae = call.pipeline.vae
+    if isinstance(call.pipeline.vae, AutoencoderKLWan):
         pieces, calls = ((call.work.frames or 1) - 1) // vae.config.scale_factor_temporal + 1, count()
 
         def encoder(*arguments: Any, **cache: Any) -> Any:

@@ -42,8 +42,8 @@ class VideoJob(Job[State]):
         return [f"{base} as video"]  # a release that has no videos never takes them
 
     async def start(self, jobs: Jobs, client: Client, model: Model, work: ImageWork, priority: int) -> StoredVideo:
-        assert work.clip
         request, now = self._request(client, model, work, priority), time.time()
+        assert work.clip and isinstance(request.work, ImageWork)
         client.quota.check(request.tokens, time.monotonic())
         opening = Opening(
             id=self.key.id,
