@@ -16,6 +16,7 @@ from node.kernels.pictures import Slots
 
 T = TypeVar("T")
 Ints = NDArray[np.int32]
+ELSEWHERE = [State(0, [])]  # the states of a row whose recurrence another worker runs
 
 
 class Span(NamedTuple):
@@ -132,6 +133,9 @@ class Batch:
         """Each row's tokens, cut where a state is written, and checked against a cache of this many pages."""
         rows = []
         for span in self.spans:
+            if span.states == ELSEWHERE:
+                rows.append([])
+                continue
             stops = [state.position for state in span.states] if span.start else [0, *(at for at, _ in span.states)]
             if stops[:1] + stops[-1:] != [span.start, span.end] or stops != sorted(set(stops)):
                 raise ValueError(f"A row from {span.start} to {span.end} can't have its states at {stops}.")

@@ -18,6 +18,7 @@ from node.cache.kv_cache import KvCache, PageOrder
 from node.cache.state_cache import StateCache
 from node.kernels.batch import Batch
 from node.kernels.lora import LoraRows, LoraShape, LoraStack
+from node.kernels.stripe import Partial
 from node.weights.quantized import Scheme, Weight
 
 
@@ -187,12 +188,14 @@ class Kernels(ABC):
         softcap: float | None = None,
         sinks: Tensor | None = None,
         ahead: int = 0,
+        partial: Partial | None = None,
     ) -> None:
         """Write the batch's keys and values to their pages, then attend over the pages.
 
         Tensors are [tokens, heads * head_dim]. A token sees those before it; with a window, only that many, itself
         included. It also sees up to `ahead` later tokens of its row, as in an encoder.
         `softcap` bounds the scores by a tanh. `sinks` gives each head one more score, which has no value.
+        With `partial`, tokens see only its stripe's keys. The others' are written too, so give them the spare page.
         """
 
     def lora_stack(self, shape: LoraShape) -> LoraStack:

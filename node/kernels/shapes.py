@@ -5,6 +5,7 @@ from torch import Tensor
 from node.cache.kv_cache import KvCache
 from node.cache.state_cache import StateShape
 from node.kernels.interface import Convolution, ExpertStacks, Kernels, Matrix, Recurrence
+from node.kernels.stripe import Partial
 from node.weights.quantized import Weight
 
 
@@ -89,6 +90,14 @@ def check_attend(
     _expect("value", value, tokens, cache.kv_heads * cache.value_dim)
     _expect("output", out, tokens, heads * cache.value_dim)
     _expect("sinks", sinks, heads)
+
+
+def check_partial(partial: Partial | None, query: Tensor, pages: KvCache, sinks: Tensor | None) -> None:
+    if partial is None:
+        return
+    if not 0 <= partial.stripe.number < partial.stripe.ways or sinks is not None:
+        raise ValueError(f"Can't attend over {partial.stripe}: there is no such stripe, or each would count the sinks.")
+    _expect("log-sum-exps", partial.lse, len(query), query.shape[1] // pages.shape.head_dim)
 
 
 def _expect(name: str, x: Tensor | None, *shape: int) -> None:

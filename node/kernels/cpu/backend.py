@@ -29,12 +29,14 @@ from node.kernels.cpu.library import (
     Paging,
     Rows,
     States,
+    StripeView,
 )
 from node.kernels.cpu.lora import CurrentRows, PanelStack
 from node.kernels.cpu.packing import Arena, pack_matrix, pack_quantized, span_of
 from node.kernels.grouped import GroupedKernels
 from node.kernels.interface import CenteredNorm, Convolution, Matrix, Norm, Recurrence, Rotary
 from node.kernels.lora import LoraShape, LoraStack
+from node.kernels.stripe import Partial
 from node.weights.quantized import Quantized, Weight
 
 
@@ -204,8 +206,10 @@ class NativeKernels(GroupedKernels):
         softcap: float | None = None,
         sinks: Tensor | None = None,
         ahead: int = 0,
+        partial: Partial | None = None,
     ) -> None:
         shapes.check_attend(self, query, key, value, out, len(batch), cache, layer, scale, window, softcap, sinks)
+        shapes.check_partial(partial, query, cache, sinks)
         tokens, width, shape = len(batch), query.shape[1], cache.shape
         kv_width = shape.kv_heads * shape.head_dim
         heads = width // shape.head_dim
@@ -213,6 +217,7 @@ class NativeKernels(GroupedKernels):
         op.key, op.value = _rows(key, tokens, kv_width), _rows(value, tokens, shape.kv_heads * shape.value_dim)
         op.layer, op.heads, op.window, op.scale = layer, heads, window or 0, scale
         op.softcap, op.sinks, op.ahead = softcap or 0, _address(sinks, (heads,)), max(ahead, 0)
+        op.stripe = StripeView(*partial.stripe, _address(partial.lse, (tokens, heads))) if partial else StripeView(0, 1)
         if rotary:
             op.cos_sin = _rows(rotary.cos_sin, rotary.cos_sin.shape[0], shape.head_dim)
             op.positions = rotary.cos_sin.shape[0]

@@ -81,7 +81,16 @@ class States(Structure):
     )
 
 
+class StripeView(Structure):
+    _fields_ = (*_fields(c_int64, "number ways"), ("lse", c_void_p))
+
+
+class _StatesOrStripe(ctypes.Union):
+    _fields_ = (("states", States), ("stripe", StripeView))
+
+
 class Op(Structure):
+    _anonymous_ = ("of_kind",)
     _fields_ = (
         *_fields(c_int64, "kind tokens"),
         *_fields(Rows, "x out"),
@@ -96,7 +105,7 @@ class Op(Structure):
         *_fields(c_int64, "layer heads window ahead positions"),
         *_fields(c_double, "scale softcap"),
         ("sinks", c_void_p),
-        ("states", States),
+        ("of_kind", _StatesOrStripe),
         *_fields(c_void_p, "weights bias"),
         *_fields(Rows, "log_decay beta"),
         *_fields(c_int64, "silu normalize decay_per_row"),

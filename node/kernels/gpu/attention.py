@@ -12,6 +12,7 @@ from node.kernels.gpu import pieces
 from node.kernels.gpu.launch import TRITON_TYPES, Gpu, as_bits, dense, power_of_two, rows, weight_and_eps
 from node.kernels.gpu.programs import attention
 from node.kernels.interface import Rotary
+from node.kernels.stripe import Partial, Stripe
 
 NO_WINDOW = 2**30  # a sliding window longer than any context
 LEAST_SIDE = 16  # of a product on tensor cores
@@ -29,6 +30,7 @@ class Scores(NamedTuple):
     softcap: float | None
     sinks: Tensor | None
     ahead: int = 0
+    partial: Partial | None = None
 
 
 class PagedLayer:
@@ -80,7 +82,8 @@ class PagedLayer:
         tile_rows = self._most_rows if prefill else max(power_of_two(self._heads), LEAST_SIDE)
         tokens = tile_rows // self._heads if prefill else 1
         spare = -(-WAVES * self._gpu.processors // math.prod(self._grid))
-        cut = pieces.Cut(prefill, shape.block_size, window, tokens, spare, scores.ahead)
+        stripe, out_lse = scores.partial or (Stripe(), None)
+        cut = pieces.Cut(prefill, shape.block_size, window, tokens, spare, scores.ahead, stripe)
         # Each row of several tokens, be they a prompt's or proposals, may end in a piece that is not full.
         unsplit = len(batch) // tokens + min(len(batch.spans), len(batch) // 2) if prefill else len(batch.spans)
         merged = min(spare * tokens, len(batch) if prefill else len(batch.spans))
@@ -92,14 +95,14 @@ class PagedLayer:
         parts = lse.new_empty(*lse.shape, shape.value_dim)
         attention.attend[len(work) // pieces.PIECE, *self._grid](
             *rows(query), *map(self._gpu.readable, (self._keys, self._values)), work, self._tables,
-            *rows(out), parts, lse,
+            *rows(out), out_lse, parts, lse,
             window, scores.scale * base_two, scores.softcap * base_two if scores.softcap else None, sinks,
             *self._sizes, shape.value_dim, self._width, self._rest, self._heads, tile_rows, self._tile_keys,
-            TRITON_TYPES[self._dtype],
+            TRITON_TYPES[self._dtype], *stripe,
             num_warps=8 if tile_rows * self._width > 2**13 else 4,
             num_stages=2 * self._gpu.stages - 1,  # the loads of the page table take every other stage
         )  # fmt: skip
         # Launched even with nothing to merge, so that it compiles during warm-up. Triton skips an empty grid.
         attention.merge[len(merges) // pieces.MERGE, heads](
-            parts, lse, merges, sinks, *rows(out), shape.value_dim, self._width, MERGED_AT_ONCE
+            parts, lse, merges, sinks, *rows(out), out_lse, shape.value_dim, self._width, MERGED_AT_ONCE
         )

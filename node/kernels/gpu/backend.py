@@ -22,6 +22,7 @@ from node.kernels.gpu.quantized import QuantizedProducts
 from node.kernels.interface import Convolution, ExpertStacks, Kernels, Matrix, Norm, Recurrence, Rotary
 from node.kernels.lora import LoraRows
 from node.kernels.reference.backend import ReferenceKernels
+from node.kernels.stripe import Partial
 from node.weights.quantized import Quantized, Weight
 
 
@@ -143,17 +144,19 @@ class TritonKernels(Kernels):
         softcap: float | None = None,
         sinks: Tensor | None = None,
         ahead: int = 0,
+        partial: Partial | None = None,
     ) -> None:
         shapes.check_attend(self, query, key, value, out, len(batch), cache, layer, scale, window, softcap, sinks)
+        shapes.check_partial(partial, query, cache, sinks)
         if rotary and batch.longest > len(rotary.cos_sin):
             raise IndexError("A token's position lies beyond the rotary table. Extend the table first.")
         paged, scores = (
             PagedLayer(self._gpu, batch, cache, layer, query.shape[1], self.dtype),
-            Scores(scale, window, softcap, sinks, ahead),
+            Scores(scale, window, softcap, sinks, ahead, partial),
         )
         query = paged.store(query, key, value, rotary)
         if batch.prefills:
-            flashinfer = None if ahead else self._flashinfer  # it is planned for causal attention
+            flashinfer = None if ahead or partial else self._flashinfer  # it is planned for plain causal attention
             if not (flashinfer and flashinfer.attend(query, out, batch, cache, layer, scores)):
                 paged.attend(query, out, scores, prefill=True)
         if batch.decodes:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from node.kernels.batch import Batch, Ints, pack_positions
+from node.kernels.stripe import Stripe
 
 PIECE, MERGE = 7, 4  # numbers in each
 # A split's keys are a multiple of this, so that reading them outweighs writing its parts. A prompt's are more.
@@ -30,6 +31,7 @@ class Cut(NamedTuple):
     tokens: int  # the most in a piece
     spare: int  # the most pieces that splitting may add. A CUDA graph fixes this, but not which rows get them.
     ahead: int = 0  # a token attends as if it stood this much later in its row; `window` counts back from there
+    stripe: Stripe = Stripe()  # a piece's keys are numbered among those of this stripe
 
 
 def pack_slots(batch: Batch, block_size: int) -> Ints:
@@ -55,6 +57,8 @@ def _divide(batch: Batch, cut: Cut) -> tuple[Ints, Ints]:
     at = number * cut.tokens
     first, count, start, end = first + at, np.minimum(length - at, cut.tokens), start + at + cut.ahead, start + length
     low, high = np.maximum(start + 1 - cut.window, 0), np.minimum(start + count, end)
+    if cut.stripe.ways > 1:
+        low, high = (cut.stripe.before(positions, cut.block_size) for positions in (low, high))
 
     # Every split gets the same share of all the keys.
     unit = PREFILL_SPLIT if cut.prefill else DECODE_SPLIT

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from node.cache.kv_cache import KvCache, rounded
 from node.kernels.batch import Batch
+from node.kernels.stripe import NO_KEYS, Partial, Stripe
 
 
 class Group(NamedTuple):
@@ -66,11 +67,16 @@ class PagedAttention:
         softcap: float | None,
         sinks: Tensor | None,
         dtype: torch.dtype,
+        partial: Partial | None,
     ) -> None:
         """`query` and `out` are [tokens, heads, head_dim]. The products are in `dtype`."""
         for group in self._groups:
-            key, value = (x.to(dtype) for x in self._gather(layer, group.tables))
-            positions, keys = group.positions[:, None, :, None], torch.arange(key.shape[2], device=key.device)
+            number, ways = partial.stripe if partial else Stripe()
+            if number >= (blocks := group.tables.shape[1]):
+                continue
+            key, value = (x.to(dtype) for x in self._gather(layer, group.tables[:, number::ways]))
+            keys = torch.arange(blocks * self.cache.shape.block_size, device=key.device).view(blocks, -1)
+            positions, keys = group.positions[:, None, :, None], keys[number::ways].flatten()
             behind = positions - keys
             visible = (behind >= -ahead) & (keys <= positions[:, :, -1:])  # [rows, 1, length, context]
             if window:
@@ -79,8 +85,10 @@ class PagedAttention:
             stale = ~visible.any(2)[..., None]
             key, value = key.masked_fill(stale, 0), value.masked_fill(stale, 0)
             queries = query[group.tokens].transpose(1, 2).to(key.dtype)
-            if softcap or sinks is not None or self.cache.shape.latent:
-                attended = _by_definition(queries, key, value, visible, scale, softcap, sinks)
+            if softcap or sinks is not None or self.cache.shape.latent or partial:
+                attended, lse = _by_definition(queries, key, value, visible, scale, softcap, sinks)
+                if partial:
+                    partial.lse[group.tokens] = lse.transpose(1, 2)
             else:
                 attended = functional.scaled_dot_product_attention(
                     queries, key, value, visible, scale=scale, enable_gqa=True
@@ -102,13 +110,16 @@ def _by_definition(
     scale: float,
     softcap: float | None,
     sinks: Tensor | None,
-) -> Tensor:
-    """What torch's attention doesn't offer. The heads that share a KV head go together, so that it is not repeated."""
+) -> tuple[Tensor, Tensor]:
+    """What torch's attention doesn't offer, and the log-sum-exps.
+
+    The heads that share a KV head go together, so that it is not repeated.
+    """
     shape = query.shape[:3]  # [rows, heads, length]
     scores = (query.reshape(*key.shape[:2], -1, key.shape[3]) @ key.mT).view(*shape, -1).float() * scale
     if softcap:
         scores = (scores / softcap).tanh() * softcap
     scores = scores.masked_fill(~visible, -torch.inf)
-    total = scores.logsumexp(3, keepdim=True)
+    total = scores.logsumexp(3, keepdim=True).clamp_min(NO_KEYS)
     weights = (scores - (total if sinks is None else total.logaddexp(sinks[:, None, None]))).exp().to(value.dtype)
-    return (weights.view(*key.shape[:2], -1, key.shape[2]) @ value).view(*shape, -1)
+    return (weights.view(*key.shape[:2], -1, key.shape[2]) @ value).view(*shape, -1), total[..., 0]

@@ -17,6 +17,7 @@ from node.kernels.interface import Convolution, Matrix, Norm, Recurrence, Rotary
 from node.kernels.lora import LoraRows, LoraStack, token_slots
 from node.kernels.reference import recurrent
 from node.kernels.reference.attention import PagedAttention
+from node.kernels.stripe import Partial
 from node.weights.quantized import Weight, dense
 
 
@@ -93,8 +94,10 @@ class ReferenceKernels(GroupedKernels):
         softcap: float | None = None,
         sinks: Tensor | None = None,
         ahead: int = 0,
+        partial: Partial | None = None,
     ) -> None:
         shapes.check_attend(self, query, key, value, out, len(batch), cache, layer, scale, window, softcap, sinks)
+        shapes.check_partial(partial, query, cache, sinks)
         paged, shape = batch.derived(PagedAttention, cache), cache.shape
         query, key = (x.unflatten(1, (-1, shape.head_dim)) for x in (query, key))
         value, out = (x.unflatten(1, (-1, shape.value_dim)) for x in (value, out))
@@ -103,7 +106,7 @@ class ReferenceKernels(GroupedKernels):
             query = _rotated(_normed(query, rotary.query_norm), cos_sin)
             key = _rotated(_normed(key, rotary.key_norm), cos_sin)
         paged.write(layer, key, value)
-        paged.attend(layer, query, out, scale, window, ahead, softcap, sinks, self.dtype)
+        paged.attend(layer, query, out, scale, window, ahead, softcap, sinks, self.dtype, partial)
 
 
 def _updates(x: Tensor, stack: LoraStack, rows: LoraRows) -> Tensor:

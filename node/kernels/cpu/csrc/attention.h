@@ -1,7 +1,10 @@
 /* Attention over the cache's pages, in place.
  *
  * The query heads that share a KV head are laid out as lines, one for each (token, head). A task multiplies a band of
- * lines by the keys and then by the values, so prefill and decode are the same code. */
+ * lines by the keys and then by the values, so prefill and decode are the same code.
+ *
+ * Bands see the keys of the op's stripe, which are all of them unless --cp splits the cache. A *slot* is a key's number
+ * among those. */
 #pragma once
 #include "pages.h"
 #include "pool.h"
@@ -25,6 +28,19 @@ INLINE const Span *find_span(const Attention *job, int *task, int *per_head) {
     *task -= job->first_task[low];
     *per_head = (job->first_task[low + 1] - job->first_task[low]) / job->paging->kv_heads;
     return &job->paging->spans[low];
+}
+
+INLINE int slots_before(const Op *op, const Paging *paging, int position) {
+    if (op->stripe.ways == 1) return position;
+    int size = paging->block_size, round = size * op->stripe.ways;
+    return position / round * size + MIN(MAX(position % round - (int)op->stripe.number * size, 0), size);
+}
+
+/* The keys of a tile of slots. */
+INLINE char *find_own_tile(const Op *op, const Paging *paging, const Span *span, int kv_head, int tile) {
+    int per_block = paging->block_size / TILE, ways = op->stripe.ways;
+    if (ways > 1) tile = (tile / per_block * ways + op->stripe.number) * per_block + tile % per_block;
+    return find_tile(paging, span, op->layer, kv_head, tile);
 }
 
 /* A head's slices of neighbouring tokens lie a whole row apart, which is too far for the CPU to fetch them unasked. */
@@ -63,14 +79,14 @@ FUNCTION static void write_tile(const void *context, int task, char *scratch) {
 FUNCTION static void expand_tile(const void *context, int tile, char *scratch) {
     const Attention *job = context;
     const Paging *paging = job->paging;
-    const char *keys = find_tile(paging, paging->spans, job->op->layer, 0, tile);
+    const char *keys = find_own_tile(job->op, paging, paging->spans, 0, tile);
     int width = CEIL_DIV(paging->latent, TILE) * TILE;
     keys_as_values(paging->format, keys, job->values + tile * tile_bytes(paging), width, (float *)scratch);
 }
 
 /* One line's softmax over slots `from` to `to` - 1 of [tile][line][16], not yet divided by the sum that it returns. */
 INLINE float weigh(int format, float *scores, char *weights, int line, int lines, int tiles, int from, int to,
-                   const Op *op, int head) {
+                   const Op *op, int token, int head) {
     size_t stride = lines * TILE, begin = line * TILE, end = tiles * stride;
     float scale = op->softcap ? op->softcap : op->scale;
     if (op->softcap) /* tanh(x) = 1 - 2 / (e^2x + 1) */
@@ -87,13 +103,15 @@ INLINE float weigh(int format, float *scores, char *weights, int line, int lines
     vec most = splat(-INFINITY), sum = {0};
     for (size_t at = begin; at < end; at += stride)
         most = greater(most, greater(load(scores + at), load(scores + at + TILE - LANES)));
-    float peak = lane_max(most);
+    float peak = from < to ? lane_max(most) : 0;
     for (size_t at = begin; at < end; at += stride)
         UNROLL for (int i = 0; i < TILE; i += LANES) {
             vec weight = exponential((load(scores + at + i) - peak) * scale, left_bytes(format) == 2);
             store_left(format, weights, at + i, weight);
             sum += weight;
         }
+    if (from == to) return 1; /* every weight is zero */
+    if (op->stripe.lse) op->stripe.lse[(size_t)token * op->heads + head] = peak * scale + logf(lane_sum(sum));
     return lane_sum(sum) + (op->sinks ? expf(op->sinks[head] - peak * scale) : 0);
 }
 
@@ -122,10 +140,13 @@ INLINE Workspace lay_out(char *scratch, const Paging *paging, int lines, int til
     return space;
 }
 
-INLINE int first_visible(const Op *op, int position) { return op->window ? MAX(position + 1 - op->window, 0) : 0; }
+/* The first slot that a token sees, and the one after its last. */
+INLINE int first_visible(const Op *op, const Paging *paging, int position) {
+    return op->window ? slots_before(op, paging, MAX(position + 1 - op->window, 0)) : 0;
+}
 
-INLINE int last_visible(const Op *op, const Span *span, int position) {
-    return MIN(position + op->ahead, span->start + span->length - 1);
+INLINE int visible_end(const Op *op, const Paging *paging, const Span *span, int position) {
+    return slots_before(op, paging, MIN(position + op->ahead + 1, span->start + span->length));
 }
 
 /* scores = queries x keys, two tiles at a time. */
@@ -176,13 +197,14 @@ FUNCTION static void attend_band(const void *context, int task, char *scratch) {
     const Span *span = find_span(job, &task, &per_head);
     int kv_head = task / per_head, band = task % per_head, first = band_start(span->length * sharing, band);
     int lines = band_start(span->length * sharing, band + 1) - first;
-    int first_tile = first_visible(op, span->start + first / sharing) / TILE, origin = first_tile * TILE;
-    int tiles = last_visible(op, span, span->start + (first + lines - 1) / sharing) / TILE + 1 - first_tile;
+    int first_tile = first_visible(op, paging, span->start + first / sharing) / TILE, origin = first_tile * TILE;
+    int tiles = CEIL_DIV(visible_end(op, paging, span, span->start + (first + lines - 1) / sharing), TILE) - first_tile;
+    if (!tiles) return;
     Workspace space = lay_out(scratch, paging, lines, tiles);
 
     /* The last tile is repeated, so that tiles can be taken two at a time, and prefetched past the end. */
     for (int i = 0; i < tiles + TABLE_LEAD; i++)
-        space.tiles[i] = i < tiles ? find_tile(paging, span, op->layer, kv_head, first_tile + i) : space.tiles[i - 1];
+        space.tiles[i] = i < tiles ? find_own_tile(op, paging, span, kv_head, first_tile + i) : space.tiles[i - 1];
     float *outs[MAX_ROWS], inverse_sums[MAX_ROWS];
     int positions[MAX_ROWS];
     for (int line = 0; line < lines; line++) {
@@ -197,25 +219,27 @@ FUNCTION static void attend_band(const void *context, int task, char *scratch) {
 
     score(paging, &space, lines, tiles);
     for (int line = 0; line < lines; line++) {
-        int from = first_visible(op, positions[line]) - origin;
-        int to = last_visible(op, span, positions[line]) + 1 - origin;
-        int head = kv_head * sharing + (first + line) % sharing;
+        int from = first_visible(op, paging, positions[line]) - origin;
+        int to = visible_end(op, paging, span, positions[line]) - origin;
+        int token = span->first + (first + line) / sharing, head = kv_head * sharing + (first + line) % sharing;
         /* A constant format lets the compiler drop the branches from the inner loops. */
         float sum = left_bytes(paging->format) == 2
-                        ? weigh(BFLOAT16, space.scores, space.weights, line, lines, tiles, from, to, op, head)
-                        : weigh(FLOAT32, space.scores, space.weights, line, lines, tiles, from, to, op, head);
+                        ? weigh(BFLOAT16, space.scores, space.weights, line, lines, tiles, from, to, op, token, head)
+                        : weigh(FLOAT32, space.scores, space.weights, line, lines, tiles, from, to, op, token, head);
         inverse_sums[line] = 1 / sum;
     }
     for (int i = 0; i < tiles + TABLE_LEAD; i++) /* from each tile's keys to its values */
         space.tiles[i] = paging->latent ? job->values + (first_tile + MIN(i, tiles - 1)) * tile_bytes(paging)
                                         : space.tiles[i] + tile_bytes(paging);
-    mix(paging, &space, lines, tiles, span->start + span->length - origin - (tiles - 1) * TILE, inverse_sums, outs);
+    int written = slots_before(op, paging, span->start + span->length);
+    mix(paging, &space, lines, tiles, written - origin - (tiles - 1) * TILE, inverse_sums, outs);
 }
 
 /* A latent cache takes one row at a time. */
 FUNCTION static int attend_rows(const Op *op, const Paging *paging) {
     int rows = paging->rows, longest = 0;
-    int expanded = paging->latent ? CEIL_DIV(paging->spans->start + paging->spans->length, TILE) : 0;
+    int written = slots_before(op, paging, paging->spans->start + paging->spans->length);
+    int expanded = paging->latent ? CEIL_DIV(written, TILE) : 0;
     size_t value_bytes = expanded * tile_bytes(paging);
     char *shared = pool_shared(value_bytes + (rows + 1) * sizeof(int));
     if (!shared) return NO_MEMORY;

@@ -89,6 +89,12 @@ typedef struct {
     int64_t sequences, page_bytes, heads, rows, columns;
 } States;
 
+/* Tokens see the keys of every block i for which i % ways == number. See `stripe.py`. */
+typedef struct {
+    int64_t number, ways;
+    float *lse; /* [tokens][heads], or NULL */
+} Stripe;
+
 typedef struct {
     int64_t kind, tokens;
     Rows x, out;
@@ -109,7 +115,10 @@ typedef struct {
     double scale, softcap;
     const float *sinks;
     /* CONVOLVE, RECUR; the second takes its queries in `x`, and also `key`, `value`, `heads` of keys, and `scale` */
-    States states;
+    union {
+        States states;
+        Stripe stripe; /* of ATTEND, which has no states */
+    };
     const float *weights, *bias; /* a convolution's taps, or a recurrence's rates */
     Rows log_decay, beta;
     int64_t silu, normalize, decay_per_row;

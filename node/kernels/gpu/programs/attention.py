@@ -74,10 +74,12 @@ def store(
 
 @triton.jit(do_not_specialize=["window"])
 def attend(
-    query, query_stride, keys, values, pieces, tables, out, out_stride, parts, lse, window, scale, softcap, sinks,
+    query, query_stride, keys, values, pieces, tables, out, out_stride, out_lse, parts, lse,
+    window, scale, softcap, sinks,
     PAGE: tl.constexpr, CELL: tl.constexpr, BLOCK_SIZE: tl.constexpr, PADDED: tl.constexpr,
     GROUP: tl.constexpr, DIM: tl.constexpr, VALUE_DIM: tl.constexpr, WIDTH: tl.constexpr, REST: tl.constexpr,
     HEADS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, DTYPE: tl.constexpr,
+    STRIPE: tl.constexpr, STRIPES: tl.constexpr,
 ):  # fmt: skip
     """An online softmax in base 2, for one piece and `HEADS` of a KV head's group. Each (token, head) is a row.
 
@@ -111,6 +113,8 @@ def attend(
     for at in range(low, high, KEYS):
         seen = at + tl.arange(0, KEYS)
         written = seen < high  # later slots may hold NaN, which even a weight of zero would let through
+        if STRIPES > 1:  # from a key's number in its stripe to its position
+            seen = (seen // BLOCK_SIZE * STRIPES + STRIPE) * BLOCK_SIZE + seen % BLOCK_SIZE
         page = tl.load(table + seen // BLOCK_SIZE, written, 0)
         slots = _slot(page, head, seen, PAGE, CELL, BLOCK_SIZE, PADDED)[:, None]
         k = _widened(tl.load(keys + slots + channel, written[:, None] & (channel < VALUE_DIM), 0.0), DTYPE)
@@ -135,6 +139,9 @@ def attend(
     mixed, valid = mixed / total[:, None], live[:, None] & (channel < VALUE_DIM)
     if first_part < 0:
         tl.store(out + (token * out_stride + query_head * VALUE_DIM)[:, None] + channel, mixed, valid)
+        if out_lse is not None:
+            at_lse = out_lse + token * (tl.num_programs(1) * GROUP) + query_head
+            tl.store(at_lse, (peak + tl.log2(total)) / LOG2_E, live)
     else:
         part = (first_part + row // HEADS).to(tl.int64) * (tl.num_programs(1) * GROUP) + query_head
         tl.store(parts + part[:, None] * VALUE_DIM + channel, mixed, valid)
@@ -142,7 +149,9 @@ def attend(
 
 
 @triton.jit
-def merge(parts, lse, merges, sinks, out, out_stride, DIM: tl.constexpr, WIDTH: tl.constexpr, SPLITS: tl.constexpr):
+def merge(
+    parts, lse, merges, sinks, out, out_stride, out_lse, DIM: tl.constexpr, WIDTH: tl.constexpr, SPLITS: tl.constexpr
+):
     """For one token and query head: the weighted mean of its parts, `SPLITS` at a time."""
     fields, head, channel = merges + MERGE * tl.program_id(0), tl.program_id(1), tl.arange(0, WIDTH)
     first, end, distance = tl.load(fields + 1), tl.load(fields + 2), tl.load(fields + 3)
@@ -161,4 +170,7 @@ def merge(parts, lse, merges, sinks, out, out_stride, DIM: tl.constexpr, WIDTH: 
         weights, rescale = tl.exp2(sums - higher), tl.exp2(peak - higher)
         mixed = mixed * rescale + tl.sum(values * weights[:, None], 0)
         total, peak = total * rescale + tl.sum(weights, 0), higher
-    tl.store(out + tl.load(fields).to(tl.int64) * out_stride + head * DIM + channel, mixed / total, channel < DIM)
+    token = tl.load(fields).to(tl.int64)
+    tl.store(out + token * out_stride + head * DIM + channel, mixed / total, channel < DIM)
+    if out_lse is not None:
+        tl.store(out_lse + token * tl.num_programs(1) + head, (peak + tl.log2(total)) / LOG2_E)
