@@ -51,6 +51,15 @@ class Access(Struct, frozen=True, omit_defaults=True):
     trial_page: Count | None = None  # holds no request's data
     spans: bool = False  # it answers `ReadSpans`
     share: Share | None = None  # if so, its `cells` stand for all that it holds
+    # Under --dp-attention or --cp: its holder, and how many there are. Chunks then name pages by their rank's numbers,
+    # of which it has some under numbers of its own. See node/cache/holders.py.
+    holder: Count = 0
+    holders: Annotated[int, Meta(gt=0)] = 1
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has a rectangle of every page, which is all that older ranks can read."""
+        return self.share is None and self.holders == 1
 
 
 class Shard(Struct, frozen=True, array_like=True):
@@ -121,7 +130,7 @@ class Chunk(Struct, frozen=True, tag=True):
     pages: list[Count] = []  # of a sender in the standard order, whose `blocks` are then labels for a tiled `Read`
     annex: AnnexPages | None = None
     edges: Edges = Edges()
-    parts: list[Shard] = []  # the workers, if they have a `Share`. `shards` is then a stand-in, for older receivers.
+    parts: list[Shard] = []  # the workers, if older receivers can't read them. `shards` is then a stand-in.
 
 
 class Pending(Struct, frozen=True, tag=True):

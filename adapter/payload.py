@@ -64,6 +64,11 @@ class Payload(Struct, frozen=True, kw_only=True):
     # Only for a cache with windows or states, in which a page is not a block of tokens.
     cache_groups: tuple[CacheGroup, ...] = ()
     max_page_num: int = 0
+    # Only under --dp-attention or --cp. The counts of blocks and pages are then those of one replica, the one with the
+    # most room, since that is all that a request can have.
+    replicas: int = 1
+    stripes: int = 1
+    stripe_pages: int = 0  # that each worker holds
     card_id: str
     handoff_host: str | None = None  # None: the host at which its control socket was reached
     handoff_port: int = 0
@@ -83,6 +88,7 @@ class Payload(Struct, frozen=True, kw_only=True):
     running_request_num: int = 0
     decoding_request_num: int = 0  # of those running or queued, how many will decode here
     page_num: int = 0  # free pages, if there are `cache_groups`
+    replica_requests: tuple[int, ...] = ()  # the running requests of each replica, if there are several
     queued_block_num: int = 0  # pages that the queued requests will take
     # Work is counted in tokens for prefill and a vision model's encode, latent tokens times steps for denoise, and
     # images for the other image stages. The speed of decode is the steps per second that it would make with nothing in

@@ -1,10 +1,29 @@
 """What each rank counts. Its node's /metrics and its control socket both serve these."""
 
-from prometheus_client import CollectorRegistry, Counter, Histogram
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import zip_longest
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 
 from metrics.buckets import SECONDS, SIZES
 
 LABELS = ("model", "role", "rank")
+
+
+class _ExpertTokens(Collector):
+    """The workers keep the counts, on their devices. They are added up only when they are scraped."""
+
+    def __init__(self, labels: Callable[[], Sequence[str]], by_worker: Mapping[int, Sequence[int]]) -> None:
+        self._labels, self._by_worker = labels, by_worker
+
+    def collect(self) -> Iterator[Metric]:
+        text = "Tokens routed to the expert of this number, over all layers, under --dp-attention or --cp"
+        family = CounterMetricFamily("baton_rank_expert_tokens", text, labels=(*LABELS, "expert"))
+        for expert, counts in enumerate(zip_longest(*self._by_worker.values(), fillvalue=0)):
+            family.add_metric((*self._labels(), str(expert)), sum(counts))
+        yield family
 
 
 class RankMetrics:
@@ -36,3 +55,6 @@ class RankMetrics:
         self.denoise_steps = counter("denoise_steps", "Denoising steps, counted once for each image in them")
         self.handoff_bytes = counter("handoff_bytes", "Bytes pulled from other ranks", "transport")
         self.returned = counter("returned_requests", "Requests given back to the router unfinished", "reason")
+
+    def watch_experts(self, labels: Callable[[], Sequence[str]], by_worker: Mapping[int, Sequence[int]]) -> None:
+        self.registry.register(_ExpertTokens(labels, by_worker))

@@ -98,6 +98,9 @@ class Sharding(Struct, frozen=True, kw_only=True):
         """Of a text rank: the groups of `tp` workers in a pipeline stage. Each has its own tokens and pages."""
         return self.dp_attention * self.cp
 
+    def holder_of(self, worker: int) -> int:
+        return worker // self.tp % self.holders
+
     @property
     def stage_workers(self) -> int:
         return self.holders * self.tp

@@ -89,8 +89,12 @@ class TokenTable(_Table):
         """The blocks to add before these tokens can be computed."""
         return max(-(-end // self._block_size) - self.end, 0)
 
-    def add(self, block: Block) -> None:
-        self.blocks.append(block)
+    def stripe_pages(self, blocks: int) -> int:
+        """The most that so many more blocks take of one stripe."""
+        return -(-blocks // self._pool.holders.stripes) * self.group.pages
+
+    def add(self) -> None:
+        self.blocks.append(block := self._pool.allocate(self.group.pages, self.end % self._pool.holders.stripes))
         for table, page in zip(self.page_tables, block.pages, strict=True):
             table.append(page)
 
@@ -119,10 +123,14 @@ class TokenTable(_Table):
     def expect_tail(self, checkpoint: int, end: int, blocks: int) -> bool:
         """Moves the unused blocks of a receiver to where that tail belongs. False if they are too few."""
         first = self.first_visible(checkpoint)
-        while len(self.blocks) > blocks - first:
+        count = min(len(self.blocks), blocks - first)
+        kept = 0 if first % self._pool.holders.stripes else count  # or they would lie on the wrong stripes
+        while len(self.blocks) > kept:
             self._pool.free(self.blocks.pop())
         self.num_cached = first
         self._place(first, list(self.blocks))
+        for _ in range(count - kept) if self._pool.fits((), self.stripe_pages(count - kept)) else ():
+            self.add()
         return end <= self.end * self._block_size
 
     def held(self) -> Iterable[Block]:
@@ -158,8 +166,16 @@ class StateTable(_Table):
         in_place = start % self._block_size > 0
         return max(len(_stops(start, end, checkpoints)) - in_place - len(self._spare), 0)
 
-    def add(self, block: Block) -> None:
-        self._spare.append(block)
+    def stripe_pages(self, blocks: int) -> int:
+        return blocks * self.group.pages
+
+    def add(self) -> None:
+        self._spare.append(self._allocate())
+
+    def _allocate(self) -> Block:
+        """One worker runs a sequence's recurrence, so all its states lie on one stripe."""
+        pool, sibling = self._pool, next(iter(self.held()), None)
+        return pool.allocate(self.group.pages, pool.stripe_of(sibling) if sibling else pool.emptiest_stripe)
 
     def advance(self, start: int, end: int, checkpoints: Collection[int]) -> list[State]:
         """The state that a row reads, unless it starts a sequence, and then those that it writes."""
@@ -174,7 +190,7 @@ class StateTable(_Table):
     def branch(self, start: int, end: int) -> list[State]:
         """A new state after each of these proposed tokens, since any of them may be the last that is accepted."""
         positions = range(start + 1, end + 1)
-        self._states |= {position: self._pool.allocate(self.group.pages) for position in positions}
+        self._states |= {position: self._allocate() for position in positions}
         return [State(position, self._states[position].pages) for position in positions]
 
     def settle(self, position: int) -> None:

@@ -32,8 +32,13 @@ class TaskCache:
         self, pool: BlockPool, identity: Payload, tokens: list[int], salt: str, pictures: Sequence[PromptPicture] = ()
     ) -> None:
         """`tokens` is the task's own list, which grows."""
-        self._pool, self._tokens, self._block_size = pool, tokens, (size := identity.block_size)
+        self._identity, self._tokens, self._block_size = identity, tokens, (size := identity.block_size)
         self._hashes = PrefixHashes(salt, size, pictures)
+        self.move_to(pool)
+
+    def move_to(self, pool: BlockPool) -> None:
+        """Chooses its replica. It must hold nothing."""
+        self._pool, identity, size = pool, self._identity, self._block_size
         groups = list(enumerate(identity.cache_groups or FULL_ONLY))
         attention = [
             TokenTable(group, number, pool, size, identity.hint_stride)
@@ -48,6 +53,10 @@ class TaskCache:
         self._restoring: list[Block] = []  # in place of the tables' blocks, while a prefix comes back from a tier
         self.checkpoints: set[int] = set()
         self.prompt_checkpoint = 0  # the one that a handoff carries
+
+    @property
+    def pool(self) -> BlockPool:
+        return self._pool
 
     @property
     def digests(self) -> list[bytes]:
@@ -80,12 +89,9 @@ class TaskCache:
 
         A task that `pulls` gets its windows and states from another rank, so only its full group uses the hit.
         """
-        digests, blocks = self.digests, -(-tokens // self._block_size)
-        hits = [0 if pulls and table is not self._full else hit // self._block_size for table in self._tables]
-        cached = [table.cached(digests, at) for table, at in zip(self._tables, hits, strict=True)]
-        wanted = [table.wanted(at, blocks) if tokens else 0 for table, at in zip(self._tables, hits, strict=True)]
-        if not self._pool.fits((block for found in cached for block in found), self._pages(wanted)):
+        if not self.fits(hit, tokens, pulls=pulls):
             return False
+        hits, cached, wanted = self._admission(hit, tokens, pulls)
         for table, found, at in zip(self._tables, cached, hits, strict=True):
             for block in found:
                 self._pool.hold(block)
@@ -116,6 +122,19 @@ class TaskCache:
         new = {key: pool.allocate(size) for key, size in sizes.items()}
         self._restoring = [*(cached.get(key) or new[key] for key in needed), pool.allocate(rest)]
         return new
+
+    def fits(self, hit: int, tokens: int, *, pulls: bool = False) -> bool:
+        """Whether `admit` would succeed."""
+        _, cached, wanted = self._admission(hit, tokens, pulls)
+        return self._pool.fits((block for found in cached for block in found), self._pages(wanted))
+
+    def _admission(self, hit: int, tokens: int, pulls: bool) -> tuple[list[int], list[list[Block]], list[int]]:
+        """For each table: its hit in blocks, the cached blocks that it would hold, and the number of new ones."""
+        digests, blocks = self.digests, -(-tokens // self._block_size)
+        hits = [0 if pulls and table is not self._full else hit // self._block_size for table in self._tables]
+        cached = [table.cached(digests, at) for table, at in zip(self._tables, hits, strict=True)]
+        wanted = [table.wanted(at, blocks) if tokens else 0 for table, at in zip(self._tables, hits, strict=True)]
+        return hits, cached, wanted
 
     def plan_checkpoints(self, hit: int, prompt_length: int, shared: Iterable[int]) -> None:
         """One at the prompt's end, for the conversation's next turn, and one where it parts from other prompts."""
@@ -178,12 +197,12 @@ class TaskCache:
             self._pool.free(self._restoring.pop())
 
     def _pages(self, blocks: Sequence[int]) -> int:
-        return sum(count * table.group.pages for table, count in zip(self._tables, blocks, strict=True))
+        return sum(table.stripe_pages(count) for table, count in zip(self._tables, blocks, strict=True))
 
     def _allocate(self, blocks: Sequence[int]) -> None:
         for table, count in zip(self._tables, blocks, strict=True):
             for _ in range(count):
-                table.add(self._pool.allocate(table.group.pages))
+                table.add()
 
     # A handoff moves the full group's pages in order, and then the tail: the pages of the other groups.
 
@@ -240,6 +259,12 @@ class TaskCache:
                 assert all(block.key for block in table.between(table.first, table.num_cached)), "a prefix is unshared"
                 assert not any(block.key for block in table.between(table.num_cached, table.end)), "cached too early"
                 assert num_scheduled <= table.end * self._block_size, "a step writes beyond its task's blocks"
+            if (stripes := self._pool.holders.stripes) > 1 and table.group.pages:
+                found = list(map(self._pool.stripe_of, table.held()))
+                dealt = (
+                    [at % stripes for at in range(table.first, table.end)] if isinstance(table, TokenTable) else None
+                )
+                assert found == (dealt or found[:1] * len(found)), "a block lies on the wrong stripe"
         assert all(block.key or references[block] == 1 for block in self.held()), "a block being written is shared"
 
 

@@ -1,6 +1,7 @@
 """Serves a receiver from an older release, which reads only rectangles of unsharded pages.
 
-To it, a rank whose shares are not such rectangles looks like one worker. The lead collects each page from them all.
+To it, a rank whose shares are not such rectangles, or whose pages lie on several holders, looks like one worker. The
+lead collects each page from them all.
 """
 
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from adapter.wire import MAX_FRAME
 from node.handoff.orders import convert
 from node.handoff.pages import HostPages, Rows
 from node.handoff.pieces import overlap
-from node.handoff.spans import Holding, Ints, Stretch, blocks_of, stretches_of, supplies
+from node.handoff.spans import Blocks, Holding, Ints, Stretch, blocks_of, stretches_of, supplies
 from node.handoff.store import Store
 from node.handoff.transports.zmq_reads import ZmqReads
 
@@ -53,7 +54,8 @@ class Assembler:
         ours = [np.full_like(block, row) for row, block in enumerate(theirs)]
         staged = HostPages(torch.zeros(count, whole.page_bytes, dtype=torch.uint8), cells)
         for supply in self._supplies:
-            sources = supply.theirs.locate(stretches, theirs, whole)
+            held = Blocks(stretches, theirs, ours).between(supply.shard.ways, self._shard.ways)
+            sources = supply.theirs.locate(held.stretches, held.theirs, whole)
             if not sources.nbytes:
                 continue
             if supply.shard in self._addresses:
@@ -61,6 +63,6 @@ class Assembler:
                     follower.fill_spans(data := np.empty(sources.nbytes, np.uint8), sources, self._ticket)
             else:
                 data = self._store.read_spans(sources)
-            staged.scatter_spans(supply.ours.locate(stretches, ours, whole), torch.from_numpy(data))
+            staged.scatter_spans(supply.ours.locate(held.stretches, held.ours, whole), torch.from_numpy(data))
         convert(staged.tensor, [each.section(whole) for each in stretches], whole, whole.order, "tiled")
         return staged.download(staged.gather(range(count), read.cells))

@@ -84,6 +84,8 @@ class CacheMemory:
             trial_page=trial.start if trial else None,
             spans=True,
             share=share,
+            holder=boot.settings.sharding.holder_of(boot.group.worker) if boot.group else 0,
+            holders=boot.settings.sharding.holders,
         )
         shard = Shard.of(cells, boot.settings.advertise_host, boot.handoff_port, access)
         return Store(boot.boot_id, pages, trial, layout, shard, listener, agent)

@@ -48,7 +48,8 @@ def probe(host: str, port: str, keys: Keys | None, transport: Transport = "auto"
 def trial_of(store: Store, shards: list[Shard], rank_id: str, page_bytes: int) -> Trial:
     """The trial pages that all of a rank's workers have. The worker with the largest shard has the fewest."""
     count = len(store.trial_pages) * store.page_bytes_of(store.shard) // max(map(store.page_bytes_of, shards))
-    return Trial(rank_id, store.boot_id, page_bytes, Chunk("", blocks=list(store.trial_pages[:count]), shards=shards))
+    pages = [page * store.shard.ways.holders for page in store.trial_pages[:count]]  # those of the first holder
+    return Trial(rank_id, store.boot_id, page_bytes, Chunk("", blocks=pages, shards=shards))
 
 
 def measure(address: str, keys: Keys | None, own: Trial, pull: Pull) -> Speed | None:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adapter.cache_groups import Keeps
-from adapter.handoff import Chunk, Edges, Shard, Share
+from adapter.handoff import Access, Chunk, Edges, Shard, Share
 from node.cache.kv_cache import CacheShape
 from node.cache.layout import CacheLayout
 from node.cache.share import Runs, layout_holding, runs_of
@@ -110,6 +110,27 @@ def blocks_of(stretches: Sequence[Stretch], pages: Sequence[int], edges: Edges, 
     return tables
 
 
+class Blocks(NamedTuple):
+    """Some stretches, with the sender's and the receiver's pages as `blocks_of` gives them."""
+
+    stretches: Sequence[Stretch]
+    theirs: Sequence[Ints]
+    ours: Sequence[Ints]
+
+    def between(self, sender: Access, receiver: Access) -> "Blocks":
+        """Those that both of these workers hold, with the numbers that each of them has for the pages."""
+        if sender.holders == receiver.holders == 1:
+            return self
+        stretches, theirs, ours = list[Stretch](), list[Ints](), list[Ints]()
+        for stretch, source, target in zip(*self, strict=True):
+            held = source[:, 0] % sender.holders == sender.holder
+            held &= target[:, 0] % receiver.holders == receiver.holder
+            stretches.append(stretch._replace(blocks=int(held.sum())))
+            theirs.append(source[held] // sender.holders)
+            ours.append(target[held] // receiver.holders)
+        return Blocks(stretches, theirs, ours)
+
+
 def describe(layout: CacheLayout) -> Share:
     return Share(layout.page_bytes, tuple(runs.astype(WIRE).tobytes() for runs in runs_of(layout)))
 
@@ -154,6 +175,13 @@ class Supply(NamedTuple):
 
 
 def supplies(shards: Sequence[Shard], ours: Holding, whole: CacheLayout) -> list[Supply]:
+    """Each of the sender's holders gives all that we need of the blocks that it has."""
+    holders = dict.fromkeys(shard.ways.holder for shard in shards)
+    by_holder = ([shard for shard in shards if shard.ways.holder == holder] for holder in holders)
+    return [supply for workers in by_holder for supply in _supplies(workers, ours, whole)]
+
+
+def _supplies(shards: Sequence[Shard], ours: Holding, whole: CacheLayout) -> list[Supply]:
     """Each of our bytes comes from the first worker that holds it, since several may hold replicas."""
     holdings = [Holding.of(shard, whole) for shard in shards]
     found = [

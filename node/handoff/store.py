@@ -41,6 +41,11 @@ class Store:
         whole = self.layout.whole
         return shard.cells.count * (whole.sections[0].cell_bytes if whole.is_grid else whole.page_bytes)
 
+    def own_pages(self, pages: Sequence[int]) -> list[int]:
+        """Those of the rank's pages that this worker holds, by its own numbers."""
+        ways = self.shard.ways
+        return [page // ways.holders for page in pages if page % ways.holders == ways.holder]
+
     def check(self, pages: Sequence[int], cells: Cells) -> None:
         """Raises ValueError unless one read may ask for these."""
         if not cells.count or overlap(cells, self.shard.cells) != cells or max(pages) >= self.trial_pages.stop:

@@ -82,7 +82,8 @@ class TransferWorker:
             return hmac.compare_digest(read.ticket, self.ticket)
         trial, page_bytes = self._store.trial_pages, self._store.pages.page_bytes
         if isinstance(read, Read):
-            return read.raw and len(read.blocks) <= len(trial) and min(read.blocks) >= trial.start
+            first = min(read.blocks) // (self._store.shard.ways.holders if self.assembler else 1)
+            return read.raw and len(read.blocks) <= len(trial) and first >= trial.start
         with suppress(ValueError):
             (spans := Spans.decode(read.spans)).check(trial.stop * page_bytes)
             return bool(spans.starts.min() >= trial.start * page_bytes) and spans.nbytes <= MAX_FRAME // 8

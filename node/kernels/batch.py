@@ -67,6 +67,8 @@ class Batch:
         self.loras: Sequence[int | None] = ()  # the slot of each row's adapter; may be empty if no row has one
         self.shifts: Sequence[int] = ()  # what earlier pictures add to each row's rotary positions; may be empty
         self.pictures: tuple[Slots, Tensor] | None = None
+        # Under --dp-attention: the most tokens that any replica has, and whether any prefills. All take one graph.
+        self.busiest: tuple[int, bool] | None = None
         self._derived: dict[Hashable, Any] = {}
         for row, (tokens, start, *tables) in enumerate(rows):
             if not tokens or start < 0:
@@ -81,6 +83,11 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    @property
+    def whole(self) -> "Batch":
+        """The batch that it is a share of under --cp, or else itself."""
+        return self
 
     @property
     def prefills(self) -> bool:

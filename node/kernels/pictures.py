@@ -1,6 +1,12 @@
 """The slots of pictures in a batch, and how a model takes their embeddings."""
 
+from collections.abc import Sequence
+
+import numpy as np
 from msgspec import Struct
+from torch import Tensor
+
+from node.kernels.device import upload
 
 
 class Wiring(Struct, frozen=True, kw_only=True):
@@ -28,3 +34,10 @@ class Slots(Struct, frozen=True):
     wiring: Wiring
     indices: list[int]  # in the batch, rising
     positions: list[list[int]]  # for each axis, of all the batch's tokens
+
+
+def pictures_among(slots: Slots, features: Tensor, tokens: Sequence[int], padding: int = 0) -> tuple[Slots, Tensor]:
+    """For a batch of only these tokens, in rising order, followed by some of padding."""
+    _, indices, rows = np.intersect1d(np.array(tokens, np.int64), slots.indices, return_indices=True)
+    positions = [[axis[token] for token in tokens] + [0] * padding for axis in slots.positions]
+    return Slots(slots.wiring, indices.tolist(), positions), features[upload(rows, features.device)]

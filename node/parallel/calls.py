@@ -49,6 +49,7 @@ class Done(Struct, frozen=True, tag=True):
     """The call has ended. A text step on a GPU has only been queued."""
 
     refusal: str | None = None  # the model turned the input down, and the worker can go on
+    expert_tokens: list[int] = []  # see `Dispatch.expert_tokens`; from one worker of each holder and stage
 
 
 Call = Forward | Logits | Predict

@@ -22,6 +22,7 @@ class Lead:
         self._server = Server[Joined | Done](boot.group.calls_fd, keys, Joined | Done)
         self._timeout = settings.step_timeout
         self._peers: dict[Peer, Joined] = {}
+        self.expert_tokens: dict[int, list[int]] = {}  # the latest totals of each worker that counts them
         # No timeout: loading may be slow, and the engine kills this process if a follower dies.
         while len(self._peers) < settings.sharding.workers - 1:
             self._server.socket.poll()
@@ -57,6 +58,8 @@ class Lead:
                 if isinstance(message, Done) and peer in self._peers:
                     self._ended[peer] += 1
                     refusals += [f"worker {self._peers[peer].worker}: {message.refusal}"] * bool(message.refusal)
+                    if message.expert_tokens:
+                        self.expert_tokens[self._peers[peer].worker] = message.expert_tokens
         if refusals:
             raise ValueError(min(refusals))
 

@@ -21,6 +21,7 @@ from adapter.messages import Source
 from adapter.server import Server
 from adapter.sockets import dial
 from adapter.wire import BadMessage, Decoder, encode
+from node.cache.holders import Holders
 from node.handoff import probe
 from node.handoff.assembler import Assembler
 from node.handoff.fetches import Fetches, Outcome
@@ -73,13 +74,18 @@ class HandoffLoop:
         self._key = key or secrets.token_bytes(16)
         self._transfer_worker = TransferWorker(server, store, self._key, keys, settings)
         self._shards = [store.shard, *(shard for _, shard in followers)] if store else []
+        self._holders = holders = Holders.of(settings.sharding)
+        self._replicas = [
+            [shard for shard in self._shards if shard.ways.holder // holders.stripes == replica]
+            for replica in range(holders.replicas)
+        ]
         handoff_keys = keys if settings.handoff_encryption else None
         self._followers = [dial(server.context, address, handoff_keys) for address, _ in followers]
         with locked.acquire(wake=False) as (core, _):
             identity = core.scheduler.identity
         self._page_bytes = identity.block_bytes
         self._trial = probe.trial_of(store, self._shards, identity.rank_id, self._page_bytes) if store else None
-        if store and self._trial and any(shard.ways.share for shard in self._shards):
+        if store and self._trial and not all(shard.ways.is_plain for shard in self._shards):
             assembler = Assembler(store, followers, handoff_keys, self._transfer_worker.ticket)
             self._transfer_worker.assembler = assembler
             self._trial = structs.replace(self._trial, chunk=assembler.offer(self._trial.chunk))
@@ -156,7 +162,8 @@ class HandoffLoop:
     def offer(self, chunk: Chunk) -> Chunk:
         """Adds the ways to read the chunk's pages. Any thread may call it."""
         assert self._store is not None
-        return structs.replace(self._store.offer(chunk), shards=self._shards, ticket=self._transfer_worker.ticket)
+        shards = self._replicas[self._holders.replica(chunk.blocks[0]) if chunk.blocks else 0]
+        return structs.replace(self._store.offer(chunk), shards=shards, ticket=self._transfer_worker.ticket)
 
     def _answer(self, effect: SendAnswer) -> None:
         answer, data = effect.answer, None
@@ -170,7 +177,7 @@ class HandoffLoop:
 
     def _ask(self, effect: SendAsk) -> None:
         if self._store:
-            self._fresh += self._store.pages.fresh(effect.awaited)
+            self._fresh += self._store.pages.fresh(self._store.own_pages(effect.awaited))
         try:
             connection = self._connect(effect.source)
         except (zmq.ZMQError, ValueError) as error:  # the task then times out, as if the sender were silent

@@ -4,6 +4,7 @@ import logging
 
 import torch
 
+from node.cache.holders import Holders
 from node.cache.layout import Cache
 from node.cache.scratch import Scratch
 from node.cache.task_cache import MAX_STATES
@@ -50,25 +51,34 @@ class Budget:
         self._memory, self._activations = memory, activations
 
     def pages(self, proposer: ModelProposer | None = None) -> int:
-        """Those of `kv_blocks` if given. Else what fits beside the weights, up to a context for every slot."""
+        """Those of `kv_blocks` if given. Else what fits beside the weights, up to a context for every slot.
+
+        These are one holder's. `kv_blocks` counts the blocks of all.
+        """
         model, settings, memory, activations = self._model, self._settings, self._memory, self._activations
         layout, tokens = model.cache_layout, settings.max_batch_tokens
-        weight_bytes, page_bytes = model.weight_bytes, layout.page_bytes
+        weight_bytes, page_bytes, holders = model.weight_bytes, layout.page_bytes, Holders.of(model.part.sharding)
         if proposer:  # it is no wider than the target, and has one layer at work, and logits for a row's last token
-            weight_bytes, page_bytes = weight_bytes + proposer.weight_bytes, page_bytes + proposer.page_bytes
-            activations += 4 * (8 * tokens * model.hidden_size + 4 * settings.max_batch * model.vocab_size)
+            weight_bytes += proposer.weight_bytes
+            page_bytes += holders.total * proposer.page_bytes  # the lead has the annex of every holder's pages
+            activations += 4 * (
+                8 * holders.replicas * tokens * model.hidden_size + 4 * settings.max_batch * model.vocab_size
+            )
         if isinstance(model.kernels, ReferenceKernels):  # these build a mask, and copies of one layer's pages
             activations += 16 * tokens * self._context_length
             page_bytes += 3 * max((shape.kv_heads * shape.cell_bytes for shape in layout.sections), default=0)
         room = (memory - weight_bytes - activations) // page_bytes - 1  # less the spare page
-        blocks = settings.max_batch * -(-self._context_length // layout.block_size)
-        if settings.kv_blocks is not None and (blocks := settings.kv_blocks) < 1:
-            raise StartupError(f"--kv-blocks is {blocks}, but must be at least 1.")
+        slots, context = -(-settings.max_batch // holders.replicas), -(-self._context_length // layout.block_size)
+        blocks = -(-slots * (context + 2 * (holders.stripes - 1)) // holders.stripes)  # see `Holders.room`
+        if settings.kv_blocks is not None:
+            if settings.kv_blocks < (fewest := holders.total * min(holders.stripes, 2)):
+                raise StartupError(f"--kv-blocks is {settings.kv_blocks}, but must be at least {fewest}.")
+            blocks = -(-settings.kv_blocks // holders.total)
         # Recurrent states come on top of the blocks: one request's at least, and every slot's if they fit.
         block_pages, state_pages = len(layout.sections), MAX_STATES * layout.state_pages
-        least = (settings.kv_blocks or 1) * block_pages + state_pages
+        least = (blocks if settings.kv_blocks else min(holders.stripes, 2)) * block_pages + state_pages
         if least > room:
-            fitting = (room - state_pages) // max(block_pages, 1)
+            fitting = (room - state_pages) // max(block_pages, 1) * holders.total
             smaller = "Use a smaller model, batch or --max-model-len"
             fix = f"Use --kv-blocks {fitting} or fewer" if fitting > 0 else smaller
             raise StartupError(
@@ -76,7 +86,7 @@ class Budget:
                 f"{_mib(activations)} for activations and {_mib(least * page_bytes)} for a "
                 f"{settings.kv_blocks or 1}-block KV cache. {fix}, or put fewer ranks on the device."
             )
-        return min(room, blocks * block_pages + min(settings.max_batch, blocks) * state_pages)
+        return min(room, blocks * block_pages + min(-(-slots // holders.stripes), blocks) * state_pages)
 
 
 def _profile(model: Model, context_length: int, settings: ModelSettings) -> int:

@@ -21,6 +21,7 @@ log = logging.getLogger("baton.rank")
 # Larger steps last longer than the host takes to launch them.
 MOST_DECODES, MOST_TOKENS = 512, 1024
 MOST_ROWS = 256  # beside a prompt. The graph launches programs for this many, whether they are there or not.
+MOST_DISPATCHED = 8192  # tokens of all replicas together, since in a graph each gets all the others' for its experts
 Replay = Callable[[], Tensor]
 Record = Callable[[Replay], Replay]
 
@@ -47,6 +48,7 @@ def with_graphs(model: Model, cache: Cache, settings: ModelSettings) -> Model:
     lengths = steps_up_to(min(settings.max_batch_tokens, context_length, MOST_TOKENS))
     rows = min(settings.max_batch + 1, MOST_ROWS)  # one more, of padding
     sizes += [Size(tokens, min(tokens - 1, rows)) for tokens in lengths if tokens >= 16]
+    sizes = [size for size in sizes if size.tokens * model.part.sharding.dp_attention <= MOST_DISPATCHED]
     try:
         return GraphedModel(model, cache, context_length, sizes, CudaRecorder())
     except WaitsForDevice:
@@ -121,11 +123,13 @@ class GraphedModel:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
 
+    def size_for(self, batch: Batch) -> Size | None:
+        tokens, prefills = batch.busiest or (len(batch), batch.prefills)
+        return next((size for size in self._sizes if size.tokens >= tokens and size.prefills == prefills), None)
+
     @torch.inference_mode()
     def forward(self, batch: Batch, cache: Cache, wanted: Sequence[int]) -> Tensor:
-        size = next(
-            (size for size in self._sizes if size.tokens >= len(batch) and size.prefills == batch.prefills), None
-        )
+        size = self.size_for(batch)
         if size is None or batch.pictures or cache is not self._cache or not self._graphs[size][0].load(batch):
             return self._model.forward(batch, cache, wanted)
         hidden = self._graphs[size][1]()

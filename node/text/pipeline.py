@@ -21,16 +21,26 @@ class Pipelined(Protocol):
         """Runs the first stage. Call the results in the order of their steps."""
 
 
+def run_layers(shard: Model, batch: Batch, cache: Cache, wanted: Sequence[int]) -> Tensor:
+    """Takes the stage's input, and passes its output on, unless it is the last and has the `wanted` rows."""
+    part = shard.part
+    tokens = -(-len(batch) // part.sharding.cp)  # that this worker takes through the model
+    if shard.inbox:
+        part.receive(shard.inbox.rows(tokens), part.stage - 1)()
+    hidden = shard.forward(batch, cache, wanted if part.last else range(tokens))
+    if not part.last:
+        part.send(hidden.contiguous(), part.stage + 1)
+    return hidden
+
+
 def run_stage(shard: Model, batch: Batch, cache: Cache, wanted: Sequence[int]) -> Arrival:
     """Every worker calls this. Only the first worker of a holder in the first stage gets any rows back."""
     part = shard.part
-    if shard.inbox:
-        part.receive(shard.inbox.rows(len(batch)), part.stage - 1)()
     # A row comes back even if none is wanted. It tells the lead's GPU that all the stages have written their caches.
     returned = list(wanted) or [0]
-    hidden = shard.forward(batch, cache, returned if part.last else range(len(batch)))
-    if not part.last or not part.tp_rank:
-        part.send(hidden.contiguous(), (part.stage + 1) % part.sharding.pp)
+    hidden = run_layers(shard, batch, cache, returned)
+    if part.last and not part.tp_rank:
+        part.send(hidden.contiguous(), 0)
     final = hidden.new_empty(len(returned), shard.hidden_size)
     if not part.first or part.tp_rank:
         return lambda: final[:0]

@@ -12,7 +12,6 @@ from typing import Protocol
 
 from msgspec import structs
 
-from adapter.cache_groups import blocks_within
 from adapter.handoff import Chunk, Edges, Pull
 from adapter.hashes import HintState
 from adapter.messages import Offered, Output, Reason, Started, Submit
@@ -21,12 +20,12 @@ from adapter.results import Embedding, PromptScores, Token
 from adapter.roles import TEXT_STAGES, Role, Stage
 from adapter.work import TextWork
 from node.cache.block import Block, Key
-from node.cache.block_pool import BlockPool
 from node.scheduling.lease import Lease
 from node.scheduling.scheduler import Scheduler
 from node.scheduling.task import Phase
 from node.scheduling.turns import least_deserving
 from node.text import pulls
+from node.text.replicas import Replicas
 from node.text.speculation.planner import Planner
 from node.text.speculation.policy import DepthPolicy
 from node.text.step import Row, RowResult, TextStep
@@ -62,11 +61,11 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
     ) -> None:
         """It speculates if it has a `policy`, and the runner must then have a proposer."""
         super().__init__(identity, slots, speeds)
-        self.block_pool = BlockPool(identity.max_page_num or identity.max_block_num)
+        self.replicas = Replicas(identity, self.admitted)
+        self.block_pool = self.replicas.pools[0]  # the only one, without --dp-attention
         self.identity = structs.replace(
-            self.identity, max_block_num=self._free_blocks, step_tokens=step_tokens, probes=True
+            self.identity, max_block_num=self.replicas.free_blocks, step_tokens=step_tokens, probes=True
         )
-        self._prefix_cache = self.block_pool.prefix_cache
         self._cost = StepCost(self.speeds, step_tokens, eager_seconds)
         self._block_size = identity.block_size
         self._step_tokens = step_tokens
@@ -144,9 +143,11 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
             self.identity = structs.replace(self.identity, splitwise_role=role)
 
     def reset_prefix_cache(self) -> None:
-        self.block_pool.reset_prefix_cache()
+        for pool in self.replicas.pools:
+            pool.reset_prefix_cache()
 
     def _admit_handoff(self, task: TextTask) -> bool:
+        self.replicas.place(task)
         if task.order.source:
             hit = task.cache.shared_prefix(task.max_cached_tokens)
             return self._admit(task, hit, task.admission_tokens, pulls=True)
@@ -224,18 +225,20 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
             # Only the first token of a block needs room.
             if decodes and (task.num_scheduled % self._block_size or self._grow(task, 1)):
                 rows.append(self._row(task, 1))
-        num_decoding, prompt_tokens = len(rows) if self._pipeline_stages == 1 else most, 0
+        num_decoding = self.replicas.busiest(rows) if self._pipeline_stages == 1 else -(-most // self.identity.replicas)
+        prompt_tokens = dict.fromkeys(self.replicas.pools, 0)  # replicas work side by side, so each has the budget
         handed_off = [task for task in self.admitted.values() if not task.prefills and task.awaits_second_token]
         for task in self._prefilling():
             budget = self._prompt_budget(task, num_decoding, handed_off)
-            count = self._chunk(task, min(task.num_unscheduled, budget - prompt_tokens), first=not prompt_tokens)
+            taken = prompt_tokens[task.cache.pool]
+            count = self._chunk(task, min(task.num_unscheduled, budget - taken), first=not taken)
             if count > 0 and not task.ended and self._grow(task, count):
                 rows.append(self._row(task, count))
-                prompt_tokens += count
+                prompt_tokens[task.cache.pool] += count
                 self._turns.served(task)
-            if prompt_tokens >= budget:
+            if min(prompt_tokens.values()) >= budget:
                 break
-        step = TextStep(rows, waits=prompt_tokens > 0 and self._first_token_is_near())
+        step = TextStep(rows, waits=any(prompt_tokens.values()) and self._first_token_is_near())
         if self._planner:
             self._planner.plan(step, overlaps=bool(self.in_flight) and self._pipeline_stages == 1)
         return step if rows else None
@@ -290,8 +293,9 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
                 continue
             if task.preparing or not has_room:
                 continue
+            self.replicas.place(task)
             hit = task.cache.longest_hit(task.max_cached_tokens)
-            if any(self._will_cache_more(other, task, hit) for other in running):
+            if any(self._will_cache_more(other, task, hit) for other in running if other.cache.pool is task.cache.pool):
                 continue
             if self.restorer and (self.restorer.takes(task) or self.restorer.is_saving_for(task)):
                 continue
@@ -316,12 +320,11 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         while not task.cache.grow(task.num_scheduled, task.num_scheduled + count):
             if task.steps_in_flight and not task.cache.resumes_anywhere:
                 return False  # that step lets go of older blocks
-            if any(other.ended and not other.copy_is_overdue for other in self.admitted.values()):
+            neighbours = [other for other in self.admitted.values() if other.cache.pool is task.cache.pool]
+            if any(other.ended and not other.copy_is_overdue for other in neighbours):
                 return False  # an ended task's blocks come back as soon as the step or copy that uses them returns
             # A preempted task leaves the rank, and its router queues the request again.
-            self.give_back(
-                least_deserving([each for each in self.admitted.values() if not each.ended]), Reason.PREEMPTED
-            )
+            self.give_back(least_deserving([each for each in neighbours if not each.ended]), Reason.PREEMPTED)
             if task.ended:
                 return False
         return True
@@ -389,9 +392,9 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
             self.count(self.metrics.spec_accepted, sum(len(result.accepted) for _, result in verifying))
         if self._planner:
             seconds = self._planner.observe(step, results, seconds, 1 / self.speeds[Stage.PREFILL])
-        tokens = sum(row.count - row.proposed for row in step.rows)
+        tokens = self.replicas.busiest(step.rows)
         if tokens and not (self._cost.is_short(tokens) and self._prompt_was_launched_ahead()):
-            self._cost.observe(tokens, prompt_tokens, seconds)
+            self._cost.observe(tokens, min(prompt_tokens, tokens), seconds)
 
     def _prompt_was_launched_ahead(self) -> bool:
         """Such a launch outlasts a short step before it, whose measured time is then that of the launch."""
@@ -460,10 +463,10 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         return seconds
 
     def hints(self) -> dict[int, HintState]:
-        return self._as_routers_see(self._prefix_cache.hints())
+        return self._as_routers_see(self.replicas.hints())
 
     def take_hint_changes(self) -> dict[int, HintState]:
-        return self._as_routers_see(self._prefix_cache.take_hint_changes())
+        return self._as_routers_see(self.replicas.take_hint_changes())
 
     def _as_routers_see(self, hints: dict[int, HintState]) -> dict[int, HintState]:
         """Routers count a held prefix as free room. With windows or states, a task may not be able to use it."""
@@ -471,31 +474,25 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
             return {name: HintState.EVICTABLE if state is HintState.HELD else state for name, state in hints.items()}
         return hints
 
-    @property
-    def _free_blocks(self) -> int:
-        """The free pages as blocks of tokens, which is how pollers count."""
-        identity, pages = self.identity, self.block_pool.num_free
-        context = identity.blocks_for(identity.max_input_token_num)
-        return blocks_within(identity.cache_groups, pages, context) if identity.cache_groups else pages
-
     def _backlog(self, without: TextTask | None = None) -> int:
-        """Prompt tokens still to compute. Until a task runs, its cache hit is the router's estimate."""
+        """Prompt tokens to compute, for each replica. Until a task runs, its cache hit is the router's estimate."""
         backlog = 0
         for task in self.live_tasks():
             if task.prefills and task is not without:
                 done = task.order.cached if task.phase in (Phase.WAITING, Phase.PULLING) else task.num_computed
                 backlog += max(task.prefill_length - done, 0)
-        return backlog
+        return -(-backlog // self.identity.replicas)
 
     def _load(self) -> Payload:
         return structs.replace(
             self.identity,
-            block_num=self._free_blocks,
-            page_num=self.block_pool.num_free if self.identity.cache_groups else 0,
+            block_num=self.replicas.free_blocks,
+            page_num=self.replicas.free_pages if self.identity.cache_groups else 0,
             dec_token_num=RESERVE_TOKENS,
             max_batch_size=self._step_tokens,  # a step can start one request for each token
             decoding_request_num=sum(task.decodes for task in self.live_tasks()),
-            queued_block_num=sum(self.identity.pages_for(task.admission_tokens) for task in self.waiting.values()),
+            replica_requests=self.replicas.requests,
+            queued_block_num=self.replicas.queued_pages(self.waiting.values()),
             backlog={Stage.PREFILL: self._backlog()},
             acceptance=round(self.policy.acceptance, 2) if self.policy else 0.0,
             speedup=round(self.policy.speedup, 2) if self.policy else 1.0,
@@ -504,7 +501,7 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
     def check_invariants(self) -> None:
         super().check_invariants()
         references = Counter(block for task in self.tasks.values() for block in task.cache.held())
-        self.block_pool.check_invariants(references)
+        self.replicas.check_invariants(references)
         for task in self.tasks.values():
             assert task.id in self.admitted or not task.cache.held(), f"task {task.id} has blocks without a slot"
             assert task.num_computed <= task.num_scheduled

@@ -29,6 +29,7 @@ from node.text.models.model import Model, load_model, served_length
 from node.text.pipeline import Arrival, run_stage
 from node.text.speculation.model_proposer import ModelProposer
 from node.text.speculation.proposer import Proposer
+from node.text.wide import HolderModel, WideModel
 
 
 class LeadModel:
@@ -52,6 +53,7 @@ class LeadModel:
         pictures = list(batch.shifts), batch.pictures[0] if batch.pictures else None
         with self._lead.sending(Forward(rows, states, list(wanted), on_device, list(batch.loras), *pictures)) as number:
             arrival = _forward(self._shard, batch, cache, wanted)
+        self._lead.expert_tokens[0] = _expert_tokens(self._shard)
 
         def arrive() -> Tensor:
             self._lead.wait(number)
@@ -71,7 +73,7 @@ def lead_text(boot: Boot, memory: CacheMemory) -> tuple[tuple[Model, Cache], Pro
     shard, cache, proposer = _load(boot, memory)
     model = LeadModel(shard, lead := Lead(boot))
     if isinstance(proposer, ModelProposer):
-        proposer.start(model, len(cache.pages))
+        proposer.start(model, len(cache.pages) * boot.settings.sharding.holders)
     return (model, cache), proposer, lead
 
 
@@ -96,7 +98,8 @@ def follow_text(boot: Boot) -> tuple[Callable[[Call], Done], Store]:
                 if call.tokens_follow:
                     batch.tokens = DeviceTokens(torch.empty(len(batch), dtype=torch.int64, device=cache.device))
                 _forward(model, batch, cache, call.wanted)
-            case Logits() if model.has_head:
+                return Done(expert_tokens=_expert_tokens(model))
+            case Logits() if model.has_head and not model.part.holder:
                 dtype = model.kernels.activation_dtype
                 _logits(model, torch.empty(call.rows, model.hidden_size, dtype=dtype, device=cache.device))
         return Done()
@@ -112,10 +115,18 @@ def _forward(shard: Model, batch: Batch, cache: Cache, wanted: Sequence[int]) ->
     if batch.pictures:
         dist.broadcast(batch.pictures[1], 0)
     if shard.part.sharding.pp > 1:
-        return run_stage(shard, batch, cache, wanted)
+        return (
+            shard.start(batch, cache, wanted)
+            if isinstance(shard, WideModel)
+            else run_stage(shard, batch, cache, wanted)
+        )
     hidden = shard.forward(batch, cache, wanted)
     _meet_on(cache.device)  # once the lead's step has ended it may offer these blocks, so all must have written them
     return lambda: hidden
+
+
+def _expert_tokens(shard: Model) -> list[int]:
+    return shard.part.dispatch.expert_tokens() if shard.part.dispatch and not shard.part.tp_rank else []
 
 
 def _meet_on(device: torch.device) -> None:
@@ -139,6 +150,8 @@ def _load(boot: Boot, memory: CacheMemory) -> tuple[Model, Cache, Proposer | Non
     part = Part.joined(boot.settings.sharding, boot.group.worker, pages_loras=bool(boot.settings.model.lora))
     model = load_model(Path(boot.folder), settings, boot.spec.device, part)
     _check_same_kernels(model)
+    holder = HolderModel(model) if part.sharding.holders > 1 else None
+    model = holder or model
     _meet_on(model.kernels.device)  # NCCL takes its memory at first use, which must come before the cache is sized
     if boot.group.worker:
         proposer, fitting = None, count_pages(model, served_length(model, settings), settings, boot.spec.memory)
@@ -146,7 +159,7 @@ def _load(boot: Boot, memory: CacheMemory) -> tuple[Model, Cache, Proposer | Non
         proposer, fitting = plan_memory(Path(boot.folder), boot.draft, settings, model, boot.spec.memory)
     dist.all_reduce(pages := torch.tensor(fitting), dist.ReduceOp.MIN)
     cache = Cache(model.cache_layout, int(pages), boot.spec.device, memory.allocate)
-    return with_graphs(model, cache, settings), cache, proposer
+    return holder.widened(cache, settings) if holder else with_graphs(model, cache, settings), cache, proposer
 
 
 def _check_same_kernels(model: Model) -> None:

@@ -12,7 +12,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from adapter.cache_groups import pages_for
+from msgspec import structs
+
+from adapter.cache_groups import FULL_ONLY, pages_for
 from adapter.messages import Dispatch, Reply
 from adapter.payload import Payload
 from adapter.results import Picture, Token, Video
@@ -22,6 +24,7 @@ from baton.virtual.rank import HANDOFF_PORT, VirtualRank
 from baton.virtual.router import VirtualRouter
 from baton.virtual.tiers import VirtualDisk
 from baton.virtual.world import World
+from node.cache.holders import Holders
 from node.diffusion.scheduler import ImageScheduler
 from node.text.scheduler import TextScheduler
 from router.request import End, Origin, Outcome, Request
@@ -152,6 +155,7 @@ class Cluster:
                 "speculate",
                 "stages",
                 "tiers",
+                "holders",
             )
             if name in settings
         }
@@ -189,6 +193,7 @@ class Cluster:
         speculate="off",
         stages=1,
         tiers=None,
+        holders=(1, 1),
     ):
         """`cache` is one of `toys.CACHES`. A text of `blocks` blocks fits, and one more tail for each 64 of them."""
         name, role = name or f"rank-{len(self.ranks)}", Role(role)
@@ -202,7 +207,8 @@ class Cluster:
             "weights": weights,
             "layout": layout,
         }
-        sizes |= {"page_seconds": page_seconds, "speculate": speculate, "version": version, "tiers": tiers}
+        sizes |= {"page_seconds": page_seconds, "speculate": speculate, "version": version}
+        sizes |= {"tiers": tiers, "holders": holders}
         self._recipes[name] = functools.partial(
             self.add_rank, role, model=model, name=name, step_tokens=step_tokens, cache=cache, **sizes
         )
@@ -225,6 +231,11 @@ class Cluster:
             card_id=model,
             handoff_port=HANDOFF_PORT,
         )
+        if model == "text" and holders != (1, 1):  # each replica has about as much room as a plain rank
+            replicas, stripes = holders
+            own = next(n for n in itertools.count() if Holders(*holders).room(n, groups or FULL_ONLY) >= pages)
+            identity = structs.replace(identity, replicas=replicas, stripes=stripes, stripe_pages=own)
+            pages = own * replicas * stripes
         if model == "text":
             speeds, policy = {Stage.PREFILL: 1000.0, Stage.DECODE: 100.0}, toys.POLICIES[speculate]()
             scheduler = TextScheduler(identity, slots, speeds, step_tokens, policy=policy, pipeline_stages=stages)

@@ -25,6 +25,7 @@ LAYOUTS = [
     ("prefill", "mixed", "decode"),
     ("encode", "denoise", "denoise", "vae"),
 ]
+HOLDERS = [*[(1, 1)] * 8, (2, 1), (1, 3), (2, 2)]  # replicas and stripes; eleven choices, for the reason below
 
 # A page is 1 KiB. The number of choices shares no factor with that of the caches or of the policies.
 TIERS = [
@@ -47,6 +48,7 @@ class Schedule:
         self.cache = toys.CACHES[seed % len(toys.CACHES)]
         self.speculate = list(toys.POLICIES)[seed % len(toys.POLICIES)]
         self.tiers = TIERS[seed % len(TIERS)]
+        self.holders = HOLDERS[seed % len(HOLDERS)]
         self.rng = rng = random.Random(seed)
         self.cluster = Cluster(seed)
         self.roles = rng.choice(LAYOUTS)
@@ -60,7 +62,7 @@ class Schedule:
         sizes = {"blocks": rng.choice([52, 52, 80, 200]), "slots": rng.choice([2, 4, 8]), "depth": rng.choice([1, 2])}
         if rng.random() < 0.5:
             cluster.add_router(**self.settings)
-        sizes |= {"cache": self.cache, "speculate": self.speculate, "tiers": self.tiers}
+        sizes |= {"cache": self.cache, "speculate": self.speculate, "tiers": self.tiers, "holders": self.holders}
         yield from cluster.start(*self.roles, **self.settings, **sizes)
         cluster.weather = self._weather
         faults = [self._kill, self._freeze, self._cut, self._drain, self._lose_router, self._break_step, self._swap]

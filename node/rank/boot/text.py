@@ -12,6 +12,7 @@ from adapter.cache_groups import FULL_ONLY, blocks_within
 from adapter.payload import Payload
 from adapter.roles import Stage
 from adapter.work import TextWork
+from node.cache.holders import Holders
 from node.cache.scratch import Scratch
 from node.handoff.annex import AnnexStore
 from node.handoff.cache_memory import CacheMemory
@@ -40,9 +41,10 @@ def load(boot: Boot, identity: Payload, progress: Callable[[str], None]) -> Load
         from node.text.sharded import lead_text
 
         loaded, proposer, lead = lead_text(boot, memory)
-        followers = lead.followers
+        followers, expert_tokens = lead.followers, lead.expert_tokens
     else:
         (loaded, proposer), followers = load_whole(folder, boot.draft, settings, boot.spec, memory.allocate), []
+        expert_tokens = {}
     runner = TextRunner(folder, settings, boot.spec, memory.allocate, loaded, proposer, pictures)
     store = memory.store(runner.cache, CacheShare.of(runner.model).cells)
     if isinstance(proposer, HeadProposer):
@@ -70,8 +72,10 @@ def load(boot: Boot, identity: Payload, progress: Callable[[str], None]) -> Load
         )
     stages = boot.settings.sharding.pp
     scheduler = make(identity, settings.max_batch, speeds, settings.max_batch_tokens, eager_seconds, policy, stages)
+    scheduler.metrics.watch_experts(lambda: scheduler.labels, expert_tokens)
     cache = "FP8 cache" if settings.kv_cache_dtype == "fp8" else "cache"
     summary = f"{runner.summary}, {cache} of {identity.max_block_num * settings.block_size:,} tokens"
+    summary += f" on each of {identity.replicas} replicas" if identity.replicas > 1 else ""
     summary += f", --speculate {proposer.name}" if proposer else ""
     summary += f", {identity.max_loras} LoRA slots of rank {settings.lora.max_rank}" if settings.lora else ""
     summary += ", pictures" if pictures else ""
@@ -80,7 +84,8 @@ def load(boot: Boot, identity: Payload, progress: Callable[[str], None]) -> Load
 
 
 def describe_cache(identity: Payload, runner: TextRunner) -> Payload:
-    layout, pages, length = runner.cache.layout, len(runner.cache.pages), runner.card.context_length
+    layout, length, holders = runner.cache.layout, runner.card.context_length, Holders.of(runner.model.part.sharding)
+    pages = holders.room(len(runner.cache.pages), layout.groups)
     share, grouped = CacheShare.of(runner.model), layout.groups != FULL_ONLY
     return structs.replace(
         identity,
@@ -92,6 +97,9 @@ def describe_cache(identity: Payload, runner: TextRunner) -> Payload:
         block_bytes=share.page_bytes,
         cache_groups=layout.groups if grouped else (),
         max_page_num=pages if grouped else 0,
+        replicas=holders.replicas,
+        stripes=holders.stripes,
+        stripe_pages=len(runner.cache.pages) if holders.total > 1 else 0,
     )
 
 
@@ -113,16 +121,20 @@ def _warm_up(runner: TextRunner, identity: Payload, step_tokens: int) -> tuple[d
 def _warm_up_proposer(runner: TextRunner) -> None:
     """A first proposal compiles kernels, and would make speculation look too slow to go on with."""
     if runner.proposer and runner.proposer.runs_model and runner.card.context_length > 4:
-        work, scratch = TextWork([0, 0], max_tokens=4), Scratch(runner.cache.layout, 4)
+        work, scratch = TextWork([0, 0], max_tokens=4), _scratch(runner, 4)
         runner.run(TextStep([Row("warm-up", work, [0, 0], 0, scratch.tables, True, scratch.states(0, 2), depth=2)]))
         runner.release("warm-up")
+
+
+def _scratch(runner: TextRunner, tokens: int) -> Scratch:
+    return Scratch(runner.cache.layout, tokens, holders=Holders.of(runner.model.part.sharding))
 
 
 def _time_step(runner: TextRunner, length: int) -> float:
     """The better of two runs, since the first of each size may compile kernels or fault pages in."""
     prompt = [token % runner.card.vocab_size for token in range(length)]
     work = TextWork(prompt, max_tokens=1, embed=not runner.card.generates)
-    scratch = Scratch(runner.cache.layout, length)
+    scratch = _scratch(runner, length)
     step = TextStep([Row("warm-up", work, prompt, 0, scratch.tables, last=True, states=scratch.states(0, length))])
     times = []
     for _ in range(2):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from node.linear.lora.paging import paging_group
 from node.settings import Sharding
+from node.text.layers.dispatch import Dispatch
 
 
 def _share(total: int, ways: int, index: int) -> range:
@@ -42,19 +43,20 @@ class Part:
     worker: int
     group: "dist.ProcessGroup | None" = None  # the `tp` workers of its holder
     paging_group: "dist.ProcessGroup | None" = None  # all the rank's workers, for the threads that page adapters in
-    # Each of these has the worker at this one's place in some of its stage's holders, and is None for a lone holder.
-    holder_group: "dist.ProcessGroup | None" = None  # in all of them
-    context_group: "dist.ProcessGroup | None" = None  # in the `cp` that share its requests
-    expert_group: "dist.ProcessGroup | None" = None  # in those that share its copy of the experts
+    # These two join it to the workers at its place in other holders of its stage, if there are any.
+    context_group: "dist.ProcessGroup | None" = None  # the `cp` that share its requests
+    dispatch: Dispatch | None = None  # those that share its copy of the experts
 
     @classmethod
     def joined(cls, sharding: Sharding, worker: int, *, pages_loras: bool = False) -> Self:
         """Every worker of the rank must call this."""
         group = dist.new_subgroups(sharding.tp)[0]
         paging = paging_group() if pages_loras else None
-        sizes = sharding.holders, sharding.cp, sharding.expert_holders
+        sizes = sharding.cp, sharding.expert_holders
         across = {size: _across_holders(sharding, size) for size in sorted(set(sizes) - {1})}
-        return cls(sharding, worker, group, paging, *map(across.get, sizes))
+        context, experts = map(across.get, sizes)
+        dispatch = Dispatch(sharding, worker % sharding.tp, experts) if sharding.holders > 1 else None
+        return cls(sharding, worker, group, paging, context, dispatch)
 
     @property
     def tp_rank(self) -> int:
@@ -62,7 +64,7 @@ class Part:
 
     @property
     def holder(self) -> int:
-        return self.worker // self.sharding.tp % self.sharding.holders
+        return self.sharding.holder_of(self.worker)
 
     @property
     def stage(self) -> int:
@@ -106,7 +108,9 @@ class Part:
         return range(share.start, max(share.stop, share.start + 1))
 
     def experts(self, count: int) -> range:
-        return _share(count, self.sharding.ep, self.tp_rank % self.sharding.ep)
+        """They are dealt out to the holders that share a copy of them, and then within each holder by --ep."""
+        holders, ep = self.sharding.expert_holders, self.sharding.ep
+        return _share(count, holders * ep, self.holder % holders * ep + self.tp_rank % ep)
 
     def expert_channels(self, count: int) -> range:
         return _aligned_share(count, self.sharding.tp // self.sharding.ep, self.tp_rank // self.sharding.ep)

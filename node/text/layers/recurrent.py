@@ -1,13 +1,41 @@
 """Says each kind of recurrent layer in the terms of the one recurrence kernel. Tensors have a row for each token."""
 
 import math
+from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
-from node.cache.state_cache import StateShape
-from node.kernels.interface import Convolution, Recurrence, as_rows
+from node.cache.state_cache import StateCache, StateShape
+from node.kernels.batch import Batch
+from node.kernels.interface import Convolution, Kernels, Recurrence, as_rows
+from node.text.layers.context import TokenShare
 
 HEAD_CHANNELS = 128  # where a layer has no heads of its own, its state is cut into heads of at most this many channels
+
+
+def convolve(kernels: Kernels, x: Tensor, convolution: Convolution, batch: Batch, cache: StateCache) -> Tensor:
+    out = x.new_empty(x.shape)
+    if isinstance(batch, TokenShare):
+        batch.recur([x], out, lambda whole, part: kernels.convolve(whole[0], convolution, part, batch.whole, cache))
+    else:
+        kernels.convolve(x, convolution, out, batch, cache)
+    return out
+
+
+def recur(kernels: Kernels, inputs: Recurrence, batch: Batch, cache: StateCache) -> Tensor:
+    out = inputs.value.new_empty(inputs.value.shape)
+    if not isinstance(batch, TokenShare):
+        kernels.recur(inputs, out, batch, cache)
+        return out
+    names = [name for name in ("query", "key", "value", "log_decay", "beta") if getattr(inputs, name) is not None]
+
+    def own_rows(whole: list[Tensor], part: Tensor) -> None:
+        gathered: dict[str, Any] = dict(zip(names, whole, strict=True))
+        kernels.recur(replace(inputs, **gathered), part, batch.whole, cache)
+
+    batch.recur([getattr(inputs, name) for name in names], out, own_rows)
+    return out
 
 
 def convolution_state(convolution: Convolution) -> StateShape:

@@ -85,7 +85,8 @@ class Decoder:
         self._taps: list[int] = []
         self._rope = Rope(config.rope_parameters, config.head_size, self.device)
         # The CPU's recordings hold neither torch's operations, which choose experts, nor collectives.
-        self.replayable = part.sharding.tp == 1 and all(isinstance(layer.mlp, Mlp) for layer in self._weights.layers)
+        dense = all(isinstance(layer.mlp, Mlp) for layer in self._weights.layers)
+        self.replayable = dense and part.sharding.tp == part.sharding.cp == 1
         self._widths = [len(own) * config.head_size for own in (heads, kv_heads, kv_heads)]
         self._inner_width = len(part.channels(config.intermediate_size))
         self._step_tokens, self._reserved = settings.max_batch_tokens, self._activations(0)

@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from node.settings import Sharding, StartupError
+from node.text.layers.experts import check_experts
 from node.text.layers.rope import RopeConfig
 from node.weights.config_files import unstated_dtype
 
@@ -177,6 +178,7 @@ def check_sharding(config: DecoderConfig, sharding: Sharding) -> None:
         raise StartupError(
             f"--ep {sharding.ep} is more than the model's {experts} experts. These would: --ep {fitting}."
         )
+    check_experts(experts, sharding)
     if sharding.tp > heads:
         raise StartupError(
             f"--tp {sharding.tp} is more than the model's {heads} heads. Use --tp 1 to {heads}, with any --pp up to "

@@ -128,7 +128,8 @@ class DecoderWeights:
             down = stacked("down_proj", hidden, width, columns=inner)
             files.skip(*(f"{path}.experts.{number}." for number in range(count) if number not in held))
         stacks = ExpertStacks(gate_up, self._packer.layer(down), first=held.start)
-        return Mixture(router, Experts(kernels, self._part, stacks), config.num_experts_per_tok, config.norm_topk_prob)
+        experts = Experts(kernels, self._part, stacks, count)
+        return Mixture(router, experts, config.num_experts_per_tok, config.norm_topk_prob)
 
     def _from_hidden(self, path: str, outputs: dict[str, _Channels]) -> list[_Projection]:
         """The column-parallel projections that read the hidden state."""

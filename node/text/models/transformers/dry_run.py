@@ -13,6 +13,8 @@ from torch import Tensor
 
 from node.cache.layout import Held, KvShape, Need
 from node.linear.packer import Packer
+from node.settings import StartupError
+from node.text.layers.experts import check_experts
 from node.text.layers.part import WHOLE, Part
 from node.text.layers.shares import Channels
 from node.text.models.transformers.definition import Definition, Unsupported
@@ -46,6 +48,8 @@ def dry_run(definition: Definition, part: Part, *, traces: bool = True) -> Plan:
         return _dry_run(definition, LonePart(part.sharding, part.worker), traces)
     except Unsupported as why:
         raise definition.refusal(why) from None
+    except StartupError:
+        raise
     except Exception as error:  # a family's own code may raise anything
         split = f" under {part.sharding}" if part.sharding.workers > 1 else ""
         raise definition.refusal(f"its layers fail on Baton's{split}, with {error!r}") from error
@@ -62,6 +66,7 @@ def _dry_run(definition: Definition, part: Part, traces: bool) -> Plan:
     if sharding.ep > max(experts, 1):
         fitting = ", ".join(str(ways) for ways in range(1, max(experts, 1) + 1) if sharding.tp % ways == 0)
         raise Unsupported(f"--ep {sharding.ep} is more than its {experts} experts; --ep {fitting} would work")
+    check_experts(experts, sharding)
     stage = plan_stages(survey, sharding.pp)[part.stage] if sharding.pp > 1 else None
     with suppress(*[Exception] * traces):  # a family's own code may not run on fewer heads, whatever its plan says
         return _worker_plan(definition, survey, part, stage, narrows=True, traces=traces)

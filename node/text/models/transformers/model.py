@@ -20,6 +20,7 @@ from node.kernels.interface import Convolution, Kernels, Recurrence, as_rows
 from node.linear.packer import Packer
 from node.process.machine import return_freed_memory
 from node.settings import ModelSettings
+from node.text.layers import recurrent
 from node.text.layers.attention import Attention
 from node.text.layers.inbox import Inbox
 from node.text.layers.part import WHOLE, Part
@@ -50,21 +51,15 @@ class _PagedPass(Pass):
         extras = options["scaling"], need.window or None, options.get("softcap"), options.get("s_aux")
         out = query.new_empty(*query.shape[:2], value.shape[2])
         q, k, v = (as_rows(x, x.shape[1] * x.shape[2]) for x in (query, key, value))
-        attention, rows = Attention(self._kernels, index, *extras), out.flatten(1)
-        attention.into(q, k, v, rows, self._batch, self._cache)
-        for at, run in self._batch.derived(bidirectional_runs, bool(need.window)):
-            attention.into(q[at], k[at], v[at], rows[at], run, self._cache, ahead=len(run) - 1)
+        runs = self._batch.whole.derived(bidirectional_runs, bool(need.window))
+        Attention(self._kernels, index, *extras).into(q, k, v, out.flatten(1), self._batch, self._cache, both_ways=runs)
         return out
 
     def convolve(self, x: Tensor, convolution: Convolution) -> Tensor:
-        out = x.new_empty(x.shape)
-        self._kernels.convolve(x, convolution, out, self._batch, self._cache.states[next(self._calls)])
-        return out
+        return recurrent.convolve(self._kernels, x, convolution, self._batch, self._cache.states[next(self._calls)])
 
     def recur(self, inputs: Recurrence, shape: StateShape) -> Tensor:
-        out = inputs.value.new_empty(inputs.value.shape)
-        self._kernels.recur(inputs, out, self._batch, self._cache.states[next(self._calls)])
-        return out
+        return recurrent.recur(self._kernels, inputs, self._batch, self._cache.states[next(self._calls)])
 
 
 class _Written(Exception):

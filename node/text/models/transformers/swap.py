@@ -181,9 +181,8 @@ class Swap:
                 None if channels.start else down_bias,
             ),
         )
-        module.forward = Experts(
-            self._kernels, self._part, ExpertStacks(*stacks, None if gated else activation, post_norm, held.start)
-        )
+        own = ExpertStacks(*stacks, None if gated else activation, post_norm, held.start)
+        module.forward = Experts(self._kernels, self._part, own, self.experts)
         # A router multiplies by a weight of its own. torch's product would round differently in each size of batch,
         # which matters on a CPU. In 16 bits it stays, since some routers ask for float32.
         if self._kernels.activation_dtype != torch.float32:
