@@ -138,7 +138,7 @@ class Batch:
 
     def runs(self, pages: int, block_pages: int) -> list[list[Run]]:
         """Each row's tokens, cut where a state is written, and checked against a cache of this many pages."""
-        rows = []
+        rows: list[list[Run]] = []
         for span in self.spans:
             if span.states == ELSEWHERE:
                 rows.append([])

@@ -21,7 +21,7 @@ from tests.node.diffusion.pipelines import difference, reference
 from tests.node.text.checkpoints import make_checkpoint, smollm_folder
 from tests.processes import node, route_of, router
 from tests.released import released_files
-from tests.system.calls import draw, stream
+from tests.system.calls import draw, stream, together
 from tests.system.test_sharding import PROMPTS, unsharded
 
 RELEASE = "882137e"
@@ -74,6 +74,20 @@ def test_a_text_is_the_same_in_every_mix_of_versions(run_as, text_ranks, expecte
         assert server.metric("baton_cached_prompt_tokens_total") > 0
         assert server.metric("baton_retries_total") == 0
         server.until_idle()
+
+
+def test_released_routers_and_ranks_work_with_ranks_of_replicas_and_stripes(run_as, text_ranks, tiny):
+    flags = "--served-model-name", "tiny", "--kv-blocks", 256, "--dp-attention", 2, "--cp", 2
+    with node(tiny, "prefill=1,decode=1", *flags) as wide:
+        prefill, decode = (SimpleNamespace(addresses=[address]) for address in wide.started().addresses)
+        pairs = [prefill, text_ranks["released", "decode"]], [text_ranks["released", "prefill"], decode]
+        for first, ranks in enumerate(pairs, 5):
+            prompts = [[first, *prompt] for prompt in PROMPTS]
+            with router(ranks, "--split", "always", **run_as["released"]) as server:
+                server.started().until_ranks(2)
+                answers = together(lambda prompt: stream(server, prompt, max_tokens=12, temperature=0)[0], prompts)
+                assert answers == [unsharded(tiny, prompt) for prompt in prompts]
+                assert (server.metric("baton_handoff_seconds_count"), server.metric("baton_retries_total")) == (3, 0)
 
 
 def test_a_field_that_released_ranks_would_ignore_is_refused_until_there_are_new_ones(text_ranks):

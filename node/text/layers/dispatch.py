@@ -74,7 +74,7 @@ class Dispatch:
         holder = (share // self._ep).where((chosen >= 0) & (share % self._ep == self._place), -1)
         goes = (holder == torch.arange(self._ways, device=x.device)[:, None, None]).any(2)  # [holder, token]
         dist.all_to_all_single(coming := x.new_empty(self._ways, dtype=torch.int64), goes.sum(1), group=self._group)
-        sent, received = torch.stack([goes.sum(1), coming]).tolist()
+        sent, received = torch.stack([goes.sum(1), coming]).to("cpu").tolist()
         tokens = goes.flatten().nonzero_static(size=sum(sent))[:, 0] % len(x)
 
         inputs = x, chosen, weights
@@ -93,7 +93,7 @@ class Dispatch:
         dist.all_gather(list(rows.split(capacity)), own, self._group)
         sizes = [capacity] * self._ways
         results = self._all_to_all(_mix_rows(rows, inputs, mix), sizes, sizes)
-        return results.unflatten(0, (self._ways, capacity))[:, : len(x)].sum(0)
+        return results.view(self._ways, capacity, -1)[:, : len(x)].sum(0)
 
     def _all_to_all(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         dist.all_to_all_single(out := rows.new_empty(sum(received), rows.shape[1]), rows, received, sent, self._group)

@@ -26,6 +26,7 @@ from node.text.step import Row, TextStep
 from tests.census.verdict import save_small
 from tests.fake_gpu import fake_gpu
 from tests.node.text.checkpoints import make_checkpoint
+from tests.node.text.wide.workers import Texts, start_worker
 
 pytestmark = pytest.mark.interpreted
 
@@ -194,5 +195,37 @@ def test_a_shards_collectives_are_in_its_graphs_and_no_stage_waits_for_another(t
             assert launched.count("graph") == 1
             assert ("recv_" in launched) == (sharding.pp > 1)
             assert all("allreduce_" in graph and "recv_" not in graph for graph in gpu.graphs)
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("name", "sharding", "worker"),
+    [
+        ("experts", Sharding(dp_attention=2, cp=2, tp=2), 0),
+        ("experts", Sharding(dp_attention=2, pp=2), 3),  # it is idle
+        ("latent attention", Sharding(dp_attention=4, moe_dp=2), 0),
+        ("windows, sinks and experts with biases", Sharding(cp=2, pp=2), 0),
+        ("gated delta hybrid", Sharding(cp=2), 1),
+    ],
+)
+def test_a_holders_small_step_is_a_graph_and_a_large_one_waits_only_for_counts(tmp_path, name, sharding, worker):
+    MODELS[name](tmp_path)
+    dist.init_process_group("fake", rank=worker, world_size=sharding.workers, store=FakeStore())
+    try:
+        with fake_gpu() as gpu:
+            part = Part.joined(sharding, worker)
+            model, cache = start_worker(tmp_path, ModelSettings(**SETTINGS), part, device="cuda:0")
+            texts = Texts(model, [64])
+            with gpu.never_waiting() as launched:
+                for row in [(0, 0, 9), (0, 9, 10)]:
+                    model.forward(texts.batch([row]), cache, [0])
+                    part.dispatch.expert_tokens()
+            assert launched.count("graph") == 2 and "store" not in launched
+            assert all({"allgather_", "alltoall_base_"} <= set(graph) for graph in gpu.graphs)
+            with pytest.raises(RuntimeError, match="synchronizing"), gpu.never_waiting():
+                model.forward(texts.batch([(0, 0, 64)]), cache, [63])
+            hidden = model.forward(texts.batch([(0, 0, 64)]), cache, [63])
+            assert hidden.is_cuda and len(hidden) == (worker == 0)
     finally:
         dist.destroy_process_group()

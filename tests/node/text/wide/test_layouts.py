@@ -14,7 +14,7 @@ from node.text.lora.library import text_library
 from node.text.models import decoder
 from node.text.models.model import check_config
 from node.text.models.transformers import model as transformers_model
-from tests.node.text.wide.workers import Texts, join, on_workers, start
+from tests.node.text.wide.workers import Texts, join, on_workers, start_worker
 
 WORKERS = 4
 DP, CP, BOTH = Sharding(dp_attention=4), Sharding(cp=4), Sharding(dp_attention=2, cp=2)
@@ -89,7 +89,7 @@ def run(root, case, worker=None):
         if case.graphed and worker is not None:
             as_on_a_gpu(stack)
         adapt = (lambda model: page_in(model, root / f"{case.family}-lora")) if settings.lora else lambda model: None
-        model, cache = start(root / case.family, settings, part, 2048, adapt=adapt)
+        model, cache = start_worker(root / case.family, settings, part, 2048, adapt=adapt)
     texts, hidden, tokens = Texts(model, [85, 5, 20, 1, 1, 2]), [], 0
     for number, rows in enumerate(SHORT_STEPS if case.graphed else STEPS):
         batch = texts.batch(rows)

@@ -40,7 +40,7 @@ def _join(meeting, worker, count, function, arguments):
     return function(worker, *arguments)
 
 
-def start(folder, settings, part=WHOLE, pages=256, device="cpu", adapt=lambda model: None):
+def start_worker(folder, settings, part=WHOLE, pages=256, device="cpu", adapt=lambda model: None):
     """The model as a worker calls it, and its cache, which is NaN wherever nothing is written."""
     adapt(model := load_model(folder, settings, device, part))
     cache = Cache(model.cache_layout, pages, device)
