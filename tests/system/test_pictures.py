@@ -13,6 +13,7 @@ from PIL import Image, ImageDraw
 from node.weights.locate import locate
 from tests.node.text.lora.adapters import make_lora, with_peft
 from tests.node.text.vision.checkpoints import Reference, chat, data_url, picture, save_vision_model
+from tests.node.text.vision.ranks import CONVERSATIONS
 from tests.processes import node, route_of, router, serve, until
 from tests.released import released_files
 from tests.system.calls import later, stream, together
@@ -84,6 +85,15 @@ def test_three_ranks_answer_as_transformers_over_turns_and_encode_each_picture_o
     assert answers == [reference.answer(*turns)[:2] for turns in others[:-1]]
     assert ask(server, *others[-1])[0][1]
     server.until_idle()
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])  # Gemma's pictures attend both ways
+def test_replicas_and_stripes_answer_as_transformers(tmp_path, family):
+    reference = Reference(tmp_path, save_vision_model(tmp_path, family))
+    with serve(tmp_path, *NAME, "--ranks", "mixed=1", "--dp-attention", 2, "--cp", 2) as server:
+        server.started()
+        answers = together(lambda turns: ask(server, *turns)[0], CONVERSATIONS)
+    assert answers == [reference.answer(*turns)[:2] for turns in CONVERSATIONS]
 
 
 def test_the_three_apis_give_one_answer_and_one_count(server):

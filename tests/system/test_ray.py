@@ -13,6 +13,7 @@ import pytest
 
 from tests.namespaces import hosts
 from tests.node.handoff.extras import needs
+from tests.node.text.checkpoints import make_checkpoint
 from tests.processes import PATIENCE, node, serve, until, until_gone
 from tests.system.calls import later, stream
 from tests.system.test_sharding import PROMPTS, SECRET, assert_unsharded_tokens, unsharded, workers
@@ -63,6 +64,17 @@ def test_a_worker_takes_the_gpu_that_ray_assigns_and_says_if_torch_lacks_it(ray,
     with node(tiny, "mixed=1", *ray.flags, **ray.options) as command:
         assert command.wait() == 1
     assert "CUDA does not work, although cuda:0 was asked for" in command.log
+
+
+@pytest.mark.parametrize("layout", ["--dp-attention", "--cp"])
+def test_experts_and_the_cache_are_spread_over_both_nodes(ray, tmp_path, layout):
+    folder = make_checkpoint(tmp_path, "qwen3_moe", max_position_embeddings=1024)
+    flags = ("--served-model-name", "tiny", "--devices", "cpu", layout, 2, "--kv-blocks", 128)
+    with serve(folder, *flags, *ray.flags, **ray.options) as server:
+        assert_unsharded_tokens(server.started(), folder)
+        processes = workers(server, "mixed")
+        assert len({worker.ppid() for worker in processes}) == 2
+    until_gone(processes)
 
 
 class TestARankOnBothNodes:

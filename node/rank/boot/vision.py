@@ -36,7 +36,7 @@ def load(boot: Boot, identity: Payload, progress: Callable[[str], None]) -> Load
 
 def load_pictures(boot: Boot) -> PictureRunner | None:
     """A model whose pictures can't be served still serves text, unless a flag shows that pictures are wanted."""
-    folder, settings, sharding = Path(boot.folder), boot.settings.model, boot.settings.sharding
+    folder, settings = Path(boot.folder), boot.settings.model
     if not (settings.pictures and Checkpoint(folder).has_tower):
         return None
     from node.text.models.transformers.definition import Unsupported
@@ -44,8 +44,6 @@ def load_pictures(boot: Boot) -> PictureRunner | None:
     from node.text.vision.wiring import try_tower
 
     try:
-        if sharding.workers > sharding.tp * sharding.pp:
-            raise Unsupported(f"pictures work under --tp, --pp and --ep, and not under {sharding}")
         tower = Tower(folder, settings, boot.spec.device)
         return PictureRunner(tower, *try_tower(tower))
     except Exception as error:  # a family's own code may raise anything
