@@ -36,8 +36,8 @@ class BlockPool:
 
     @property
     def num_blank(self) -> int:
-        """The pages that can be allocated without evicting a block."""
-        return len(self._blank)
+        """The pages that can be allocated without evicting a block, evenly from each stripe."""
+        return self.holders.stripes * min(map(len, self._blank))
 
     def fits(self, cached: Iterable[Block], new_pages: int) -> bool:
         """Whether a task could hold the `cached` blocks of a prefix hit, and this many more pages of every stripe."""

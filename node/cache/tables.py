@@ -93,6 +93,10 @@ class TokenTable(_Table):
         """The most that so many more blocks take of one stripe."""
         return -(-blocks // self._pool.holders.stripes) * self.group.pages
 
+    def stripe_at(self, position: int) -> int:
+        """That of the block which ends here."""
+        return (position // self._block_size - 1) % self._pool.holders.stripes
+
     def add(self) -> None:
         self.blocks.append(block := self._pool.allocate(self.group.pages, self.end % self._pool.holders.stripes))
         for table, page in zip(self.page_tables, block.pages, strict=True):
@@ -169,13 +173,13 @@ class StateTable(_Table):
     def stripe_pages(self, blocks: int) -> int:
         return blocks * self.group.pages
 
-    def add(self) -> None:
-        self._spare.append(self._allocate())
-
-    def _allocate(self) -> Block:
+    def stripe_at(self, position: int) -> int:
         """One worker runs a sequence's recurrence, so all its states lie on one stripe."""
-        pool, sibling = self._pool, next(iter(self.held()), None)
-        return pool.allocate(self.group.pages, pool.stripe_of(sibling) if sibling else pool.emptiest_stripe)
+        sibling = next(iter(self.held()), None)
+        return self._pool.stripe_of(sibling) if sibling else self._pool.emptiest_stripe
+
+    def add(self) -> None:
+        self._spare.append(self._pool.allocate(self.group.pages, self.stripe_at(0)))
 
     def advance(self, start: int, end: int, checkpoints: Collection[int]) -> list[State]:
         """The state that a row reads, unless it starts a sequence, and then those that it writes."""
@@ -190,7 +194,7 @@ class StateTable(_Table):
     def branch(self, start: int, end: int) -> list[State]:
         """A new state after each of these proposed tokens, since any of them may be the last that is accepted."""
         positions = range(start + 1, end + 1)
-        self._states |= {position: self._allocate() for position in positions}
+        self._states |= {at: self._pool.allocate(self.group.pages, self.stripe_at(at)) for at in positions}
         return [State(position, self._states[position].pages) for position in positions]
 
     def settle(self, position: int) -> None:

@@ -115,12 +115,19 @@ class TaskCache:
         cached = {key: pool.prefix_cache[key] for key in needed if key in pool.prefix_cache}
         sizes = {key: self._tables[key[0]].group.pages for key in needed if key not in cached}
         rest = max(pages - sum(sizes.values()) - sum(len(block.pages) for block in cached.values()), 0)
-        if not pool.fits(cached.values(), sum(sizes.values()) + rest):
+        rest, stripes = -(-rest // pool.holders.stripes), range(pool.holders.stripes)
+        places, taken = {key: self._tables[key[0]].stripe_at(needed[key]) for key in sizes}, [rest] * len(stripes)
+        for key, size in sizes.items():
+            taken[places[key]] += size
+        if not pool.fits(cached.values(), max(taken)):
             return None
         for block in cached.values():
             pool.hold(block)
-        new = {key: pool.allocate(size) for key, size in sizes.items()}
-        self._restoring = [*(cached.get(key) or new[key] for key in needed), pool.allocate(rest)]
+        new = {key: pool.allocate(size, places[key]) for key, size in sizes.items()}
+        self._restoring = [
+            *(cached.get(key) or new[key] for key in needed),
+            *(pool.allocate(rest, at) for at in stripes),
+        ]
         return new
 
     def fits(self, hit: int, tokens: int, *, pulls: bool = False) -> bool:

@@ -62,7 +62,6 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         """It speculates if it has a `policy`, and the runner must then have a proposer."""
         super().__init__(identity, slots, speeds)
         self.replicas = Replicas(identity, self.admitted)
-        self.block_pool = self.replicas.pools[0]  # the only one, without --dp-attention
         self.identity = structs.replace(
             self.identity, max_block_num=self.replicas.free_blocks, step_tokens=step_tokens, probes=True
         )
@@ -107,6 +106,7 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         if order.source is None and order.stages:
             self._enqueue(task)
             if self.restorer:
+                self.replicas.place(task)
                 self.restorer.takes(task)  # now, so that its prefix comes while it waits for its turn
         elif order.source and order.pulls_pictures:
             task.enter(Phase.PULLING)  # embeddings need no blocks, so it queues once it has them

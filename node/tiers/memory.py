@@ -55,7 +55,7 @@ class HostMemory:
         try:
             for group, blocks, stored, pages in _by_group(job):
                 chunk = offer(self._chunk(group, blocks, pages))
-                if any(shard.ways.share for shard in chunk.shards):
+                if not all(shard.ways.is_plain for shard in chunk.shards):
                     chunk = structs.replace(chunk, parts=chunk.shards)
                 self._fetcher.copy(Fetch(b"", 0, self._cache_source, chunk, stored))
         except BaseException:

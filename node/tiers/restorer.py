@@ -18,7 +18,7 @@ from node.text.task import TextTask
 from node.tiers.folder import LOOKUP_SECONDS, FolderTier, Start
 from node.tiers.host import Entry, HostTier
 from node.tiers.jobs import Fault, Load, Lookup, Read
-from node.tiers.saver import Saver
+from node.tiers.saver import Savers
 from node.tiers.tier import Name, Tier
 
 MAX_ATTEMPTS = 3  # after a bad file, a task may still find an earlier checkpoint
@@ -45,8 +45,8 @@ class _Restore:
 class _Anywhere:
     """The keys of the blocks that a task could get."""
 
-    def __init__(self, scheduler: TextScheduler, tiers: list[Tier]) -> None:
-        self._cache, self._tiers = scheduler.block_pool.prefix_cache, tiers
+    def __init__(self, task: TextTask, tiers: list[Tier]) -> None:
+        self._cache, self._tiers = task.cache.pool.prefix_cache, tiers
         self._block_pages = tiers[0].geometry.block_pages
 
     def __contains__(self, key: object) -> bool:
@@ -56,10 +56,10 @@ class _Anywhere:
 
 class Restorer:
     def __init__(
-        self, scheduler: TextScheduler, host: HostTier, folder: FolderTier | None, saver: Saver, start: Start
+        self, scheduler: TextScheduler, host: HostTier, folder: FolderTier | None, savers: Savers, start: Start
     ) -> None:
         self.now = 0.0
-        self._scheduler, self._host, self._folder, self._saver, self._start = scheduler, host, folder, saver, start
+        self._scheduler, self._host, self._folder, self._savers, self._start = scheduler, host, folder, savers, start
         self._geometry = host.geometry
         self._attempts: dict[TextTask, int] = {}  # of each task that it has seen
         self._lookups: dict[TextTask, Lookup] = {}
@@ -77,7 +77,8 @@ class Restorer:
         return task in self._lookups or self._begin(task)
 
     def is_saving_for(self, task: TextTask) -> bool:
-        return self._saver.is_saving_for(self._scheduler.identity.pages_for(task.admission_tokens), self.now)
+        pages = self._scheduler.identity.pages_for(task.admission_tokens)
+        return self._savers[task.cache.pool].is_saving_for(pages, self.now)
 
     def forget(self, task: TextTask) -> None:
         self._attempts.pop(task, None)
@@ -128,10 +129,10 @@ class Restorer:
     def _plan(self, task: TextTask, hit: int) -> tuple[int, dict[Name, Tier | None]]:
         """The hit that saves the most time, and where each of its blocks is. One that takes no pages is nowhere."""
         best: tuple[int, dict[Name, Tier | None]] = hit, {}
-        most_saved, geometry, cache = 0.0, self._geometry, self._scheduler.block_pool.prefix_cache
+        most_saved, geometry, cache = 0.0, self._geometry, task.cache.pool.prefix_cache
         choices: list[list[Tier]] = [[self._host], *([[self._host, self._folder]] if self._folder else [])]
         for tiers in choices:
-            longer = task.cache.longest_hit(task.max_cached_tokens, _Anywhere(self._scheduler, tiers))
+            longer = task.cache.longest_hit(task.max_cached_tokens, _Anywhere(task, tiers))
             if longer <= best[0]:
                 continue
             names = (Name(*key, end) for key, end in task.cache.needed(longer).items() if key not in cache)
@@ -214,7 +215,7 @@ class Restorer:
         self._reading, host = None, self._host
         for entry in read.entries:
             entry.filled = not (read.fault or read.stale or entry in read.misses)
-            if entry.filled and self._saver.keeps_all:
+            if entry.filled and self._savers[restore.task.cache.pool].keeps_all:
                 host.keep(entry)
             if not entry.filled:
                 host.forget(entry)
@@ -261,7 +262,7 @@ class Restorer:
 
     def _arrived(self, restore: _Restore, name: Name) -> None:
         hinted = not name.group and not name.end % self._scheduler.identity.hint_stride
-        self._scheduler.block_pool.prefix_cache.add(restore.blocks.pop(name), name.key, name.end, hinted=hinted)
+        restore.task.cache.pool.prefix_cache.add(restore.blocks.pop(name), name.key, name.end, hinted=hinted)
 
     # Endings.
 

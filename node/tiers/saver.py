@@ -19,10 +19,11 @@ from node.tiers.tier import Name
 AHEAD = 1 / 4  # the share of host memory that holds blocks which the cache has not evicted yet
 PATIENCE_SECONDS = 2.0  # the longest that an admission waits for one save
 USES_AT_ONCE = 1024  # files to mark as used in one job
+Savers = dict[BlockPool, "Saver"]
 
 
 class Saver:
-    """It watches the prefix cache."""
+    """It watches one replica's prefix cache."""
 
     def __init__(
         self,
@@ -31,11 +32,12 @@ class Saver:
         folder: FolderTier | None,
         start: Start,
         count: Callable[[str, int], None],
+        savers: Savers,
     ) -> None:
-        """`count` takes a tier's name, and the bytes that were saved there."""
+        """`count` takes a tier's name, and the bytes that were saved there. All the `savers` share the tiers."""
         self._pool, self._host, self._folder, self._start, self._count = pool, host, folder, start, count
-        self._geometry = host.geometry
-        self._ahead = int(AHEAD * host.capacity_pages)
+        self._geometry, self._savers = host.geometry, savers
+        self._ahead = int(AHEAD * host.capacity_pages / pool.holders.replicas)
         self.keeps_all = self._ahead >= pool.total  # host memory has room for a copy of the whole cache
         self.hurries = False  # the rank is about to exit
         # The last blocks in the order of eviction. All before them are in a tier, or on their way.
@@ -133,7 +135,8 @@ class Saver:
             self._saving_leavers = self._save(batch, for_files=not host.capacity_pages)
 
     def _can_stage(self, name: Name) -> bool:
-        return self._pages_for_files + self._geometry.pages([name]) <= self._geometry.staging_pages // 2
+        staged = sum(saver._pages_for_files for saver in self._savers.values())
+        return staged + self._geometry.pages([name]) <= self._geometry.staging_pages // 2
 
     def _stage(self, folder: FolderTier) -> None:
         host, cache, batch = self._host, self._pool.prefix_cache, list[tuple[Block, Entry]]()

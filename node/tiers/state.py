@@ -11,7 +11,7 @@ from node.tiers.folder import FolderTier
 from node.tiers.host import HostTier
 from node.tiers.jobs import Fault, Job, Move, Read, Write
 from node.tiers.restorer import Restorer
-from node.tiers.saver import Saver
+from node.tiers.saver import Saver, Savers
 from node.tiers.tier import Geometry, Tier
 
 
@@ -30,8 +30,11 @@ class Tiers:
                 geometry, settings.folder_bytes, self._start, lambda fault: self._fault(FILES, fault)
             )
         self._tiers: list[Tier] = [*[self.host] * bool(self.host.capacity_pages), *filter(None, [self.folder])]
-        self._saver = Saver(scheduler.block_pool, self.host, self.folder, self._start, self._count_saved)
-        self._restorer = scheduler.restorer = Restorer(scheduler, self.host, self.folder, self._saver, self._start)
+        savers: Savers = {}
+        for pool in scheduler.replicas.pools:
+            savers[pool] = Saver(pool, self.host, self.folder, self._start, self._count_saved, savers)
+        self._savers = list(savers.values())
+        self._restorer = scheduler.restorer = Restorer(scheduler, self.host, self.folder, savers, self._start)
 
     def _fault(self, tier: str, fault: Fault) -> None:
         self._scheduler.count(self._scheduler.metrics.tier_faults, 1, tier, fault)
@@ -64,11 +67,12 @@ class Tiers:
         """Starts what can be started. While steps run, saves wait for a full batch or a tick, to wake few threads."""
         self.set_time(now)
         self._restorer.advance()
-        if self._saves_due or self._saver.has_a_batch or not self._scheduler.tasks:
+        if self._saves_due or any(saver.has_a_batch for saver in self._savers) or not self._scheduler.tasks:
             self._saves_due = False
             if self.folder:
                 self.folder.upkeep()
-            self._saver.advance()
+            for saver in self._savers:
+                saver.advance()
 
     def tick(self, now: float) -> None:
         self.set_time(now)
@@ -84,7 +88,8 @@ class Tiers:
         """Call it right after the prefix cache's own reset."""
         for job in self._in_flight:
             job.stale = True
-        self._saver.reset()
+        for saver in self._savers:
+            saver.reset()
         self.host.reset()
         if self.folder:
             self.folder.reset(every_model)
@@ -92,13 +97,14 @@ class Tiers:
         self._saves_due = True
 
     def hurry(self) -> None:
-        self._saver.hurries = True
+        for saver in self._savers:
+            saver.hurries = True
 
     @property
     def is_writing(self) -> bool:
         """Whether a rank that is about to exit has files to write or delete, and its disk lets it."""
-        folder = self.folder
-        return folder is not None and folder.takes_writes and (self._saver.has_unwritten or folder.clearing)
+        folder, has_unwritten = self.folder, any(saver.has_unwritten for saver in self._savers)
+        return folder is not None and folder.takes_writes and (has_unwritten or folder.clearing)
 
     # For routers.
 
@@ -120,6 +126,8 @@ class Tiers:
 
     def check_invariants(self) -> None:
         in_jobs = (entry for job in self._in_flight if isinstance(job, Move | Read | Write) for entry in job.entries)
-        self.host.check_invariants(Counter([*in_jobs, *self._saver.pinned(), *self._restorer.pinned()]))
-        self._saver.check_invariants()
+        staged = (entry for saver in self._savers for entry in saver.pinned())
+        self.host.check_invariants(Counter([*in_jobs, *staged, *self._restorer.pinned()]))
+        for saver in self._savers:
+            saver.check_invariants()
         self._restorer.check_invariants()

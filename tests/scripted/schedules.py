@@ -204,11 +204,11 @@ class Schedule:
         rank = rank or self._rank()
 
         def overwrite():
-            pool = rank.scheduler.block_pool
-            block = pool.allocate(pool.num_free)
-            for page in block.pages:
-                rank.device.write(page, ["another text"] * toys.BLOCK_SIZE)
-            pool.free(block)
+            for pool in rank.scheduler.replicas.pools:
+                for block in [pool.allocate(free, stripe) for stripe, free in enumerate(pool.free_by_stripe)]:
+                    for page in block.pages:
+                        rank.device.write(page, ["another text"] * toys.BLOCK_SIZE)
+                    pool.free(block)
 
         if rank.tiers:
             rank.handle(overwrite)

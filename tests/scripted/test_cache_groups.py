@@ -122,7 +122,7 @@ def test_a_window_or_a_state_takes_no_more_pages_as_the_text_grows(cluster, cach
     client = cluster.submit(LONG * 4, 400)
     yield cluster.done()
     assert client.right and not cluster.retries("preempted")
-    assert rank.scheduler.block_pool.total <= 15  # against the 200 blocks that its tokens fill
+    assert rank.scheduler.replicas.pools[0].total <= 15  # against the 200 blocks that its tokens fill
 
 
 @moving_caches
@@ -183,6 +183,6 @@ def test_a_poller_that_counts_only_blocks_is_told_that_a_request_fits_only_if_it
     while not first.end:
         payload = rank.core.payload()
         tokens = min(payload.block_num * payload.block_size, payload.max_input_token_num)
-        assert payload.pages_for(tokens) <= rank.scheduler.block_pool.num_free
+        assert payload.pages_for(tokens) <= rank.scheduler.replicas.pools[0].num_free
         assert payload.block_num < payload.max_block_num or not rank.scheduler.admitted
         yield

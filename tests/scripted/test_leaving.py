@@ -53,7 +53,7 @@ def test_leaving_in_the_step_that_ends_prefill_frees_both_ranks_once(cluster):
     yield cluster.until(lambda: steps and steps[0].rows[0].last, "the last chunk is being computed")
     client.cancel()
     yield cluster.sleep(0.1)  # a second release would raise
-    assert prefill.scheduler.block_pool.num_free == decode.scheduler.block_pool.num_free == 128
+    assert prefill.scheduler.replicas.pools[0].num_free == decode.scheduler.replicas.pools[0].num_free == 128
     assert not client.results
 
 
@@ -67,7 +67,7 @@ def test_decode_lets_go_when_the_prefill_rank_dies_and_no_cancel_arrives(cluster
     client.cancel()
     prefill.kill()
     yield cluster.until(
-        lambda: decode.scheduler.block_pool.num_free == 128, "decode's blocks are free", LEASE_SECONDS + 1
+        lambda: decode.scheduler.replicas.pools[0].num_free == 128, "decode's blocks are free", LEASE_SECONDS + 1
     )
 
 

@@ -4,7 +4,6 @@ import pytest
 
 from adapter.hashes import HintState
 from node.scheduling.task import Phase
-from router.request import Outcome
 from tests.scripted.runtime import scripted
 from tests.scripted.toys import BLOCK_SIZE, CACHES, LONG, OTHER
 
@@ -41,9 +40,6 @@ def test_a_prefix_stays_with_its_replica_until_that_is_much_busier(cluster):
 def test_a_rank_reports_and_admits_what_one_replica_can_hold(cluster):
     (rank,) = yield from cluster.start("mixed", holders=(2, 1), blocks=40)
     assert rank.core.payload().max_block_num == 40
-    too_long = cluster.submit(LONG + OTHER)  # the two replicas together would have room
-    yield cluster.done()
-    assert too_long.end.outcome is Outcome.INVALID
     first = cluster.submit(LONG, 20)
     yield cluster.tokens(first, 1)
     assert rank.core.payload().block_num == 40

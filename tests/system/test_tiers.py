@@ -5,7 +5,7 @@ import signal
 import stat
 
 from tests.processes import serve, until
-from tests.system.calls import stream
+from tests.system.calls import stream, together
 
 FIRST, SECOND, THIRD = ([(index * step) % 230 + 3 for index in range(700)] for step in (37, 41, 43))
 WHOLE_BLOCKS = 688
@@ -20,6 +20,18 @@ def ask(server, prompt, **extras):
 
     before, tokens = hits(), stream(server, prompt, max_tokens=8, temperature=0, **extras)[0]
     return tokens, {tier: count - before[tier] for tier, count in hits().items() if count > before[tier]}
+
+
+def test_replicas_and_stripes_save_their_blocks_and_get_them_back(tiny, tmp_path):
+    flags = "--dp-attention", 2, "--cp", 2, "--kv-blocks", 100, "--kv-dir", tmp_path, "--kv-host-gib", 0.05
+    with serve(tiny, *FLAGS, *flags) as server:
+        server.started()
+        answers = together(lambda prompt: ask(server, prompt)[0], [FIRST, SECOND])  # each replica has room for one
+        together(lambda prompt: ask(server, prompt), [THIRD, THIRD[::-1], FIRST[::-1]])
+        assert together(lambda prompt: ask(server, prompt)[0], [FIRST, SECOND]) == answers
+        assert server.metric("baton_rank_tier_hit_tokens_total") >= WHOLE_BLOCKS - 64
+        assert server.metric("baton_rank_tier_faults_total") == 0
+        server.until_idle()
 
 
 def test_a_prefix_comes_back_from_host_memory_and_then_from_files_on_a_rank_of_another_layout(tiny, tmp_path):

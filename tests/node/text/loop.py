@@ -83,7 +83,11 @@ def serve(runner: TextRunner, *works: TextWork, slots: int = 64, step_tokens: in
             scheduler.prepared(task, None)
     with contextlib.suppress(_Idle):
         StepLoop(locked, runner).run()
-    assert (scheduler.tasks, scheduler.block_pool.num_free, locked.step_began) == ({}, len(runner.cache.pages), None)
+    assert (scheduler.tasks, scheduler.replicas.pools[0].num_free, locked.step_began) == (
+        {},
+        len(runner.cache.pages),
+        None,
+    )
 
     answers = [Answer() for _ in works]
     for event in (event for _, reply in locked.replies.take() for event in reply.report.events):

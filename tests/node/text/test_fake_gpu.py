@@ -203,7 +203,7 @@ def test_a_shards_collectives_are_in_its_graphs_and_no_stage_waits_for_another(t
     ("name", "sharding", "worker"),
     [
         ("experts", Sharding(dp_attention=2, cp=2, tp=2), 0),
-        ("experts", Sharding(dp_attention=2, pp=2), 3),  # it is idle
+        ("experts", Sharding(dp_attention=2, pp=2), 1),  # it is idle
         ("latent attention", Sharding(dp_attention=4, moe_dp=2), 0),
         ("windows, sinks and experts with biases", Sharding(cp=2, pp=2), 0),
         ("gated delta hybrid", Sharding(cp=2), 1),

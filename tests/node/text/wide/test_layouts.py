@@ -37,6 +37,8 @@ class Case(NamedTuple):
 
 
 THEIRS, LORA = {"model_impl": "transformers"}, {"lora": LoraSettings(slots=1)}
+ONE_LAYER = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1, "num_experts": 4}
+OWN = {name: {"family": name} for name in ("qwen3_moe", "mistral")} | {"one layer": {"family": "qwen3_moe"} | ONE_LAYER}
 CASES = {
     "uneven experts": Case("qwen3_moe", DP),
     "two copies of the experts": Case("qwen3_moe", Sharding(dp_attention=4, moe_dp=2)),
@@ -62,7 +64,7 @@ CASES = {
     "the delta rule with split heads": Case("qwen3_5_moe_text", Sharding(cp=2, tp=2)),
     "mamba-2": Case("nemotron_h", CP),
     "no attention": Case("mamba", BOTH),
-    "graphs": Case("qwen3_moe", BOTH, {"max_batch": 2, "max_batch_tokens": 24} | LORA, graphed=True),
+    "graphs": Case("one layer", BOTH, {"max_batch": 2, "max_batch_tokens": 20} | LORA, graphed=True),
 }
 
 
@@ -113,8 +115,8 @@ def root(tmp_path_factory):
 
     root = tmp_path_factory.mktemp("wide")
     for family in {case.family for case in CASES.values()}:
-        if family in ("qwen3_moe", "mistral"):
-            make_checkpoint(root / family, family, hidden_size=64, num_attention_heads=4)
+        if family in OWN:
+            make_checkpoint(root / family, **{"hidden_size": 64, "num_attention_heads": 4} | OWN[family])
             make_lora(root / f"{family}-lora", root / family, r=4, target_modules=["q_proj", "v_proj", "o_proj"])
         else:
             save_small(root / family, family)
