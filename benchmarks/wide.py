@@ -140,6 +140,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    from benchmarks.wide import main as run  # so that the workers can import what they run
-
-    run()
+    main()

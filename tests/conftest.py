@@ -21,11 +21,13 @@ SLOW = ("tests/benchmarks", "tests/census", "tests/helm", "tests/system")  # fir
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="Run the tests that need a GPU, and fail if there is none.")
+    parser.addoption("--sweep", action="store_true", help="Also run the further cases that take too long for CI.")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU, and runs only with --gpu")
     config.addinivalue_line("markers", "interpreted: needs Triton's interpreter, and runs only without --gpu")
+    config.addinivalue_line("markers", "sweep: one more case of what other tests cover, which runs only with --sweep")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -58,5 +60,7 @@ def pytest_runtest_setup(item):
     logging.getLogger("baton").setLevel(logging.NOTSET)  # an earlier test may have run a command that raised it
     if item.get_closest_marker("gpu") and not item.config.getoption("--gpu"):
         pytest.skip("needs a GPU: run make gpu-check")
+    if item.get_closest_marker("sweep") and not item.config.getoption("--sweep"):
+        pytest.skip("takes too long for CI: run with --sweep")
     if item.get_closest_marker("interpreted") and item.config.getoption("--gpu"):
         pytest.skip("needs Triton's interpreter: run without --gpu")

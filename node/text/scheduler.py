@@ -93,7 +93,7 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
 
     def _new_task(self, order: Submit, lease: Lease) -> TextTask:
         assert isinstance(order.work, TextWork)
-        return TextTask(order, lease, order.work, self.block_pool, self.identity)
+        return TextTask(order, lease, order.work, self.replicas.pools[0], self.identity)
 
     def _add(self, task: TextTask) -> None:
         order = task.order

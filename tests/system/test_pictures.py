@@ -87,6 +87,7 @@ def test_three_ranks_answer_as_transformers_over_turns_and_encode_each_picture_o
     server.until_idle()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])  # Gemma's pictures attend both ways
 def test_replicas_and_stripes_answer_as_transformers(tmp_path, family):
     reference = Reference(tmp_path, save_vision_model(tmp_path, family))

@@ -66,6 +66,7 @@ def test_a_worker_takes_the_gpu_that_ray_assigns_and_says_if_torch_lacks_it(ray,
     assert "CUDA does not work, although cuda:0 was asked for" in command.log
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("layout", ["--dp-attention", "--cp"])
 def test_experts_and_the_cache_are_spread_over_both_nodes(ray, tmp_path, layout):
     folder = make_checkpoint(tmp_path, "qwen3_moe", max_position_embeddings=1024)

@@ -6,6 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from adapter.handoff import NO_TICKET, AskTrial, Read, Served, Trial
+from node.handoff.transports.caller import Caller
 from tests.census.verdict import LONG
 from tests.node.text.driver import own_logits
 from tests.node.text.lora.adapters import make_lora, peft_picks
@@ -54,7 +56,13 @@ def between(cluster, prefill, decode):
 
 
 @pytest.mark.parametrize(
-    ("first", "prefill", "decode"), [(3, "dp", "cp"), (4, "cp", "whole"), (5, "whole", "dp"), (6, "whole", "cp")]
+    ("first", "prefill", "decode"),
+    [
+        (3, "dp", "cp"),
+        (4, "cp", "whole"),
+        pytest.param(5, "whole", "dp", marks=pytest.mark.sweep),
+        pytest.param(6, "whole", "cp", marks=pytest.mark.sweep),
+    ],
 )
 def test_any_two_layouts_hand_off_a_prompt_that_is_too_long_for_one_stripe(cluster, first, prefill, decode):
     with between(cluster, prefill, decode) as server:
@@ -74,6 +82,15 @@ class TestStripesIntoReplicas:
             assert_greedy(server, cluster.model, [prompt(300, 7) + ending, prompt(70, 8) + ending])
         assert server.metric("baton_cached_prompt_tokens_total") == 288 + 64
         assert cluster.nodes["dp"].metric("baton_rank_spec_accepted_tokens_total") > 0
+
+    def test_no_page_of_a_request_passes_for_a_trial_page(self, server, cluster):
+        assert_greedy(server, cluster.model, [prompt(16 * BLOCKS * 3 // 4, 11)])
+        with Caller(f"tcp://127.0.0.1:{server.ranks(role='prefill')[0]['payload']['handoff_port']}", None) as caller:
+            trial = caller.ask(AskTrial(), Trial)[0].chunk
+            assert caller.ask(Read(NO_TICKET, trial.blocks[:1], trial.shards[0].cells, raw=True), Served)[1]
+            for page in range(BLOCKS):
+                with pytest.raises(ValueError, match="turned a Read down"):
+                    caller.ask(Read(NO_TICKET, [page], trial.shards[0].cells, raw=True), Served)
 
     def test_an_adapter_gives_what_peft_does(self, server, cluster):
         tuned, base = together(lambda name: stream(server, LONG, temperature=0, model=name)[0], ["tuned", "tiny"])
@@ -107,6 +124,7 @@ class TestStripesIntoReplicas:
         assert answer() == expected
 
 
+@pytest.mark.sweep
 def test_states_cross_over_tcp_between_layouts_that_also_split_heads_and_layers(tmp_path):
     kinds = ["linear_attention", "full_attention"]
     model = Mtp(tmp_path, "qwen3_5_moe_text", num_hidden_layers=2, layer_types=kinds).target

@@ -12,7 +12,8 @@ from tests.processes import free_ports
 
 def memory_of(device="cpu", host="127.0.0.1", **settings):
     spec = SimpleNamespace(device=device)
-    return CacheMemory(SimpleNamespace(spec=spec, settings=RankSettings(**settings), boot_id="boot", host=host))
+    boot = SimpleNamespace(spec=spec, settings=RankSettings(**settings), boot_id="boot", host=host, group=None)
+    return CacheMemory(boot)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it asks Linux about a memfd")

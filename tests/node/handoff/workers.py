@@ -80,6 +80,7 @@ class Worker:
         listener = listen("127.0.0.1", 0)
         settings = RankSettings(transport=transport, secret=SECRET, handoff_encryption=rank.encrypted)
         boot = SimpleNamespace(boot_id=rank.boot_id, host="127.0.0.1", handoff_port=listener.getsockname()[1])
+        boot.group = None
         boot.settings, boot.spec = settings, SimpleNamespace(device=device.replace("simulated", "cpu"))
         memory = CacheMemory(boot)
         memory._on_gpu = device != "cpu"

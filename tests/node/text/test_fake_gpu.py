@@ -204,9 +204,9 @@ def test_a_shards_collectives_are_in_its_graphs_and_no_stage_waits_for_another(t
     [
         ("experts", Sharding(dp_attention=2, cp=2, tp=2), 0),
         ("experts", Sharding(dp_attention=2, pp=2), 1),  # it is idle
-        ("latent attention", Sharding(dp_attention=4, moe_dp=2), 0),
         ("windows, sinks and experts with biases", Sharding(cp=2, pp=2), 0),
-        ("gated delta hybrid", Sharding(cp=2), 1),
+        pytest.param("latent attention", Sharding(dp_attention=4, moe_dp=2), 0, marks=pytest.mark.sweep),
+        pytest.param("gated delta hybrid", Sharding(cp=2), 1, marks=pytest.mark.sweep),
     ],
 )
 def test_a_holders_small_step_is_a_graph_and_a_large_one_waits_only_for_counts(tmp_path, name, sharding, worker):

@@ -23,6 +23,7 @@ from node.kernels.gpu.backend import TritonKernels
 from node.kernels.gpu.launch import Gpu
 from node.kernels.interface import Convolution, ExpertStacks, Norm, Recurrence, Rotary
 from node.kernels.lora import LoraShape
+from node.kernels.stripe import Partial, Stripe
 from node.text.sampling.device_sampler import pick_on_device
 from node.weights.quantized import Method
 from tests.node.kernels.caches import stale_kv_cache, stale_state_cache
@@ -92,6 +93,9 @@ def main(capability: int, shared_memory: int, dtype: torch.dtype, head_dim: int,
         options = {"softcap": 30.0, "sinks": zeros(2 * group)} if capability == 80 else {"rotary": rotary}
         kernels.attend_into(x, key, key, x, batch, cache, layer, 0.1, window, **options)
         kernels.attend_into(wide, wide[:, :576], wide[:, :512], wide[:, : 128 * 512], batch, latents, layer, 0.1)
+        if capability == 90:
+            striped = Partial(Stripe(1, 3), torch.zeros(len(batch), 2 * group))
+            kernels.attend_into(x, key, key, x, batch, cache, layer, 0.1, window, rotary, partial=striped)
         kernels.linear(x, gate_up, x, norm=norm)
         kernels.linear(x, down, x, add=True)
         batch.loras = [step % 3 or None] * len(lengths)

@@ -66,6 +66,14 @@ CASES = {
     "no attention": Case("mamba", BOTH),
     "graphs": Case("one layer", BOTH, {"max_batch": 2, "max_batch_tokens": 20} | LORA, graphed=True),
 }
+SWEPT = {
+    *("graphs", "shared keys", "soft caps", "sinks on the reference kernels", "mamba-2", "no attention"),
+    *("latent attention with split heads", "latent attention in pipeline stages", "the delta rule with split heads"),
+}
+
+
+def marks_of(name):
+    return [pytest.mark.interpreted] * CASES[name].graphed + [pytest.mark.sweep] * (name in SWEPT)
 
 
 def page_in(model, adapter):
@@ -108,13 +116,19 @@ def work(worker, root, names):
 
 
 @pytest.fixture(scope="module")
-def root(tmp_path_factory):
+def names(request):
+    sweeps, interprets = request.config.getoption("--sweep"), not request.config.getoption("--gpu")
+    return [name for name, case in CASES.items() if (sweeps or name not in SWEPT) and (interprets or not case.graphed)]
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory, names):
     from tests.census.verdict import save_small  # here, so that the workers don't import it
     from tests.node.text.checkpoints import make_checkpoint
     from tests.node.text.lora.adapters import make_lora
 
     root = tmp_path_factory.mktemp("wide")
-    for family in {case.family for case in CASES.values()}:
+    for family in {CASES[name].family for name in names}:
         if family in OWN:
             make_checkpoint(root / family, **{"hidden_size": 64, "num_attention_heads": 4} | OWN[family])
             make_lora(root / f"{family}-lora", root / family, r=4, target_modules=["q_proj", "v_proj", "o_proj"])
@@ -124,14 +138,11 @@ def root(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def results(root, request):
-    names = [name for name, case in CASES.items() if not (case.graphed and request.config.getoption("--gpu"))]
+def results(root, names):
     return on_workers(WORKERS, work, root, names)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.interpreted] * case.graphed) for name, case in CASES.items()]
-)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(name)) for name in CASES])
 def test_the_lead_gets_the_hidden_states_of_the_whole_model(root, results, name):
     hidden, _, _, replays = results[0][name]
     tolerance = 0.05 if "quantization" in CASES[name].settings else 2e-4  # quantized layers round their inputs
@@ -156,10 +167,10 @@ def test_a_worker_holds_only_its_share_of_a_copy_of_the_experts(results):
     [
         ("qwen3_moe", Sharding(dp_attention=8), r"6 experts out 8 ways. These would work: --moe-dp 2, 4, 8\."),
         ("gpt_oss", Sharding(dp_attention=4, cp=2, tp=2, ep=2), r"These would work: --moe-dp 2, 4, 8\."),
-        ("mistral", Sharding(dp_attention=2, moe_dp=2), "needs a model with experts"),
-        ("gemma2", Sharding(cp=2, moe_dp=2), "needs a model with experts"),
+        ("mistral", Sharding(cp=2, moe_dp=2), "needs a model with experts"),
     ],
 )
 def test_a_layout_that_cannot_work_is_refused_with_those_that_would(root, family, sharding, advice):
-    with pytest.raises(StartupError, match=advice):
-        check_config(root / family, ModelSettings(), sharding)
+    for impl in ("auto", "transformers"):
+        with pytest.raises(StartupError, match=advice):
+            check_config(root / family, ModelSettings(model_impl=impl), sharding)
