@@ -36,7 +36,7 @@ def test_a_heads_cache_comes_back_with_its_blocks_and_a_rank_with_no_head_reads_
 
     def guesses_from(rank):
         """What the head keeps for the prompt's first block."""
-        cache = rank.scheduler.block_pool.prefix_cache
+        cache = rank.scheduler.replicas.pools[0].prefix_cache
         (block,) = (block for block in cache.evictable if block.end == 16)
         return rank.loaded.runner.proposer.annex.rows[block.pages[0]].clone()
 

@@ -14,6 +14,7 @@ from node.text.lora.library import text_library
 from node.text.models import decoder
 from node.text.models.model import check_config
 from node.text.models.transformers import model as transformers_model
+from tests.node.kernels.backends import installed_library
 from tests.node.text.wide.workers import Texts, join, on_workers, start_worker
 
 WORKERS = 4
@@ -111,8 +112,20 @@ def run(root, case, worker=None):
     return torch.cat(hidden).numpy(), sum(routed) / tokens, model.weight_bytes, model.graphs
 
 
+def alone_and_in_company(root, worker):
+    """One text's last hidden state: from a single step on one replica, and in chunks beside others on another."""
+    settings = ModelSettings(dtype="float32")
+    model, cache = start_worker(root / "qwen3_moe", settings, join(BOTH, worker, settings))
+    texts = Texts(model, [85, 85, 20])
+    alone = model.forward(texts.batch([(0, 0, 85)]), cache, [84])
+    for rows in ([(2, 0, 7), (1, 0, 33)], [(1, 33, 84), (2, 7, 20)], [(0, 0, 2), (1, 84, 85)]):
+        batch = texts.batch(rows, tokens_of={1: 0})
+        in_company = model.forward(batch, cache, [len(batch) - 1])
+    return alone.numpy(), in_company.numpy()
+
+
 def work(worker, root, names):
-    return {name: run(root, CASES[name], worker) for name in names}
+    return {name: run(root, CASES[name], worker) for name in names} | {None: alone_and_in_company(root, worker)}
 
 
 @pytest.fixture(scope="module")
@@ -150,8 +163,14 @@ def test_the_lead_gets_the_hidden_states_of_the_whole_model(root, results, name)
     assert bool(replays) == CASES[name].graphed
 
 
-def test_every_token_counts_once_for_each_of_its_experts_and_padding_does_not(results):
-    for name in (name for name in results[0] if CASES[name].family == "qwen3_moe"):
+def test_on_the_native_kernels_no_bit_depends_on_the_replica_the_chunks_or_the_batch(results):
+    installed_library()
+    alone, in_company = results[0][None]
+    assert alone.size and (alone == in_company).all()
+
+
+def test_every_token_counts_once_for_each_of_its_experts_and_padding_does_not(results, names):
+    for name in (name for name in names if CASES[name].family == "qwen3_moe"):
         assert sum(result[name][1] for result in results) == pytest.approx(2 * 2), name  # layers times choices
 
 

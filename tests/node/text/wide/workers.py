@@ -62,12 +62,14 @@ class Texts:
             self._pages.append(Scratch(model.cache_layout, length, end, self._holders))
             end = self._pages[-1].end
 
-    def batch(self, rows):
-        """Each row is a text's number, and the start and the end of its tokens."""
+    def batch(self, rows, tokens_of=None):
+        """Each row is a text's number, and the start and the end of its tokens. `tokens_of` makes texts equal."""
         made, states = [], []
         for text, start, end in rows:
             holder, pages = text % self._holders.replicas * self._holders.stripes, self._pages[text]
-            tokens = [(37 * position + 11 * text) % 230 + 3 for position in range(start, end)]
+            tokens = [
+                (37 * position + 11 * (tokens_of or {}).get(text, text)) % 230 + 3 for position in range(start, end)
+            ]
             made.append((tokens, start, *([page + holder for page in table] for table in pages.tables)))
             holder += text % self._holders.stripes
             states.append([State(at, [page + holder for page in block]) for at, block in pages.states(start, end)])
