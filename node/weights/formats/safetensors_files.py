@@ -8,6 +8,7 @@ import msgspec
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from node.process.machine import return_freed_memory
 from node.settings import StartupError
 from node.weights.config_files import Json, read_json
 from node.weights.source import AGAIN, Stored
@@ -35,6 +36,7 @@ class Files:
     def read(self, path: Path, name: str) -> Tensor:
         if self._mapped_bytes > _MAPPED_BYTES:  # pages stay resident until their mapping's last tensor has gone
             self._opened, self._mapped_bytes = {}, 0
+            return_freed_memory()
         try:
             tensor: Tensor = self.open(path).get_slice(name)[...]
         except (OSError, SafetensorError) as error:
