@@ -51,7 +51,7 @@ def measure(root: Path, stages: int, serial: bool, arguments: argparse.Namespace
     log, costs = root / f"{stages}-{serial}.log", {"fixed": arguments.fixed, "per_token": arguments.per_token}
     (root / "sitecustomize.py").write_text(SIMULATED_DEVICE.format(log=str(log), serial=serial, **costs))
     flags = ("--served-model-name", "tiny", "--ranks", "mixed=1", "--pp", stages, "--speculate", "off")
-    with serve(root / "model", *flags, env={"PYTHONPATH": str(root)}) as server:
+    with serve(root / "model", *flags, env={"PYTHONPATH": f"{root}:{Path.cwd()}"}) as server:
         asyncio.run(decode(server.started().url, arguments.streams, arguments.tokens))
     calls = np.loadtxt(log)
     began, ended, tokens, _ = calls[calls[:, 0] > calls[calls[:, 3] > 0, 1].max()].T
