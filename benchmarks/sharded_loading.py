@@ -4,6 +4,7 @@ The peak is resident memory, mapped files included, above that of a process that
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 import os
@@ -71,6 +72,8 @@ def work(worker: int, root: Path, meeting: str, sharding: Sharding) -> tuple[int
     dist.init_process_group("gloo", f"file://{meeting}/rendezvous", rank=worker, world_size=WORKERS)
     part, settings = Part.joined(sharding, worker), ModelSettings(max_model_len=256)
     tiny = load_model(root / "tiny", settings, "cpu", part)  # it brings in the family's code and the libraries' pages
+    gc.collect()
+    gc.disable()  # as a rank does until it has loaded
     return_freed_memory()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before, model = status("VmRSS"), load_model(root / "large", settings, "cpu", part)

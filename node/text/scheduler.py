@@ -254,7 +254,7 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         """Whether the next step has to wait for those in flight, though it could take their tokens on the device."""
         if any(row.last and row.work.sampling.grammar for step in self.in_flight for row in step.rows):
             return True  # a grammar runs on the host, and must see this token before it can mask the next
-        return self._planner is not None and self._planner.holds_back(self.in_flight)
+        return bool(self._planner and self._planner.holds_back(self.in_flight))
 
     def _first_token_is_near(self) -> bool:
         """Whether the step in flight ends a prompt, and would end before the host had launched another prompt."""

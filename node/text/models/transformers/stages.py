@@ -39,7 +39,8 @@ class Form(NamedTuple):
         def shaped(example: Tensor) -> Tensor:
             shape = list(example.shape)
             del shape[axis := shape.index(TOKENS)]
-            return next(columns).unflatten(1, shape).movedim(0, axis).clone(memory_format=torch.contiguous_format)
+            own: Tensor = next(columns).unflatten(1, shape)
+            return own.movedim(0, axis).clone(memory_format=torch.contiguous_format)
 
         return tree_map_only(Tensor, shaped, self.example)
 
