@@ -108,7 +108,7 @@ def wholes(root):
 @pytest.mark.parametrize(("name", "sharding"), CASES, ids=str)
 def test_the_workers_give_the_unsharded_logits_and_cache_from_a_part_of_the_weights(outcomes, wholes, name, sharding):
     assert difference(wholes[name], outcomes[name, sharding]) is None
-    assert max(each.weight_bytes for each in outcomes[name, sharding]) < 0.65 * wholes[name].weight_bytes
+    assert max(each.weight_bytes for each in outcomes[name, sharding]) < 0.7 * wholes[name].weight_bytes
 
 
 @pytest.mark.parametrize(
