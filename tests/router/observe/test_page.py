@@ -2,11 +2,14 @@
 
 import io
 import json
+import re
 import signal
 
 from PIL import Image
 from playwright.sync_api import expect
 
+from node.settings import TierSettings
+from node.tiers.jobs import Fault
 from tests.browser import MARKUP, send, tab
 from tests.processes import free_ports
 from tests.router.observe.toy_ranks import CHAT
@@ -157,6 +160,16 @@ def test_the_keyboard_reaches_every_rank_and_focus_stays_put_through_updates(pag
     status["ranks"].pop()
     expect(page.locator(".cell")).to_have_count(8)
     expect(focused).to_have_attribute("data-request", id)
+
+
+def test_a_ranks_card_shows_its_tiers_and_a_disk_that_fails(browser, toys):
+    (rank,) = toys.add("tiered", CHAT, "mixed", tiers=TierSettings(host_bytes=2**20, folder="failing"))
+    rank.tiers.disk.refuses = Fault.FULL
+    with toys.router([rank]) as router, tab(browser, router.started().until_ranks(1)) as page:
+        page.goto(router.url)
+        expect(page.get_by_title("Cache tier")).to_have_text(["host0 B", "files0 B"])
+        ask(page, "w1 w2 w3 w4 w5")
+        expect(page.get_by_title("Cache tier")).to_have_text([re.compile("host[1-9].* kB"), "filesthe disk refuses"])
 
 
 def test_an_opened_request_goes_on_to_its_end(page, toys, chat):
