@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 from node.settings import LoraSettings, NodeSettings, StartupError
 from node.weights.checkpoint import Checkpoint
 from node.weights.lora.config import CONFIG, read_lora_config
-from node.weights.lora.locate import Located, locate_lora
+from node.weights.lora.locate import Located, check_is_peft, locate_lora
 
 log = logging.getLogger("baton.engine")
 
@@ -46,6 +46,9 @@ def _highest_rank(located: Located) -> int:
 def check_base(settings: NodeSettings, checkpoint: Checkpoint) -> None:
     if settings.rank.model.lora and checkpoint.is_encoder:
         raise StartupError(f"{settings.source} is an encoder, which takes no LoRA adapters. Merge them into it.")
+    if settings.rank.model.lora and not checkpoint.is_diffusion:
+        for _, source in settings.rank.model.lora.adapters:
+            check_is_peft(locate_lora(source))
     if (checkpoint.folder / CONFIG).is_file():
         log.warning(
             "%s holds a LoRA adapter beside its weights, and is served without it. Unless the adapter is merged into "

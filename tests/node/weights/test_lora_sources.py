@@ -152,6 +152,12 @@ def test_an_adapter_beside_the_weights_is_pointed_out(tmp_path, caplog):
     assert f"--lora NAME={folder}" in caplog.text
 
 
+def test_a_text_model_takes_only_pefts_folders(tmp_path):
+    folder = save(tmp_path / "llama", {"config.json": b'{"model_type": "llama"}', "style.safetensors": b""})
+    with pytest.raises(StartupError, match="not an adapter that peft saved"):
+        check_base(settings(lora=[f"a={folder}/style.safetensors"]), Checkpoint(folder))
+
+
 def test_an_encoder_takes_no_adapter(tmp_path):
     folder = save(tmp_path / "bert", {"config.json": b'{"model_type": "bert"}'})
     with pytest.raises(StartupError, match="base is an encoder"):
