@@ -54,7 +54,7 @@ def config_folder(source: str) -> Iterator[Path]:
     elif source.startswith((".", "/", "~")) or source.lower().endswith(".json") or source.count("/") > 1:
         raise StartupError(f"There is no file or folder {source}.")
     else:
-        yield download_files(source, None, ["config.json"], lambda _: None)
+        yield download_files(source, None, lambda _: ["config.json"])[0]
 
 
 @cache
