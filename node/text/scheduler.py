@@ -183,8 +183,8 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         if task.id not in self.admitted and len(self.admitted) >= self.slots:
             return None
         blocks = task.cache.admit_restore(hit, self.identity.pages_for(task.admission_tokens) * task.prefills)
-        if blocks is not None and self.waiting.pop(task.id, None):
-            self.admitted[task.id] = task
+        if blocks is not None and task.id in self.waiting:
+            self.admitted[task.id] = self.waiting.pop(task.id)
             task.enter(Phase.PULLING)
         return blocks
 

@@ -35,6 +35,10 @@ class Tiers:
             savers[pool] = Saver(pool, self.host, self.folder, self._start, self._count_saved, savers)
         self._savers = list(savers.values())
         self._restorer = scheduler.restorer = Restorer(scheduler, self.host, self.folder, savers, self._start)
+        for tier in self._tiers:  # so that a rate over the first of each is right
+            scheduler.count(scheduler.metrics.tier_hits, 0, tier.name)
+            for fault in Fault:
+                scheduler.count(scheduler.metrics.tier_faults, 0, tier.name, fault)
 
     def _fault(self, tier: str, fault: Fault) -> None:
         self._scheduler.count(self._scheduler.metrics.tier_faults, 1, tier, fault)

@@ -38,8 +38,9 @@ def full_release(release):
     from tests.node.diffusion.pipelines import save_stable_diffusion
 
     save_stable_diffusion(release.kubelet.claims["weights"] / "pipeline")
+    pair = {"ranks": {"prefill": 1, "decode": 1}, "flags": {"kv-host-gib": 0.01}}
     release.values["models"] |= {
-        "pair": SMALL | {"source": "/mnt/old", "pools": {"all": {"ranks": {"prefill": 1, "decode": 1}}}},
+        "pair": SMALL | {"source": "/mnt/old", "pools": {"all": pair}},
         "draw": {"source": "/mnt/pipeline", "pools": {"all": {"ranks": {"encode": 1, "denoise": 1, "vae": 1}}}},
     }
     release.apply()
