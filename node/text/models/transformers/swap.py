@@ -163,8 +163,9 @@ class Swap:
             by_channel: Tensor = stack.unflatten(1, (*halves, -1))
             return _cut(by_channel, channels, 2).flatten(1, 3)
 
-        up_bias = own_rows(read_dense(_take(module, f"{name}_bias"), held)) if module.has_bias else None
-        down_bias = read_dense(_take(module, "down_proj_bias"), held) if module.has_bias else None
+        # Copies, since a view would keep the file mapped for as long as a failed probe's traceback keeps this frame.
+        up_bias = own_rows(read_dense(_take(module, f"{name}_bias"), held).clone()) if module.has_bias else None
+        down_bias = read_dense(_take(module, "down_proj_bias"), held).clone() if module.has_bias else None
         activation = module._apply_gate if module.has_gate else module.act_fn
         gated = module.has_gate and probes.is_silu_gate(activation, 2 * width)
 
