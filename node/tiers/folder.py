@@ -25,7 +25,7 @@ Start = Callable[[Job, Callable[[], None]], None]  # hands a job to the driver, 
 
 
 class FolderTier(Tier):
-    name, presumed_speed = FILES, 1e9
+    name, presumed_speed = FILES, 20e9
 
     def __init__(self, geometry: Geometry, capacity: int, start: Start, count: Callable[[Fault], None]) -> None:
         super().__init__(geometry)

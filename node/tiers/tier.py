@@ -53,7 +53,8 @@ class Tier(ABC):
     """The accounts of a tier, with no I/O."""
 
     name: str
-    presumed_speed: float  # bytes per second, until a restore has been timed
+    # Bytes per second, until a restore has been timed. It is high, since a tier that seems slow is not tried.
+    presumed_speed: float
 
     def __init__(self, geometry: Geometry) -> None:
         self.geometry = geometry
