@@ -268,10 +268,10 @@ class TaskCache:
                 assert num_scheduled <= table.end * self._block_size, "a step writes beyond its task's blocks"
             if (stripes := self._pool.holders.stripes) > 1 and table.group.pages:
                 found = list(map(self._pool.stripe_of, table.held()))
-                dealt = (
-                    [at % stripes for at in range(table.first, table.end)] if isinstance(table, TokenTable) else None
-                )
-                assert found == (dealt or found[:1] * len(found)), "a block lies on the wrong stripe"
+                if isinstance(table, TokenTable):
+                    assert found == [at % stripes for at in range(table.first, table.end)], "a block is out of turn"
+                else:
+                    assert len(set(found)) <= 1, "a task's states lie on several stripes"
         assert all(block.key or references[block] == 1 for block in self.held()), "a block being written is shared"
 
 

@@ -16,6 +16,7 @@ from tests.node.handoff.extras import needs
 from tests.node.text.checkpoints import make_checkpoint
 from tests.processes import PATIENCE, node, serve, until, until_gone
 from tests.system.calls import later, stream
+from tests.system.faults import injecting
 from tests.system.test_sharding import PROMPTS, SECRET, assert_unsharded_tokens, unsharded, workers
 
 OFFLINE = {
@@ -46,8 +47,7 @@ def ray(faults):
         home = stack.enter_context(tempfile.TemporaryDirectory())  # short enough for a Unix socket's path
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # or Ray would probe for a cloud's metadata
         env = OFFLINE | {"HOME": home, "RAY_TMPDIR": home}
-        Path(home, "sitecustomize.py").write_text(FAULTS_IN_ACTORS)
-        planted = faults.env | {"PYTHONPATH": home}
+        planted = faults.env | injecting(FAULTS_IN_ACTORS, Path(home))
         command = [*host.prefix, sys.executable, "-P", Path(__file__).with_name("ray_cluster.py")]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
         cluster = stack.enter_context(subprocess.Popen(command, env=os.environ | env | planted, **pipes))
