@@ -1,7 +1,7 @@
 """The cost model: how long a rank's steps and copies take."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import takewhile
 from random import Random
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from adapter.cache_groups import CacheGroup
 from adapter.results import Token
 from baton.options.simulate import CostOptions
 from node.handoff.state import CHUNK_SECONDS
-from node.settings import TierSettings
+from node.settings import Sharding, TierSettings
 from node.text.step import Proposal, Row, RowResult, TextStep
 
 MAX_DEPTH = 8  # of a proposal
@@ -55,16 +55,20 @@ class Costs:
     token_bytes: int = 131_072
     link_speed: float = 10e9  # bytes per second, into each rank and out of it
     context_length: int = 2**31
+    sharding: Sharding = field(default_factory=Sharding)  # `cache_tokens` and `max_batch_tokens` are each replica's
     # Only for a cache with windows or states, as in a payload. `token_bytes` is then a page's bytes over `block_size`.
     cache_groups: tuple[CacheGroup, ...] = ()
     tiers: TierCosts | None = None
 
     def seconds(self, step: TextStep) -> float:
-        rows = ((row.count, row.start, 1) for row in step.rows)
-        return self.seconds_for(rows) + self._depth(step) * self.draft_seconds
+        return self.rows_seconds(step.rows) + self._depth(step) * self.draft_seconds
 
-    def seconds_for(self, rows: Iterable[tuple[int, int, int]]) -> float:
-        """Of a step with these `Rows`, and no proposals to make."""
+    def rows_seconds(self, rows: Iterable[Row]) -> float:
+        """Through all the stages of a pipeline, and with no proposals to make."""
+        return self.seconds_for((row.count, row.start, 1) for row in rows)
+
+    def seconds_for(self, rows: Iterable[tuple[int, int, int]], replicas: int = 1) -> float:
+        """The same, if so many replicas each have these `Rows`."""
         tokens = context = pairs = 0
         for count, start, number in rows:
             tokens += number * count
@@ -74,9 +78,10 @@ class Costs:
         return self.step_seconds + tokens / self.prefill_speed + attention
 
     def prompt_seconds(self, tokens: int, cached: int = 0) -> float:
-        """On an idle rank."""
-        chunk = self.max_batch_tokens
-        return sum(self.seconds_for([Rows(min(chunk, tokens - at), at)]) for at in range(cached, tokens, chunk))
+        """On an idle rank. Its chunks follow each other through a pipeline."""
+        size, stages = self.max_batch_tokens, self.sharding.pp
+        chunks = [self.seconds_for([Rows(min(size, tokens - at), at)]) for at in range(cached, tokens, size)]
+        return (sum(chunks) + (stages - 1) * max(chunks, default=0)) / stages
 
     def run(self, step: TextStep) -> list[RowResult]:
         if not self.acceptance:

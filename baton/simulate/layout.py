@@ -13,7 +13,10 @@ class Ranks(NamedTuple):
 
     number: int
     costs: Costs
-    sharding: Sharding = Sharding()
+
+    @property
+    def sharding(self) -> Sharding:
+        return self.costs.sharding
 
     @property
     def gpus(self) -> int:

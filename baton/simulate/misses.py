@@ -81,8 +81,7 @@ class RankMeter:
     @property
     def decoding_seconds(self) -> float:
         """What its last step would have taken without prompts."""
-        rows = (row for row in self._last_step.rows if row.start >= len(row.work.prompt))
-        return self.costs.seconds_for([Rows(row.count, row.start) for row in rows])
+        return self.costs.rows_seconds(row for row in self._last_step.rows if row.start >= len(row.work.prompt))
 
 
 class Diagnosis:

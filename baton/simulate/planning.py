@@ -67,7 +67,7 @@ def plan_for(
                 )
 
         def options(role: Role, shardings: list[Sharding]) -> list[Option]:
-            return [estimate.option(role, each, fitting) for each in shardings if (fitting := costs[each])]
+            return [estimate.option(role, fitting) for each in shardings if (fitting := costs[each])]
 
         prefills, decodes = (
             [options(role, [each]) for each in shardings] or [options(role, searched)]
@@ -123,8 +123,9 @@ def _costs(model: ModelSizes, gpu: Gpu, sharding: Sharding, rank: CostOptions, b
         max_batch=requests,
         max_batch_tokens=tokens,
         tiers=tier_costs(rank),
+        sharding=sharding,
     )
-    return rank_costs(model, gpu, sharding, room, limits)
+    return rank_costs(model, gpu, room, limits)
 
 
 def _weights(model: ModelSizes, gpu: Gpu, sharding: Sharding) -> str:

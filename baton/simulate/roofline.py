@@ -1,13 +1,17 @@
 """The cost model of a sharded rank, from a model's sizes and a GPU's limits. docs/planning.md lists its assumptions."""
 
 import math
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from adapter.cache_groups import FULL_ONLY, blocks_within
+from node.cache.holders import Holders
+
+from adapter.cache_groups import FULL_ONLY, blocks_within, pages_for
 from baton.simulate.costs import Costs, Rows
 from baton.simulate.sizes import Attention, Gpu, ModelSizes
 from node.settings import Sharding
+from node.text.step import Row
 
 READ_SHARE, ARITHMETIC_SHARE, LINK_SHARE = 0.75, 0.55, 0.8  # of each limit, which a step is assumed to reach
 HOST_LATENCY, NETWORK_LATENCY = 10e-6, 30e-6  # seconds of a collective, however little it moves
@@ -41,26 +45,22 @@ class Worker:
     def _token_bytes(self, kind: Attention) -> int:
         return kind.layers * math.ceil(kind.kv_heads / self._sharding.tp) * kind.head_bytes
 
-    def seconds(self, rows: list[tuple[int, int, int]]) -> float:
-        """A step goes through a full pipeline as `pp` batches, so it takes as long as all layers do for one of them."""
+    def seconds(self, replicas: Sequence[Sequence[tuple[int, int, int]]], copies: int = 1) -> float:
+        """For a step's `Rows`, by replica. Each list stands for so many replicas, and all wait for the slowest."""
         model, sharding = self._model, self._sharding
-        tokens, count = sum(size * number for size, _, number in rows), sum(number for *_, number in rows)
-        if not tokens:
+        tokens = [sum(size * number for size, _, number in rows) for rows in replicas]
+        counts = [sum(number for *_, number in rows) for rows in replicas]
+        if not any(tokens):
             return 0.0
-        batches = min(sharding.pp, tokens)
-        tokens_each, rows_each = tokens / batches, max(count / batches, 1)
-        # A request is on one of the --dp-attention workers, so a step is no quicker than its largest row.
-        costs = [self._row_seconds(size, start) for size, start, _ in rows]
-        total = sum(cost * number for cost, (*_, number) in zip(costs, rows, strict=True)) / batches
-        largest = max(cost / min(batches, size) for cost, (size, *_) in zip(costs, rows, strict=True) if size)
-        own_share = max(largest / total, 1 / sharding.dp_attention)
-        head = self._read(model.head.nbytes) + self._compute(2 * model.head.parameters * rows_each * own_share)
         layers = (
             self._read(self._dense_bytes)
-            + total * own_share
-            + self._expert_seconds(tokens_each)
-            + self._collective_seconds(tokens_each * own_share)
+            + max(sum(self._row_seconds(size, start) * number for size, start, number in rows) for rows in replicas)
+            + self._expert_seconds(
+                max(sum(tokens) * copies / sharding.moe_dp, max(tokens) * min(self._sharers / sharding.cp, 1))
+            )
+            + self._collective_seconds(max(tokens), only_decodes=tokens == counts)
         )
+        head = self._read(model.head.nbytes) + self._compute(2 * model.head.parameters * sum(counts) * copies)
         return layers * self._layer_share * sharding.pp + head / sharding.tp
 
     def _row_seconds(self, tokens: int, start: int) -> float:
@@ -74,11 +74,11 @@ class Worker:
         return self._compute(flops) + self._read(nbytes)
 
     def _expert_seconds(self, tokens: float) -> float:
-        """Tokens pick their experts at random. Only those that are picked are read."""
+        """For the tokens of one copy of the experts. They pick at random, and only what they pick is read."""
         model, sharding = self._model, self._sharding
         if not model.expert_count:
             return 0.0
-        tokens = max(tokens / sharding.moe_dp, 1)  # for one copy
+        tokens = max(tokens, 1)
         groups = self._sharers * sharding.ep  # that hold whole experts
         picked = model.expert_count * (1 - (1 - model.active_share) ** tokens)
         read = min(_most(picked, groups, model.expert_count), model.expert_count / groups) * groups / model.expert_count
@@ -86,13 +86,14 @@ class Worker:
         flops = 2 * picks * model.experts.parameters / model.expert_count * sharding.ep / sharding.tp
         return self._read(read * self._expert_bytes) + self._compute(flops)
 
-    def _collective_seconds(self, tokens: float) -> float:
-        """For this many tokens of its own."""
+    def _collective_seconds(self, tokens: float, *, only_decodes: bool) -> float:
+        """For a replica with this many tokens."""
         model, sharding = self._model, self._sharding
         tp, cp = sharding.tp, sharding.cp
         hidden = max(tokens / cp, 1) * model.hidden_bytes
         seconds = 2 * model.layers * self._exchange(2 * hidden, tp, tp)  # an all-reduce sends its tensor twice
-        copies = self._sharers * (1 - (1 - 1 / self._sharers) ** model.active_experts)  # workers that a token goes to
+        # A token goes to the holders of its experts. In a CUDA graph, whose sizes are fixed, it goes to all.
+        copies = self._sharers * (1 if only_decodes else 1 - (1 - 1 / self._sharers) ** model.active_experts)
         seconds += 2 * model.expert_layers * self._exchange(copies * hidden, self._sharers, self._sharers * tp)
         for kind in model.attention:  # the queries go out, and each share's result comes back
             seconds += 2 * kind.layers * self._exchange(tokens * kind.pair_flops / 2 / tp, cp, cp * tp)
@@ -127,33 +128,36 @@ class Roofline(Costs):
 
     worker: Worker
 
-    def seconds_for(self, rows: Iterable[tuple[int, int, int]]) -> float:
-        return self.worker.seconds(list(rows))
+    def rows_seconds(self, rows: Iterable[Row]) -> float:
+        holders, replicas = Holders.of(self.sharding), defaultdict[int, list[tuple[int, int, int]]](list)
+        for row in rows:
+            page = row.tables[0][-1] if row.tables else row.states[-1].pages[0]
+            replicas[holders.replica(page)].append((row.count, row.start, 1))
+        return self.worker.seconds(list(replicas.values()))
+
+    def seconds_for(self, rows: Iterable[tuple[int, int, int]], replicas: int = 1) -> float:
+        return self.worker.seconds([list(rows)], replicas)
 
 
-def rank_costs(model: ModelSizes, gpu: Gpu, sharding: Sharding, cache_bytes: float, limits: Costs) -> Roofline | None:
-    """`cache_bytes` are each worker's, and `limits` has the batch limits and speculation. None if no request fits."""
-    worker, size = Worker(model, gpu, sharding), limits.block_size
-    pages = int(cache_bytes / (model.page_bytes * worker.cache_share)) * sharding.cp  # that one request may fill
-    blocks = max(blocks_within(model.cache_groups, max(pages, 0), -(-model.context_length // size)), 0)
-    if not blocks:
+def rank_costs(model: ModelSizes, gpu: Gpu, cache_bytes: float, limits: Costs) -> Roofline | None:
+    """`cache_bytes` are each worker's. `limits` has all that no model decides. None if no request would fit."""
+    sharding, size = limits.sharding, limits.block_size
+    worker = Worker(model, gpu, sharding)
+    pages = max(int(cache_bytes / (model.page_bytes * worker.cache_share)), 0) * sharding.cp  # of a replica
+    context = -(-model.context_length // size)
+    slots = -(-limits.max_batch // sharding.dp_attention)  # a node takes no more than a context for each
+    pages = min(pages, slots * pages_for(model.cache_groups, context + 2 * sharding.cp))
+    if (blocks := blocks_within(model.cache_groups, pages, context)) < 2 * sharding.cp:
         return None
-    groups = () if model.cache_groups == FULL_ONLY else model.cache_groups
-    costs = Roofline(
-        worker=worker,
-        acceptance=limits.acceptance,
-        draft_seconds=limits.draft_seconds,
-        block_size=size,
-        tiers=limits.tiers,
-        max_batch=limits.max_batch,
-        max_batch_tokens=limits.max_batch_tokens,
-        cache_tokens=pages * sharding.dp_attention * size,
+    step, full = (worker.seconds([[Rows(tokens, 0)]]) for tokens in (1, limits.max_batch_tokens))
+    costs = replace(
+        limits,
+        step_seconds=step,
+        prefill_speed=limits.max_batch_tokens / max(full - step, full / 4),
+        cache_tokens=pages * size,
         token_bytes=model.page_bytes // size,
-        cache_groups=groups,
+        cache_groups=() if model.cache_groups == FULL_ONLY else model.cache_groups,
         context_length=min(model.context_length, blocks * size),
         link_speed=LINK_SHARE * gpu.link_speed * sharding.holders / worker.cache_share,
     )
-    step = costs.seconds_for([Rows(1, 0)])
-    chunk = max(limits.max_batch_tokens // sharding.dp_attention, 1)
-    full = costs.seconds_for([Rows(chunk, 0, sharding.dp_attention)])
-    return replace(costs, step_seconds=step, prefill_speed=limits.max_batch_tokens / max(full - step, full / 4))
+    return Roofline(**vars(costs), worker=worker)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from msgspec import structs
+from node.cache.holders import Holders
 
 from adapter.card import TextCard
 from adapter.payload import Payload
@@ -17,6 +18,7 @@ from baton.simulate.costs import MAX_DEPTH, Costs
 from baton.simulate.load import Arrival, Prompts
 from baton.simulate.misses import Diagnosis, Miss, RankMeter
 from baton.trace import Record
+from baton.virtual.pipeline import PipelinedRank
 from baton.virtual.rank import HANDOFF_PORT, VirtualRank
 from baton.virtual.router import VirtualRouter
 from baton.virtual.tiers import VirtualDisk
@@ -170,7 +172,7 @@ def sequences_of(records: Sequence[Record]) -> int:
 
 
 def costed_rank(world: World, name: str, role: Role, card: TextCard, costs: Costs) -> VirtualRank:
-    pages = max(1, costs.cache_tokens // costs.block_size)
+    pages, holders = max(1, costs.cache_tokens // costs.block_size), Holders.of(costs.sharding)
     identity = Payload(
         splitwise_role=role,
         block_size=costs.block_size,
@@ -185,6 +187,9 @@ def costed_rank(world: World, name: str, role: Role, card: TextCard, costs: Cost
         block_bytes=costs.block_size * costs.token_bytes,
         cache_groups=costs.cache_groups,
         max_page_num=pages if costs.cache_groups else 0,
+        replicas=holders.replicas,
+        stripes=holders.stripes,
+        stripe_pages=pages // holders.stripes if holders.total > 1 else 0,
         card_id=MODEL,
         handoff_host=name,
         handoff_port=HANDOFF_PORT,
@@ -192,8 +197,15 @@ def costed_rank(world: World, name: str, role: Role, card: TextCard, costs: Cost
     )
     speeds = {Stage.PREFILL: costs.prefill_speed, Stage.DECODE: 1 / max(costs.step_seconds, 1e-6)}
     policy = DepthPolicy(MAX_DEPTH) if costs.acceptance else None
-    scheduler = TextScheduler(identity, costs.max_batch, speeds, costs.max_batch_tokens, policy=policy)
-    return VirtualRank(world, scheduler, card, costs)
+    stages = costs.sharding.pp
+    scheduler = TextScheduler(
+        identity, costs.max_batch, speeds, costs.max_batch_tokens, policy=policy, pipeline_stages=stages
+    )
+    return (
+        PipelinedRank(world, scheduler, card, costs, stages)
+        if stages > 1
+        else VirtualRank(world, scheduler, card, costs)
+    )
 
 
 def _summarize(answers: list[Answer]) -> Summary:

@@ -18,13 +18,16 @@ from router.settings import DispatchSettings
 class Option(NamedTuple):
     """One way to make a rank for a role."""
 
-    sharding: Sharding
     costs: Costs
     suits: int  # 0 if it can't hold the longest request, 1 if a lone request misses its target, or else 2
     rate: float  # requests per second
 
+    @property
+    def sharding(self) -> Sharding:
+        return self.costs.sharding
+
     def ranks(self, gpus: int) -> Ranks:
-        return Ranks(gpus // self.sharding.workers, self.costs, self.sharding)
+        return Ranks(gpus // self.sharding.workers, self.costs)
 
 
 class Estimate:
@@ -42,34 +45,40 @@ class Estimate:
         self._longest = max(each.input_length + each.output_length for each in records)
         self._settings = settings
 
-    def option(self, role: Role, sharding: Sharding, costs: Costs) -> Option:
+    def option(self, role: Role, costs: Costs) -> Option:
         stages = {Role.PREFILL: [self._prefill], Role.DECODE: [self._decode], Role.MIXED: [self._prefill, self._decode]}
         in_time, seconds = zip(*(stage(costs) for stage in stages[role]), strict=True)
-        return Option(sharding, costs, (self._longest < costs.context_length) * (1 + all(in_time)), 1 / sum(seconds))
+        return Option(costs, (self._longest < costs.context_length) * (1 + all(in_time)), 1 / sum(seconds))
 
     def _prefill(self, costs: Costs) -> tuple[bool, float]:
         """Whether a long prompt leaves half the target for queueing, and the rank's seconds for a request."""
-        chunk = min(round(self._prompt), costs.max_batch_tokens)
-        rows = Rows(
-            chunk, round(max(self._position - chunk / 2, 0)), min(costs.max_batch_tokens // chunk, self._room(costs))
-        )
-        step = costs.seconds_for([rows])
-        in_time = max(costs.prompt_seconds(self._long_prompt), step) <= self._settings.first_token_target / 2
-        return in_time, step * self._prompt / (rows.tokens * rows.number)
+        chunk, sharding = min(round(self._prompt), costs.max_batch_tokens), costs.sharding
+        start = round(max(self._position - chunk / 2, 0))
+
+        def step(prompts: int) -> float:
+            return costs.seconds_for([Rows(chunk, start, prompts)], sharding.dp_attention)
+
+        allowed, most = self._settings.first_token_target / 2, min(costs.max_batch_tokens // chunk, self._room(costs))
+        prompts = bisect_right(range(1, most + 1), allowed, key=step)
+        in_time = prompts > 0 and costs.prompt_seconds(self._long_prompt) <= allowed
+        prompts = prompts or most
+        return in_time, step(prompts) * self._prompt / (chunk * prompts * sharding.dp_attention * sharding.pp)
 
     def _decode(self, costs: Costs) -> tuple[bool, float]:
         """A step may take half the gap target, since a stream that is handed off waits for up to two."""
+        sharding = costs.sharding
 
         def step(streams: int) -> float:
-            return costs.seconds_for([Rows(1, self._context, streams)])
+            return costs.seconds_for([Rows(1, self._context, streams)], sharding.dp_attention)
 
-        room = self._room(costs)
-        streams = bisect_right(range(1, room + 1), self._settings.gap_target / 2, key=step)
-        return streams > 0, self._output * step(streams or 1) / (streams or 1)
+        streams = bisect_right(range(1, self._room(costs) + 1), self._settings.gap_target / 2, key=step)
+        return streams > 0, self._output * step(streams or 1) / ((streams or 1) * sharding.dp_attention * sharding.pp)
 
     def _room(self, costs: Costs) -> int:
+        """The requests that one replica can have in one step."""
         each = pages_for(costs.cache_groups or FULL_ONLY, -(-self._context // costs.block_size))
-        return max(min(costs.cache_tokens // costs.block_size // each, costs.max_batch, costs.max_batch_tokens), 1)
+        held = min(costs.cache_tokens // costs.block_size // each, costs.max_batch // costs.sharding.dp_attention)
+        return max(min(held // costs.sharding.pp, costs.max_batch_tokens), 1)
 
 
 class Search:

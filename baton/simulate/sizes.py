@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from adapter.cache_groups import CacheGroup
+from baton.plot import number
 
 
 class Weights(NamedTuple):
@@ -66,11 +67,11 @@ class ModelSizes:
 
     def __str__(self) -> str:
         active = self.parameters - self.experts.parameters * (1 - self.active_share)
-        each_token = f", {active / 1e9:,.1f} billion of them active" if self.expert_count else ""
+        each_token = f", {number(active / 1e9)} billion of them active" if self.expert_count else ""
         state = f" and {self.state_bytes / 2**20:,.1f} MiB a request" if self.state_bytes else ""
         return (
-            f"{self.parameters / 1e9:,.1f} billion parameters{each_token}, "
-            f"in {sum(each.nbytes for each in self.weights) / 2**30:,.1f} GiB. "
+            f"{number(self.parameters / 1e9)} billion parameters{each_token}, "
+            f"in {number(sum(each.nbytes for each in self.weights) / 2**30)} GiB. "
             f"The cache takes {self.token_bytes / 2**10:,.1f} KiB a token{state}."
         )
 

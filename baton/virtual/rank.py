@@ -96,8 +96,7 @@ class VirtualRank(Process):
     def flush(self) -> None:
         scheduler, handoff = self.scheduler, self.core.handoff
         while len(scheduler.in_flight) < self._depth and scheduler.schedule():
-            if len(scheduler.in_flight) == 1:
-                self._begin_step()
+            self._launch()
         for (router,), reply in self.core.flush(self.now):
             self.world.send(self.address, router.decode(), reply)
         effects, handoff.effects = handoff.effects, []
@@ -139,11 +138,21 @@ class VirtualRank(Process):
             self.world.occupy_link(source.rank_id, seconds), lambda: self.core.probed(source, measured, self.now)
         )
 
+    def _launch(self) -> None:
+        """For the step that has just been scheduled."""
+        if len(self.scheduler.in_flight) == 1:
+            self._begin_step()
+
     def _begin_step(self) -> None:
         seconds = self.device.seconds(self.scheduler.in_flight[0])
         self.after(seconds, partial(self._end_step, seconds))
 
     def _end_step(self, seconds: float) -> None:
+        self._complete_step(seconds)
+        if self.scheduler.in_flight:
+            self._begin_step()
+
+    def _complete_step(self, seconds: float) -> None:
         step = self.scheduler.in_flight[0]
         self.on_step(step, seconds)
         try:
@@ -152,8 +161,6 @@ class VirtualRank(Process):
             self.scheduler.fail(step, repr(error))
         else:
             self.scheduler.complete(step, results, seconds)
-        if self.scheduler.in_flight:
-            self._begin_step()
 
     def _begin_copy(self) -> None:
         copy = self.copies[0]
