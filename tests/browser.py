@@ -1,10 +1,12 @@
 """Headless Chromium, for the status page."""
 
+import io
 import os
 import shutil
 from contextlib import contextmanager
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
@@ -40,3 +42,22 @@ def tab(browser, server, **options):
 def send(page, prompt):
     page.get_by_label("Prompt").fill(prompt)
     page.get_by_label("Prompt").press("Enter")
+
+
+def png(name, colour="red"):
+    Image.new("RGB", (64, 64), colour).save(file := io.BytesIO(), "PNG")
+    return {"name": name, "mimeType": "image/png", "buffer": file.getvalue()}
+
+
+def give(page, event, file):
+    """Pastes or drops a file."""
+    script = """(target, [event, name, type, bytes]) => {
+      const data = new DataTransfer();
+      data.items.add(new File([new Uint8Array(bytes)], name, { type }));
+      const options = { clipboardData: data, dataTransfer: data, bubbles: true, cancelable: true };
+      return target.dispatchEvent(new (event === "paste" ? ClipboardEvent : DragEvent)(event, options));
+    }"""
+    left_to_the_browser = page.get_by_label("Prompt").evaluate(
+        script, [event, file["name"], file["mimeType"], [*file["buffer"]]]
+    )
+    assert not left_to_the_browser

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 
 import anthropic
@@ -9,8 +10,10 @@ import pytest
 import torch
 import transformers
 from PIL import Image, ImageDraw
+from playwright.sync_api import expect
 
 from node.weights.locate import locate
+from tests.browser import chromium, give, png, send, tab
 from tests.node.text.lora.adapters import make_lora, with_peft
 from tests.node.text.vision.checkpoints import Reference, chat, data_url, picture, save_vision_model
 from tests.node.text.vision.ranks import CONVERSATIONS
@@ -130,6 +133,22 @@ def test_the_three_apis_give_one_answer_and_one_count(server):
     items = [call, {"type": "function_call_output", "call_id": "1", "output": content}]
     assert client.responses.create(model="tiny", input=items, max_output_tokens=1).usage.input_tokens == counted
     assert counted > expected[1]
+
+
+def test_the_playground_asks_about_pictures_over_turns(server):
+    with chromium() as browser, tab(browser, server) as page:
+        page.goto(server.url)
+        expect(page.locator(".stage h3")).to_have_text(["Router", "encode", "prefill", "decode"])
+        page.get_by_label("Max tokens").fill("3")
+        for number, (event, colour) in enumerate([("paste", "red"), ("drop", "blue")]):
+            give(page, event, png(f"{colour}.png", colour))
+            expect(page.get_by_label(f"Remove {colour}.png")).to_be_visible()
+            with page.expect_request("**/v1/chat/completions") as sent:
+                send(page, "What is it?")
+            expect(page.locator(".turn.model small").nth(number)).to_contain_text(re.compile("encode .+ → prefill"))
+        asked = [[part["type"] for part in each["content"]] for each in sent.value.post_data_json["messages"][::2]]
+        assert asked == [["image_url", "text"]] * 2
+        expect(page.locator(".turn.user img")).to_have_count(2)
 
 
 def test_text_that_spells_the_placeholder_stays_text(server, checkpoint):

@@ -3,7 +3,7 @@ from contextlib import closing
 import pytest
 
 from tests.browser import MARKUP, chromium, tab
-from tests.router.observe.toy_ranks import CHAT, PAINTER, ToyRanks
+from tests.router.observe.toy_ranks import CHAT, FILMER, PAINTER, ToyRanks
 
 
 @pytest.fixture(scope="module")
@@ -29,9 +29,14 @@ def painter(toys):
 
 
 @pytest.fixture(scope="module")
-def server(toys, chat, painter):
-    with toys.router([*chat, *painter]) as router:
-        yield router.started().until_ranks(12)
+def filmer(toys):
+    return toys.add("filmer", FILMER, "mixed")
+
+
+@pytest.fixture(scope="module")
+def server(toys, chat, painter, filmer):
+    with toys.router([*chat, *painter, *filmer]) as router:
+        yield router.started().until_ranks(13)
 
 
 @pytest.fixture

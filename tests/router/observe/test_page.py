@@ -1,16 +1,16 @@
 """Headless Chromium drives the status page of a real router, whose ranks are toys."""
 
-import io
 import json
 import re
 import signal
+from itertools import cycle
 
-from PIL import Image
+import pytest
 from playwright.sync_api import expect
 
 from node.settings import TierSettings
 from node.tiers.jobs import Fault
-from tests.browser import MARKUP, send, tab
+from tests.browser import MARKUP, give, png, send, tab
 from tests.processes import free_ports
 from tests.router.observe.toy_ranks import CHAT
 
@@ -52,25 +52,6 @@ def ask(page, prompt):
         send(page, prompt)
     expect(facts(page)).to_contain_text(DONE)
     return sent.value.post_data_json
-
-
-def png(name, colour="red"):
-    Image.new("RGB", (64, 64), colour).save(file := io.BytesIO(), "PNG")
-    return {"name": name, "mimeType": "image/png", "buffer": file.getvalue()}
-
-
-def give(page, event, file):
-    """Pastes or drops a file."""
-    script = """(target, [event, name, type, bytes]) => {
-      const data = new DataTransfer();
-      data.items.add(new File([new Uint8Array(bytes)], name, { type }));
-      const options = { clipboardData: data, dataTransfer: data, bubbles: true, cancelable: true };
-      return target.dispatchEvent(new (event === "paste" ? ClipboardEvent : DragEvent)(event, options));
-    }"""
-    left_to_the_browser = page.get_by_label("Prompt").evaluate(
-        script, [event, file["name"], file["mimeType"], [*file["buffer"]]]
-    )
-    assert not left_to_the_browser
 
 
 # The cluster.
@@ -214,7 +195,7 @@ def test_on_a_phone_either_way_up_nothing_is_hidden_or_cramped(page):
 def test_all_text_has_a_contrast_of_four_and_a_half(page, server):
     ask(page, "w1")
     status = json.loads(server.http("/status")[1])
-    for rank, state in zip(status["ranks"], ["ready", "down", "draining"] * 4, strict=True):
+    for rank, state in zip(status["ranks"], cycle(["ready", "down", "draining"]), strict=False):
         rank.update(state=state, note="a note")
     status["requests"][0]["outcome"] = "failed"
     page.route("**/status?*", lambda route: route.fulfill(json=status))
@@ -319,3 +300,36 @@ def test_a_picture_is_chosen_pasted_or_dropped_and_any_other_file_is_named(page)
         send(page, "in blue")
     expect(page.get_by_alt_text("in blue")).to_be_visible()
     expect(page.locator(".turn.user img")).to_be_visible()
+
+
+def test_a_video_starts_from_a_picture_shows_its_progress_and_plays(page, toys, filmer):
+    button(page, "filmer").click()
+    give(page, "paste", png("first.png", "red"))
+    expect(button(page, "Remove first.png")).to_be_visible()
+    page.get_by_label("Seconds").fill("1")
+    with toys.holding(*filmer, after=6):  # two encoding steps, and half of the denoising
+        send(page, "a wave")
+        expect(page.get_by_label("Progress")).to_have_js_property("value", 45)
+    expect(facts(page)).to_contain_text("64x64, 1")
+    played = page.locator("video").evaluate("""async (video) => {
+      await video.play();
+      await new Promise((resolve) => video.requestVideoFrameCallback(resolve));
+      const canvas = new OffscreenCanvas(1, 1).getContext("2d");
+      canvas.drawImage(video, 0, 0);
+      return [video.duration, ...canvas.getImageData(0, 0, 1, 1).data];
+    }""")
+    assert played == [pytest.approx(9 / 8, abs=0.01), *(pytest.approx(each, abs=20) for each in (255, 0, 0, 255))]
+
+
+def test_stopping_a_video_deletes_its_job_and_frees_its_rank(page, server, toys, filmer):
+    button(page, "filmer").click()
+    with toys.holding(*filmer, after=3):
+        with page.expect_response("**/v1/videos") as created:
+            send(page, "a wave")
+        expect(facts(page)).to_contain_text("% made")
+        button(page, "Stop").click()
+        expect(facts(page)).to_have_text("Stopped")
+        assert server.http(f"/v1/videos/{created.value.json()['id']}")[0] == 404
+        expect(page.locator(".request .dot").first).to_have_text("cancelled")
+    server.until_idle()
+    expect(page.get_by_label("Progress")).to_have_count(0)

@@ -2,14 +2,17 @@
 
 import asyncio
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import uvloop
 from msgspec import structs
+from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from adapter.card import TextCard
+from adapter.card import TextCard, VideoCard
 from adapter.results import Picture, Preview
+from node.diffusion.step import ImageResult
+from node.diffusion.video_writer import VideoWriter
 from tests.processes import PATIENCE, Baton
 from tests.real_world import RealWorld
 from tests.scripted import toys
@@ -20,17 +23,24 @@ _WORDS.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
 TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
 CHAT = TextCard(1024, toys.VOCABULARY, _WORDS.to_str(), TEMPLATE)  # with no stop token, every answer is cut off
 PAINTER = structs.replace(toys.IMAGE_CARD, steps=8, options=["previews", "image"])
+FILMER = structs.replace(PAINTER, options=["image"], video=VideoCard(frames=5, fps=8, frame_step=4))
 
 
 class Painter(toys.ToyImage):
-    """Its pictures have pixels."""
+    """Its pictures have pixels, and its videos are a still of the picture that they start from."""
 
     def _run_row(self, step, row):
         result, work = super()._run_row(step, row), row.work
         if result.preview:
             result.preview = Preview(result.preview.index, b"0")
         if result.picture:
-            result.picture = Picture(work.width, work.height, b"\x40\x90\xc0" * work.width * work.height)
+            pixels = work.image or b"\x40\x90\xc0" * work.width * work.height
+            result.picture = Picture(work.width, work.height, pixels)
+            if work.clip:
+                with closing(VideoWriter(work.clip)) as writer:
+                    for _ in range(work.clip.frames):
+                        writer.write(Image.frombytes("RGB", (work.width, work.height), pixels))
+                    return ImageResult(video=writer.finish())
         return result
 
 
