@@ -26,6 +26,9 @@ MAX_RANKS = 1000  # of each role
 def run_sweep(model: str | None, load: LoadOptions, rank: CostOptions, gpus: GpuOptions, plan: PlanOptions) -> None:
     logging.getLogger("baton").setLevel(logging.ERROR)
     _refuse_unused(model, rank, gpus, plan)
+    for name, value in (vars(load) | vars(rank) | vars(gpus) | vars(plan)).items():
+        if isinstance(value, float) and math.isnan(value):  # which is within any flag's range
+            raise StartupError(f"--{name.replace('_', '-')} takes a number, not nan.")
     records = read_load(load)
     shared = ("split", "policy", "rebalance", "first_token_target", "gap_target", "poll_interval", "max_queue")
     settings = DispatchSettings(**{name: getattr(plan, name) for name in shared})
