@@ -66,22 +66,17 @@ class RankMeter:
     def __init__(self, rank: VirtualRank, costs: Costs) -> None:
         self.scheduler, self.costs = rank.scheduler, costs
         self.busy_seconds = self.prompt_seconds = 0.0  # in steps, and in those with a prompt
-        self._last_step = TextStep([])
+        self.decoding_seconds = 0.0  # what its last step would have taken without prompts
         rank.on_step = self._count
 
     def _count(self, step: TextStep, seconds: float) -> None:
-        self._last_step = step
+        self.decoding_seconds = self.costs.rows_seconds(row for row in step.rows if row.start >= len(row.work.prompt))
         self.busy_seconds += seconds
         last = step.rows[-1]  # prompts come after the rows that decode
         self.prompt_seconds += seconds * (last.start < len(last.work.prompt))
 
     def runs(self, stage: Stage) -> bool:
         return self.scheduler.identity.splitwise_role.runs(stage)
-
-    @property
-    def decoding_seconds(self) -> float:
-        """What its last step would have taken without prompts."""
-        return self.costs.rows_seconds(row for row in self._last_step.rows if row.start >= len(row.work.prompt))
 
 
 class Diagnosis:

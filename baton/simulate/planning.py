@@ -14,7 +14,7 @@ from baton.simulate.costs import Costs, tier_costs
 from baton.simulate.layout import Layout
 from baton.simulate.model import config_folder, read_sizes, refusal
 from baton.simulate.roofline import Worker, rank_costs
-from baton.simulate.search import Estimate, Option, Search
+from baton.simulate.search import Estimate, Option, mixed_layouts, split_layouts
 from baton.simulate.sizes import Gpu, ModelSizes
 from baton.trace import Record
 from node.engine.batch_limits import gpu_limits
@@ -66,26 +66,41 @@ def plan_for(
                     f"{sharding or 'One GPU'} leaves no room for a cache: {_weights(model, gpu, sharding)}"
                 )
 
-        def options(role: Role, shardings: list[Sharding]) -> list[Option]:
-            return [estimate.option(role, fitting) for each in shardings if (fitting := costs[each])]
-
-        prefills, decodes = (
-            [options(role, [each]) for each in shardings] or [options(role, searched)]
-            for role, shardings in asked.items()
-        )
-        mixed = [] if wanted else options(Role.MIXED, searched)
-        search, layouts = Search(lambda sharding: not refusal(folder, settings, sharding)), list[Layout]()
-        splits = max(SPLITS // (len(prefills) * len(decodes)), 1)
-        for gpus in totals:
-            for senders, receivers in itertools.product(prefills, decodes):
-                layouts += search.split(senders, receivers, gpus, splits)
-            layouts += search.mixed(mixed, gpus)
+        options = {
+            role: {each: estimate.option(role, fitting) for each, fitting in costs.items() if fitting}
+            for role in (Role.PREFILL, Role.DECODE, Role.MIXED)
+        }
+        # A node's check is slow, so only the winners are put to it. The search is repeated without those that fail.
+        while True:
+            layouts = _search(options, asked, totals)
+            chosen = {ranks.sharding for layout in layouts for ranks in layout.ranks.values()}
+            if not (refused := {each for each in chosen if refusal(folder, settings, each)}):
+                break
+            for of_role, sharding in itertools.product(options.values(), refused):
+                del of_role[sharding]
     if not layouts:
         what = "a prefill rank and a decode rank with those flags" if wanted else "one rank"
         raise StartupError(
             f"--gpus {totals[-1]} is too few for {what}. The model has {model} Add GPUs, or quantize it."
         )
     return f"{source} has {model}", list({str(layout): layout for layout in layouts}.values())
+
+
+def _search(
+    options: dict[Role, dict[Sharding, Option]], asked: dict[Role, list[Sharding]], totals: list[int]
+) -> list[Layout]:
+    """Each sharding that was asked for is paired with each of the other role's, or else with the best."""
+    prefills, decodes = (
+        [[options[role][each]] for each in shardings] or [list(options[role].values())]
+        for role, shardings in asked.items()
+    )
+    splits, layouts = max(SPLITS // (len(prefills) * len(decodes)), 1), []
+    for gpus in totals:
+        for senders, receivers in itertools.product(prefills, decodes):
+            layouts += split_layouts(senders, receivers, gpus, splits)
+        if not any(asked.values()):
+            layouts += mixed_layouts(list(options[Role.MIXED].values()), gpus)
+    return layouts
 
 
 def _read_sharding(text: str, flag: str) -> Sharding:

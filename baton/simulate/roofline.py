@@ -5,11 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from node.cache.holders import Holders
-
 from adapter.cache_groups import FULL_ONLY, blocks_within, pages_for
 from baton.simulate.costs import Costs, Rows
 from baton.simulate.sizes import Attention, Gpu, ModelSizes
+from node.cache.holders import Holders
 from node.settings import Sharding
 from node.text.step import Row
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from msgspec import structs
-from node.cache.holders import Holders
 
 from adapter.card import TextCard
 from adapter.payload import Payload
@@ -23,6 +22,7 @@ from baton.virtual.rank import HANDOFF_PORT, VirtualRank
 from baton.virtual.router import VirtualRouter
 from baton.virtual.tiers import VirtualDisk
 from baton.virtual.world import World
+from node.cache.holders import Holders
 from node.text.scheduler import TextScheduler
 from node.text.speculation.policy import DepthPolicy
 from router.request import End, Model, Origin, Outcome, Refusal, Request
@@ -201,11 +201,9 @@ def costed_rank(world: World, name: str, role: Role, card: TextCard, costs: Cost
     scheduler = TextScheduler(
         identity, costs.max_batch, speeds, costs.max_batch_tokens, policy=policy, pipeline_stages=stages
     )
-    return (
-        PipelinedRank(world, scheduler, card, costs, stages)
-        if stages > 1
-        else VirtualRank(world, scheduler, card, costs)
-    )
+    if stages > 1:
+        return PipelinedRank(world, scheduler, card, costs, stages)
+    return VirtualRank(world, scheduler, card, costs)
 
 
 def _summarize(answers: list[Answer]) -> Summary:

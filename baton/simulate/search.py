@@ -2,8 +2,10 @@
 
 import statistics
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
+from operator import itemgetter
 from typing import NamedTuple
 
 from adapter.cache_groups import FULL_ONLY, pages_for
@@ -26,8 +28,8 @@ class Option(NamedTuple):
     def sharding(self) -> Sharding:
         return self.costs.sharding
 
-    def ranks(self, gpus: int) -> Ranks:
-        return Ranks(gpus // self.sharding.workers, self.costs)
+    def ranks(self, gpus: int, link_speed: float) -> Ranks:
+        return Ranks(gpus // self.sharding.workers, replace(self.costs, link_speed=link_speed))
 
 
 class Estimate:
@@ -81,43 +83,37 @@ class Estimate:
         return max(min(held // costs.sharding.pp, costs.max_batch_tokens), 1)
 
 
-class Search:
-    def __init__(self, starts: Callable[[Sharding], bool]) -> None:
-        """`starts` says whether a node would start with a sharding. It is slow, so only the winners are put to it."""
-        self._starts = starts
+def split_layouts(prefills: list[Option], decodes: list[Option], gpus: int, count: int) -> list[Layout]:
+    """The best `count` ways to divide the GPUs between the two roles."""
+    found: list[tuple[tuple[int, float, float], Layout]] = []
+    for share in range(1, gpus):
+        if (prefill := _best(prefills, share)) and (decode := _best(decodes, gpus - share)):
+            link = min(prefill.costs.link_speed, decode.costs.link_speed)
+            senders, receivers = prefill.ranks(share, link), decode.ranks(gpus - share, link)
+            rates = senders.number * prefill.rate, receivers.number * decode.rate
+            layout = Layout({Role.PREFILL: senders, Role.DECODE: receivers}, min(rates))
+            found.append(((min(prefill.suits, decode.suits), min(rates), max(rates)), layout))
+    found.sort(key=itemgetter(0), reverse=True)
+    return list(islice(_distinct(layout for _, layout in found), count))
 
-    def split(self, prefills: list[Option], decodes: list[Option], gpus: int, count: int) -> list[Layout]:
-        """The best `count` ways to divide the GPUs between the two roles."""
-        pairs = [(self._best(prefills, share), self._best(decodes, gpus - share), share) for share in range(1, gpus)]
-        found: dict[tuple[str, str], tuple[tuple[int, float, float], Layout]] = {}
-        for prefill, decode, share in pairs:
-            if prefill and decode:
-                senders, receivers = prefill.ranks(share), decode.ranks(gpus - share)
-                rates = senders.number * prefill.rate, receivers.number * decode.rate
-                link = min(senders.costs.link_speed, receivers.costs.link_speed)
-                senders, receivers = (
-                    each._replace(costs=replace(each.costs, link_speed=link)) for each in (senders, receivers)
-                )
-                layout = Layout({Role.PREFILL: senders, Role.DECODE: receivers}, min(rates))
-                found[str(senders), str(receivers)] = (min(prefill.suits, decode.suits), min(rates), max(rates)), layout
-        return list(_distinct(layout for _, layout in sorted(found.values(), key=lambda each: each[0], reverse=True)))[
-            :count
-        ]
 
-    def mixed(self, options: list[Option], gpus: int) -> list[Layout]:
-        best = self._best(options, gpus)
-        return [Layout({Role.MIXED: best.ranks(gpus)}, best.ranks(gpus).number * best.rate)] if best else []
+def mixed_layouts(options: list[Option], gpus: int) -> list[Layout]:
+    """The best, if any fits."""
+    if (best := _best(options, gpus)) is None:
+        return []
+    ranks = best.ranks(gpus, best.costs.link_speed)
+    return [Layout({Role.MIXED: ranks}, ranks.number * best.rate)]
 
-    def _best(self, options: list[Option], gpus: int) -> Option | None:
-        def merit(option: Option) -> tuple[int, float, int]:
-            return option.suits, gpus // option.sharding.workers * option.rate, -option.sharding.workers
 
-        fitting = sorted((each for each in options if each.sharding.workers <= gpus), key=merit, reverse=True)
-        return next((each for each in fitting if self._starts(each.sharding)), None)
+def _best(options: list[Option], gpus: int) -> Option | None:
+    def merit(option: Option) -> tuple[int, float, int]:
+        return option.suits, gpus // option.sharding.workers * option.rate, -option.sharding.workers
+
+    return max((each for each in options if each.sharding.workers <= gpus), key=merit, default=None)
 
 
 def _distinct(layouts: Iterator[Layout]) -> Iterator[Layout]:
-    """Leaves out each that is an earlier one with a rank less."""
+    """Leaves out each that gives neither role more GPUs than an earlier one does."""
     earlier: list[Layout] = []
     for layout in layouts:
         if not any(

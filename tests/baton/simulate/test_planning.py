@@ -19,7 +19,7 @@ from baton.trace import Record
 from node.settings import ModelSettings, Sharding, StartupError
 from node.text.models.model import check_config
 from router.settings import DispatchSettings
-from tests.census.small_models import small_config
+from tests.census.small_models import small_config, small_model
 
 H100 = Gpu(798e12, 3e12, 72 * 2**30, 50e9, 450e9, 8)
 # Full widths with few layers, since a dry run takes time for each. transformers' defaults are the published sizes.
@@ -51,13 +51,14 @@ def test_the_counts_are_those_of_transformers_model_on_the_meta_device(tmp_path,
     (config := small_config(family)).save_pretrained(tmp_path)
     sizes = read_sizes(tmp_path, ModelSettings())
     with torch.device("meta"):
-        options = {"attn_implementation": "eager", "experts_implementation": "batched_mm"}
-        model = transformers.AutoModelForCausalLM.from_config(config, **options)
+        model = transformers.AutoModelForCausalLM.from_config(config)
     assert sizes.parameters == model.num_parameters()
-    assert sizes.experts.parameters == sum(each.numel() for name, each in model.named_parameters() if ".experts." in name)
+    assert sizes.experts.parameters == sum(
+        each.numel() for name, each in model.named_parameters() if ".experts." in name
+    )
 
     with torch.no_grad():
-        cache = model.to_empty(device="cpu").apply(model._init_weights)(torch.zeros(1, 1, dtype=torch.long)).past_key_values
+        cache = small_model(family)(torch.zeros(1, 1, dtype=torch.long), use_cache=True).past_key_values
     kept = [getattr(layer, name, None) for layer in cache.layers for name in ("keys", "values")]
     padding = 8 * 4 * config.num_hidden_layers if family == "deepseek_v3" else 0  # of 40 channels, to whole tiles
     assert sizes.token_bytes == sum(each.nbytes for each in kept if each is not None) + padding
