@@ -5,7 +5,6 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +56,6 @@ def config_folder(source: str) -> Iterator[Path]:
         yield download_files(source, None, lambda _: ["config.json"])[0]
 
 
-@cache
 def refusal(folder: Path, settings: ModelSettings, sharding: Sharding) -> str | None:
     """What a node would say of this model under this sharding, if it would not start."""
     try:

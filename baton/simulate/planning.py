@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 
 from adapter.roles import Role
 from baton.options import lists
@@ -55,11 +56,12 @@ def plan_for(
     with config_folder(source) as folder:
         model, estimate = read_sizes(folder, settings), Estimate(records, dispatch)
         model = replace(model, context_length=min(model.context_length, flags.max_model_len or model.context_length))
+        refusal_of = cache(partial(refusal, folder, settings))
         wanted = [*asked[Role.PREFILL], *asked[Role.DECODE]]
         searched = list(_shardings(model, totals[-1]))
         costs = {each: _costs(model, gpu, each, rank, block_size) for each in [*searched, *wanted]}
         for sharding in wanted:
-            if why := refusal(folder, settings, sharding):
+            if why := refusal_of(sharding):
                 raise StartupError(why)
             if not costs[sharding]:
                 raise StartupError(
@@ -74,7 +76,7 @@ def plan_for(
         while True:
             layouts = _search(options, asked, totals)
             chosen = {ranks.sharding for layout in layouts for ranks in layout.ranks.values()}
-            if not (refused := {each for each in chosen if refusal(folder, settings, each)}):
+            if not (refused := {each for each in chosen if refusal_of(each)}):
                 break
             for of_role, sharding in itertools.product(options.values(), refused):
                 del of_role[sharding]

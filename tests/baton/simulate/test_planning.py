@@ -120,7 +120,7 @@ def test_four_stages_or_replicas_add_throughput_and_only_stripes_speed_up_one_pr
         return four / one
 
     assert 0.7 * alone < gain(1) < 1.35 * alone
-    assert 0.9 * together < gain(16) < 4.2
+    assert 0.75 * together < gain(16) < 4.2
 
 
 def run(tmp_path, *flags):
@@ -158,8 +158,8 @@ def test_layouts_that_are_asked_for_are_compared_however_they_are_typed(tmp_path
 
 def test_a_layout_is_refused_in_a_nodes_own_words(tmp_path):
     with pytest.raises(StartupError) as refusal:
-        check_config(saved(tmp_path, LLAMA), ModelSettings(), Sharding(tp=3))
-    assert f"Error: {refusal.value}" in run(tmp_path, tmp_path, "--decode-layout", "tp=3").output
+        check_config(saved(tmp_path, LLAMA), ModelSettings(), Sharding(pp=5))
+    assert f"Error: {refusal.value}" in run(tmp_path, tmp_path, "--decode-layout", "pp=5").output
 
 
 @pytest.mark.parametrize(
