@@ -2,7 +2,7 @@
 
 `throughput`: clients each send a picture of their own at once. The peer has the same cores, in float32, and takes
 them one by one and as one batch. Then a second question about each picture is timed against a first.
-`gaps`: a stream's gaps between tokens, alone and while pictures arrive, with an encode rank and without.
+`gaps`: a stream's gaps between tokens, alone and while pictures arrive, for each layout of `--ranks`.
 """
 
 import argparse
@@ -102,13 +102,11 @@ def gaps(options: argparse.Namespace, flags: list[str]) -> None:
         with serve(options.model, "--ranks", ranks, "--speculate", "off", *flags) as server:
             url, found = server.started().url, {}
             uvloop.run(first_tokens(url, next(PICTURES)))
-            # With no encode rank, a stream gets a few tokens for each picture.
-            tokens = options.stream_tokens if "encode" in ranks else options.stream_tokens // 20
             for pictures in (False, True):
-                times, answered = uvloop.run(watch_stream(url, tokens, pictures=pictures))
+                times, answered = uvloop.run(watch_stream(url, options.stream_tokens, pictures=pictures))
                 found[pictures] = p99 = 1000 * np.percentile(times, 99)
-                load = f"beside {answered} pictures" if pictures else "alone"
-                print(f"{ranks}, {load}: median gap {1000 * median(times):.1f} ms, p99 {p99:.1f} ms")
+                load, worst = f"beside {answered} pictures" if pictures else "alone", 1000 * max(times)
+                print(f"{ranks}, {load}: median gap {1000 * median(times):.1f} ms, p99 {p99:.1f}, worst {worst:.1f}")
             print(f"  {found[True] / found[False]:.2f}x", flush=True)
 
 
@@ -120,7 +118,7 @@ def main() -> None:
     parser.add_argument("--processor", type=json.loads, default={"size": {"longest_edge": 512}})
     parser.add_argument("--clients", type=int, default=8)
     parser.add_argument("--tokens", type=int, nargs="+", default=[64], help="of each answer")
-    parser.add_argument("--ranks", nargs="+", default=["encode=1,mixed=1", "mixed=1"])
+    parser.add_argument("--ranks", nargs="+", default=["encode=1,prefill=1,decode=1", "encode=1,mixed=1"])
     parser.add_argument("--stream-tokens", type=int, default=400)
     options, flags = parser.parse_known_args()  # the rest are for `baton serve`
     flags += "--mm-processor-kwargs", json.dumps(options.processor)

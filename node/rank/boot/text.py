@@ -68,7 +68,10 @@ def load(boot: Boot, identity: Payload, progress: Callable[[str], None]) -> Load
     if pictures:
         speeds[Stage.ENCODE], bidirectional = pictures.speed, any(pictures.format.wiring.bidirectional)
         make = partial(
-            VisionScheduler, cache_bytes=settings.picture_cache_bytes, bidirectional=bidirectional, text_only=text_only
+            VisionScheduler,
+            cache_bytes=settings.picture_cache_bytes,
+            bidirectional=bidirectional,
+            text_only=() if text_only is None else text_only,
         )
     stages = boot.settings.sharding.pp
     scheduler = make(identity, settings.max_batch, speeds, settings.max_batch_tokens, eager_seconds, policy, stages)
