@@ -65,7 +65,7 @@ def plan_for(
                 raise StartupError(why)
             if not costs[sharding]:
                 raise StartupError(
-                    f"{sharding or 'One GPU'} leaves no room for a cache: {_weights(model, gpu, sharding)}"
+                    f"{str(sharding) or 'One GPU'} leaves no room for a cache: {_weights(model, gpu, sharding)}"
                 )
 
         options = {
