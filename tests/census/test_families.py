@@ -49,7 +49,7 @@ def test_a_family_gives_transformers_greedy_tokens(tmp_path, model_type):
 
 
 def test_the_census_calls_a_wrong_model_wrong(tmp_path, monkeypatch):
-    monkeypatch.setattr("node.text.models.transformers.dry_run.KvShape", lambda h, d, _, latent: KvShape(h, d))
+    monkeypatch.setattr("node.text.models.transformers.stand_ins.KvShape", lambda h, d, _, latent: KvShape(h, d))
     assert judge("gemma2", tmp_path).outcome == "wrong"  # it has lost its window, which the start-up check is within
 
 
