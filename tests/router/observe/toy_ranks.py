@@ -11,7 +11,6 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from adapter.card import TextCard, VideoCard
 from adapter.results import Picture, Preview
-from node.diffusion.step import ImageResult
 from node.diffusion.video_writer import VideoWriter
 from tests.processes import PATIENCE, Baton
 from tests.real_world import RealWorld
@@ -33,14 +32,14 @@ class Painter(toys.ToyImage):
         result, work = super()._run_row(step, row), row.work
         if result.preview:
             result.preview = Preview(result.preview.index, b"0")
+        pixels = work.image or b"\x40\x90\xc0" * work.width * work.height
         if result.picture:
-            pixels = work.image or b"\x40\x90\xc0" * work.width * work.height
             result.picture = Picture(work.width, work.height, pixels)
-            if work.clip:
-                with closing(VideoWriter(work.clip)) as writer:
-                    for _ in range(work.clip.frames):
-                        writer.write(Image.frombytes("RGB", (work.width, work.height), pixels))
-                    return ImageResult(video=writer.finish())
+        if result.video:
+            with closing(VideoWriter(work.clip)) as writer:
+                for _ in range(work.clip.frames):
+                    writer.write(Image.frombytes("RGB", (work.width, work.height), pixels))
+                result.video = writer.finish()
         return result
 
 
