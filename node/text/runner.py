@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any, cast
@@ -139,8 +140,9 @@ class TextRunner:
                 result.error = str(error)
         finishes = self._feed(fed) if fed else []
         if late:
-            draws, logits = zip(*late, strict=True)
-            finishes.append(self._sampler.sample(torch.cat(logits), draws, on_device=self._on_device))
+            sample = partial(self._sample_late, late)
+            # A launch that raised now would free pages that a pipeline's later stages are still writing.
+            finishes.append(sample() if self._stages == 1 else lambda: sample()())
 
         def collect() -> list[RowResult]:
             with torch.inference_mode():
@@ -151,6 +153,10 @@ class TextRunner:
             return results
 
         return collect
+
+    def _sample_late(self, late: list[tuple[Draw, Tensor]]) -> Finish:
+        draws, logits = zip(*late, strict=True)
+        return self._sampler.sample(torch.cat(logits), draws, on_device=self._on_device)
 
     def _propose(self, proposer: Proposer, fed: list[_InputRow], cutoff: Cutoff) -> None:
         began, end, stems, results = time.perf_counter(), 0, list[Stem](), list[RowResult]()

@@ -8,6 +8,7 @@ from llguidance import LLMatcher
 from adapter.work import Sampling, TextWork
 from node.text.sampling import grammar_threads, step_sampler
 from node.text.sampling.grammar import Grammar
+from node.text.step import Row, TextStep
 from router.generate.constraint import Constraint
 from router.generate.grammar_check import GrammarCheck
 from router.generate.lark import Lark
@@ -35,6 +36,25 @@ def test_a_step_goes_on_without_a_late_mask_and_no_token_changes(plain, monkeypa
     monkeypatch.setattr(plain, "launch", counted)
     assert ids(serve(plain, *works)) == expected
     assert [[row.task for row in step.rows] for step in steps[1:29]] == [["1"]] * 28
+
+
+def test_a_pipeline_samples_a_late_row_only_once_its_step_is_back(plain, monkeypatch):
+    """So an error there can't end the step while later stages still write its pages."""
+    events = []
+
+    def start(*call):
+        hidden = plain.model.forward(*call)
+        return lambda: events.append("back") or hidden
+
+    monkeypatch.setattr(plain, "_stages", 2)
+    monkeypatch.setattr(plain.model, "start", start, raising=False)
+    monkeypatch.setattr(plain._sampler, "take_late", lambda row, result: None)
+    monkeypatch.setattr(plain, "_sample_late", lambda late: events.append("late") or list)
+    work = TextWork([5, 6], 1)
+    rows = [Row("fed", work, [5, 6], 0, [[0]], last=True), Row("late", work, [], 2, [], last=True, samples_only=True)]
+    plain.run(TextStep(rows))
+    plain.release("fed")
+    assert events == ["back", "late"]
 
 
 def test_a_grammar_is_compiled_once_for_all_choices_and_not_for_a_task_that_has_left(plain, monkeypatch):
