@@ -67,6 +67,10 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     processor: dict[str, Any] = {}  # options for its image processor
     picture_cache_bytes: int = 2**29  # of main memory, for embeddings
 
+    def has_own_layout(self, sharding: "Sharding") -> bool:
+        """Older releases had such a layout only under --tp alone, and a handoff can copy it only between those."""
+        return self.shard_layout == "own" and sharding.workers == sharding.tp
+
     def fingerprint(self, of_checkpoint: str) -> str:
         """A rank's. Quantizing changes the text, so ranks that differ in it neither pair nor resume one another."""
         cache = f"kv-{self.kv_cache_dtype}" if self.kv_cache_dtype != "auto" else None

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import tempfile
+import zlib
 from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from node.settings import ModelSettings, Sharding, StartupError
 from node.text.layers.part import WHOLE, Part
 from node.text.models.model import load_model
 from node.text.pipeline import run_stage
+from node.weights.lora.weights import Update
 from tests.processes import PATIENCE
 
 TOKENS = [(index * 37) % 230 + 3 for index in range(48)]  # more than a window
@@ -42,8 +44,17 @@ class Outcome(NamedTuple):
     sums: int  # all-reduces in a step
 
 
+def _update_for(module):
+    """The same on every worker."""
+    random = torch.Generator().manual_seed(zlib.crc32(module.path.encode()))
+    a, b = (torch.randn(shape, generator=random) for shape in ((4, module.inputs), (module.outputs, 4)))
+    return Update(a, b, 0.1 * module.inputs**-0.5)
+
+
 def run(folder, settings, part=WHOLE):
     model = load_model(folder, settings, "cpu", part)
+    for target in model.lora_targets:
+        target.write(0, _update_for(target.module))
     pages, sums, logits = Scratch(model.cache_layout, len(TOKENS)), [], []
     cache = Cache(model.cache_layout, pages.end)
     cache.pages.fill_(255)
@@ -53,6 +64,7 @@ def run(folder, settings, part=WHOLE):
         for chunk in CHUNKS:
             row = TOKENS[chunk.start : chunk.stop], chunk.start, *pages.tables
             call = Batch([row], [pages.states(chunk.start, chunk.stop)]), cache, range(len(chunk))
+            call[0].loras = [0] if settings.lora else ()
             with torch.inference_mode():
                 hidden = model.forward(*call) if part.sharding.pp == 1 else run_stage(model, *call)()
                 if model.has_head:

@@ -8,7 +8,7 @@ from msgspec import structs
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
-from node.settings import ModelSettings, Sharding, StartupError
+from node.settings import LoraSettings, ModelSettings, Sharding, StartupError
 from node.text.cache_share import CacheShare
 from node.text.models.model import check_config, load_model
 from node.text.models.transformers.stand_ins import LonePart
@@ -54,6 +54,8 @@ MODELS = {
     "three recurrent heads": small("qwen3_5_text", linear_num_key_heads=3, linear_num_value_heads=6),
     "int4 gpt_oss": small("gpt_oss", intermediate_size=160),  # five groups of 32
     "gpt_oss.gguf": as_gguf,
+    "adapted qwen3_next": small("qwen3_next"),
+    "adapted two heads": small("phi3", num_attention_heads=2, num_key_value_heads=1),
 }
 CASES = [
     *((name, TP) for name in DEPLOYED),
@@ -67,6 +69,8 @@ CASES = [
     ("three recurrent heads", TP),
     ("int4 gpt_oss", TP),
     ("gpt_oss.gguf", Sharding(tp=4, ep=2)),
+    ("adapted qwen3_next", BOTH),
+    ("adapted two heads", TP),
     ("own llama2", BOTH),
     ("own llama", TP),
     ("own qwen2", PP),
@@ -81,6 +85,8 @@ def settings_of(name):
     # The reference kernels don't round a quantized layer's inputs, so the results can be compared.
     if name.endswith(".gguf"):
         return structs.replace(DEFAULTS, kernels="torch", dtype="float32")
+    if name.startswith("adapted"):
+        return structs.replace(DEFAULTS, lora=LoraSettings(slots=1, max_rank=4))
     if name.startswith("int4"):
         return structs.replace(DEFAULTS, quantization="int4", kernels="torch")
     return structs.replace(DEFAULTS, model_impl="baton", dtype="float32") if name.startswith("own") else DEFAULTS
@@ -108,7 +114,12 @@ def wholes(root):
 @pytest.mark.parametrize(("name", "sharding"), CASES, ids=str)
 def test_the_workers_give_the_unsharded_logits_and_cache_from_a_part_of_the_weights(outcomes, wholes, name, sharding):
     assert difference(wholes[name], outcomes[name, sharding]) is None
-    assert max(each.weight_bytes for each in outcomes[name, sharding]) < 0.7 * wholes[name].weight_bytes
+    most = 0.7 if name == "gemma3n_text" else 0.65
+    assert max(each.weight_bytes for each in outcomes[name, sharding]) < most * wholes[name].weight_bytes
+
+
+def test_an_adapter_changes_the_logits_that_are_compared(wholes):
+    assert abs(wholes["adapted qwen3_next"].logits - wholes["qwen3_next"].logits).max() > 0.05
 
 
 @pytest.mark.parametrize(
@@ -139,9 +150,15 @@ def test_a_layout_that_cannot_work_is_refused_with_those_that_would(root, name, 
 
 
 @pytest.mark.parametrize(
-    ("shard_layout", "name"), [("whole", "fullx2-statex3-b16-0df74a98"), ("own", "fullx1-statex3-b16-21271456-tp2")]
+    ("shard_layout", "replicas", "name"),
+    [
+        ("whole", 1, "fullx2-statex3-b16-0df74a98"),
+        ("own", 1, "fullx1-statex3-b16-21271456-tp2"),
+        ("own", 2, "fullx2-statex3-b16-0df74a98"),  # a copy between holders would give each worker the first's heads
+    ],
 )
-def test_a_hybrid_under_tp_pairs_with_a_released_rank_that_is_unsharded_or_by_a_flag_split(root, shard_layout, name):
+def test_a_hybrid_under_tp_pairs_with_a_released_rank_that_is_unsharded_or_split(root, shard_layout, replicas, name):
     """The names are those that release c1b57ec gives."""
     settings = structs.replace(DEFAULTS, shard_layout=shard_layout)
-    assert CacheShare.of(load_model(root / "qwen3_next", settings, "cpu", LonePart(Sharding(tp=2), 1))).layout == name
+    part = LonePart(Sharding(tp=2, dp_attention=replicas), 1)
+    assert CacheShare.of(load_model(root / "qwen3_next", settings, "cpu", part)).layout == name

@@ -75,7 +75,8 @@ def check_config(folder: Path, settings: ModelSettings, sharding: Sharding) -> i
     from node.text.models.transformers.definition import read_definition
     from node.text.models.transformers.dry_run import dry_run
 
-    dry_run(definition := read_definition(folder, settings), Part(sharding, 0), traces=settings.shard_layout == "whole")
+    definition = read_definition(folder, settings)
+    dry_run(definition, Part(sharding, 0), traces=not settings.has_own_layout(sharding))
     return definition.context_length
 
 

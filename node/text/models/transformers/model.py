@@ -119,7 +119,7 @@ class TransformersModel:
         )
         self.dtype: torch.dtype = definition.dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
         self.kernels = choose_kernels(settings.kernels, device, self.dtype)
-        self._plan = plan = dry_run(definition, part, traces=settings.shard_layout == "whole")
+        self._plan = plan = dry_run(definition, part, traces=not settings.has_own_layout(part.sharding))
         self.whole_layout, self.cache_layout = self._layouts(settings)
 
         source = piece[1] if piece else open_source(folder, sliced=part != WHOLE)
@@ -168,7 +168,7 @@ class TransformersModel:
         plan, options = self._plan, (self.dtype, settings, self.context_length, self.kernels.page_order)
         whole = CacheLayout(plan.needs, *options)
         own = whole if plan.held is None else whole.share(plan.held)
-        if settings.shard_layout == "whole" or own.cells or plan.stage:
+        if own.cells or not settings.has_own_layout(self.part.sharding):
             return whole, own
         needs = [
             structs.replace(need, kv_heads=len(own.held[index][0])) if isinstance(need, KvShape) else need
