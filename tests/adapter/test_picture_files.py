@@ -5,7 +5,7 @@ import struct
 import zlib
 
 import pytest
-from PIL import Image, ImageChops, ImageStat
+from PIL import Image, ImageChops, ImageCms, ImageStat
 
 from adapter.picture_files import BadPicture, as_seen, decode
 
@@ -26,6 +26,24 @@ def sideways():
     return saved(FLAG.rotate(90, expand=True), "JPEG", exif=exif)
 
 
+def sideways_with_a_bad_tag():
+    """Its resolution is a text, which Pillow reads but can't write."""
+    tags = struct.pack("<HHIIHHI4s", 0x0112, 3, 1, 6, 0x011A, 2, 3, b"72")
+    return saved(
+        FLAG.rotate(90, expand=True), "JPEG", exif=b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    )
+
+
+def display_p3():
+    """sRGB's profile, which has the same curve, with other primaries."""
+    profile = bytearray(ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes())
+    primaries = {b"r": (0.5151, 0.2412, -0.0011), b"g": (0.2920, 0.6922, 0.0419), b"b": (0.1571, 0.0666, 0.7841)}
+    for name, xyz in primaries.items():
+        [at] = struct.unpack_from(">I", profile, profile.index(name + b"XYZ") + 4)
+        struct.pack_into(">3i", profile, at + 8, *(round(value * 65536) for value in xyz))
+    return bytes(profile)
+
+
 def white_made_transparent():
     """With black under it, as editors leave it."""
     alpha = FLAG.convert("L").point(lambda value: 255 * (value < 255))
@@ -34,6 +52,11 @@ def white_made_transparent():
 
 FILES = {
     "phone": sideways,
+    "bad tag": sideways_with_a_bad_tag,
+    "bad exif": lambda: saved(FLAG, exif=b"not a TIFF header"),
+    "bad profile": lambda: saved(FLAG, "JPEG", icc_profile=b"none"),
+    "profile of another mode": lambda: saved(FLAG.convert("CMYK"), "JPEG", icc_profile=display_p3()),
+    "transparent with a profile": lambda: saved(white_made_transparent(), icc_profile=display_p3()),
     "cmyk": lambda: saved(FLAG.convert("CMYK"), "JPEG"),
     "grey": lambda: saved(FLAG.convert("L")),
     "16 bits": lambda: saved(FLAG.convert("I").point(lambda value: value * 257).convert("I;16")),
@@ -55,6 +78,13 @@ def test_a_file_reads_as_it_looks(name):
     file = FILES[name]()
     assert decode(file).size == SIZE
     assert max(ImageStat.Stat(ImageChops.difference(as_seen(file, SIZE), FLAG)).mean) < 2
+
+
+@pytest.mark.parametrize(("kind", "mode"), [("JPEG", "RGB"), ("PNG", "RGBA"), ("PNG", "P")])
+def test_a_phones_colours_become_srgb(kind, mode):
+    red = Image.new("RGB", SIZE, (234, 51, 35))  # sRGB's pure red, in Display P3
+    file = saved(red.quantize() if mode == "P" else red.convert(mode), kind, icc_profile=display_p3())
+    assert as_seen(file, SIZE).getpixel((9, 9)) == pytest.approx((255, 0, 0), abs=6)
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
