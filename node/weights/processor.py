@@ -7,9 +7,11 @@ import importlib
 import sys
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import transformers
 from transformers.processing_utils import ProcessorMixin
+from transformers.utils.import_utils import is_torchvision_available
 
 from node.weights.config_files import without_bom
 
@@ -17,10 +19,10 @@ _UNUSED = ("video_processor", "feature_extractor", "audio_processor")
 
 
 def load_processor(folder: Path, *, remote: bool) -> Any:
-    _free_pixtral()
+    if not is_torchvision_available():
+        _free_pixtral()
     # A part that is given is not loaded. A processor would refuse the stand-ins for their class.
-    ProcessorMixin.check_argument_for_proper_class = lambda *_: None  # type: ignore[method-assign]
-    with without_bom(folder) as readable:
+    with without_bom(folder) as readable, mock.patch.object(ProcessorMixin, "check_argument_for_proper_class"):
         pictures = transformers.AutoImageProcessor.from_pretrained(readable, backend="pil", trust_remote_code=remote)
         parts = {"image_processor": pictures, **dict.fromkeys(_UNUSED, False)}
         return transformers.AutoProcessor.from_pretrained(readable, trust_remote_code=remote, **parts)
