@@ -44,6 +44,9 @@ FORM_PARTS = 64
 
 PICTURES = 100  # in a prompt. Their files may have `UPLOAD_BYTES` together.
 PICTURE_PIXELS = 512_000_000  # of them all
+PICTURE_RATIO = 500  # of the long side to the short one, which a processor may scale up to hundreds of pixels
+SENT_PICTURE_BYTES = 256 * MIB  # of their files times `n`, since each choice takes them to its rank
+URL_LENGTH = 16_384  # of a remote one
 FETCHED_BYTES = 20 * MIB  # of one at a URL
 FETCH_SECONDS = 10
 REDIRECTS = 5

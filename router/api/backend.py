@@ -42,10 +42,9 @@ class Backend:
         self.check_grammar = GrammarCheck()
         self._text_models: dict[str, asyncio.Task[TextModel]] = {}
 
-    @property
-    def body_limit(self) -> int:
-        """In bytes, for JSON. A few photos in base64 are more than any text."""
-        takes_pictures = any(model.processor for model in self.gateway.models().values())
+    def conversation_limit(self, tenant: Tenant) -> int:
+        """In bytes of JSON. A few photos in base64 are more than any text."""
+        takes_pictures = any(model.processor and tenant.may_use(name) for name, model in self.gateway.models().items())
         return limits.UPLOAD_BYTES if takes_pictures else limits.BODY_BYTES
 
     def pool_for(self, client: Client) -> BoundedPool:

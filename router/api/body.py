@@ -10,6 +10,7 @@ import msgspec
 import orjson
 from aiohttp import web
 
+from router import limits
 from router.api.access import tenant_of
 from router.api.backend import BACKEND
 from router.api.client import client_of
@@ -39,10 +40,11 @@ B = TypeVar("B", bound=Shape)
 T = TypeVar("T")
 
 
-async def read_body(request: web.Request, shape: type[B]) -> B:
-    """Ignores Content-Type, since `curl -d` labels JSON as a form."""
-    backend = request.app[BACKEND]
-    with backend.bodies.upload(request, tenant_of(request).name, backend.body_limit) as upload:
+async def read_body(request: web.Request, shape: type[B], *, pictures: bool = False) -> B:
+    """Ignores Content-Type, since `curl -d` labels JSON as a form. A body that may have `pictures` may be larger."""
+    backend, tenant = request.app[BACKEND], tenant_of(request)
+    limit = backend.conversation_limit(tenant) if pictures else limits.BODY_BYTES
+    with backend.bodies.upload(request, tenant.name, limit) as upload:
         raw = await upload.read()
         if len(raw) <= _INLINE_BYTES:
             return parse_body(raw, shape)

@@ -70,6 +70,9 @@ class ChatRequest(Struct):
         if (total := self.options.n * len(ids)) > limits.PROMPT_TOKENS:
             problem = f"makes {total} prompt tokens over all choices, and the limit is {limits.PROMPT_TOKENS}."
             raise invalid("n", problem)
+        if (total := self.options.n * sum(len(picture.file) for picture in placed)) > limits.SENT_PICTURE_BYTES:
+            problem = f"makes {total} bytes of pictures over all choices, and the limit is {limits.SENT_PICTURE_BYTES}."
+            raise invalid("n", problem)
         return prompt, ids, placed
 
     def _choices(

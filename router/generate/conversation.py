@@ -1,6 +1,7 @@
 """Chat messages and tools, and the prompt that a model's template makes of them."""
 
 import json
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import groupby
@@ -130,19 +131,17 @@ def final_text(messages: list[Message]) -> str:
     return _text(messages[-1].content or "", f"messages[{len(messages) - 1}].content")
 
 
-def pictures_of(messages: list[Message]) -> list[PicturePart]:
-    found = []
+def pictures_of(messages: list[Message]) -> Iterator[PicturePart]:
     for number, message in enumerate(messages):
         for place, part in enumerate(message.content if isinstance(message.content, list) else ()):
             if isinstance(part, PicturePart):
-                found.append(part)
+                yield part
             elif _is_picture(part):
                 path = f"messages[{number}].content[{place}].image_url"
                 if part.image_url is None:
                     raise invalid(path, "is required.", "missing_required_parameter")
                 given = ImageUrl(part.image_url) if isinstance(part.image_url, str) else part.image_url
-                found.append(PicturePart(url=given.url, path=path, detail=given.detail))
-    return found
+                yield PicturePart(url=given.url, path=path, detail=given.detail)
 
 
 def _is_picture(part: Part) -> bool:

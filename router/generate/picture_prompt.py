@@ -66,7 +66,7 @@ class PicturePrompt:
         text = first + "".join(each.expansion.text + after for each, after in zip(self._pictures, rest, strict=True))
         before, after = vocabulary.frame if special else ([], [])
         ids = list(before)
-        for piece in text.split(_BREAK):
+        for piece in filter(None, text.split(_BREAK)):
             ids += vocabulary.encode(piece, "messages", limit=limit, special=False)
             if len(ids) > 2 * limit:
                 raise too_long("messages", f"at least {len(ids)}", limit)

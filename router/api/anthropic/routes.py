@@ -13,7 +13,7 @@ from router.ids import new_id
 
 @takes(MessagesBody)
 async def create(http: web.Request) -> web.StreamResponse:
-    body = await read_body(http, MessagesBody)
+    body = await read_body(http, MessagesBody, pictures=True)
     backend, client, id = http.app[BACKEND], client_of(http), f"msg_{new_id()}"
     with fields_renamed(FIELD_NAMES):
         request, notes = await backend.pool_for(client).admit(client, body.request)
@@ -27,7 +27,7 @@ async def create(http: web.Request) -> web.StreamResponse:
 
 @takes(MessagesBody)
 async def count_tokens(http: web.Request) -> web.Response:
-    body = await read_body(http, MessagesBody)
+    body = await read_body(http, MessagesBody, pictures=True)
     backend, client = http.app[BACKEND], client_of(http)
     with fields_renamed(FIELD_NAMES):
         request, notes = await backend.pool_for(client).admit(client, body.request)

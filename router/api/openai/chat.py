@@ -74,7 +74,7 @@ class ChatBody(TextBody, kw_only=True):
 
 @takes(ChatBody)
 async def complete(http: web.Request) -> web.StreamResponse:
-    body, id = await read_body(http, ChatBody), f"chatcmpl-{new_id()}"
+    body, id = await read_body(http, ChatBody, pictures=True), f"chatcmpl-{new_id()}"
     chat = await body.request().prepare(http.app[BACKEND], client_of(http), id)
     choices, kind = chat.generation.choices, "chat.completion.chunk" if body.stream else "chat.completion"
     writers = [ChatWriter(body, choice.work.prompt, chat.vocabulary, scored=body.logprobs) for choice in choices]

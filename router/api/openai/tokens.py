@@ -39,7 +39,7 @@ class DetokenizeBody(Body, kw_only=True):
 @takes(TokenizeBody)
 async def tokenize(http: web.Request) -> web.Response:
     backend = http.app[BACKEND]
-    body, client = await read_body(http, TokenizeBody), client_of(http)
+    body, client = await read_body(http, TokenizeBody, pictures=True), client_of(http)
     model = backend.find(client, body.model, "text")
     text_model = await backend.text_model(model)
     pictures, pool = await backend.pictures.read(client, model, body.messages or []), backend.pool_for(client)

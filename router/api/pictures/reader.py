@@ -1,6 +1,7 @@
 """Checks a conversation's pictures, and learns from a rank which tokens each of them takes."""
 
 import hashlib
+from itertools import islice
 from typing import TypeVar
 
 from adapter import picture_files
@@ -33,7 +34,7 @@ class PictureReader:
 
     async def read(self, client: Client, model: Model, messages: list[Message]) -> PicturePrompt | None:
         """None if they have no picture."""
-        if not (parts := pictures_of(messages)):
+        if not (parts := list(islice(pictures_of(messages), limits.PICTURES + 1))):
             return None
         if not model.processor:
             problem = f"is a picture, and {model.name} takes only text. /v1/models shows which models take pictures."
@@ -43,6 +44,11 @@ class PictureReader:
         files, total_bytes, total_pixels = [], 0, 0
         for part in parts:
             file, digest, (width, height) = await self._open(client, part)
+            if max(width, height) > limits.PICTURE_RATIO * min(width, height):
+                problem = (
+                    f"has {width}x{height} pixels, and no side may be over {limits.PICTURE_RATIO} times the other."
+                )
+                raise invalid(part.path, f"{problem} Crop it.")
             total_bytes, total_pixels = total_bytes + len(file), total_pixels + width * height
             if total_bytes > limits.UPLOAD_BYTES or total_pixels > limits.PICTURE_PIXELS:
                 most = f"{limits.UPLOAD_BYTES} bytes or {limits.PICTURE_PIXELS} pixels"

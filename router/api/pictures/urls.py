@@ -2,6 +2,7 @@
 
 import asyncio
 import binascii
+from collections.abc import Iterator
 from urllib.parse import unquote_to_bytes
 
 import aiohttp
@@ -12,6 +13,8 @@ from router import limits
 from router.errors import invalid
 from router.generate.conversation import PicturePart
 
+_ADVICE = "Send the picture as data:image/png;base64,..."
+_SLICE = 256 * 1024  # characters
 _REDIRECTS = (301, 302, 303, 307, 308)
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _HEADERS = {"Accept": "image/*", "Accept-Encoding": "identity", "User-Agent": f"baton/{VERSION}"}
@@ -24,7 +27,7 @@ def is_data(part: PicturePart) -> bool:
 def read_data(part: PicturePart) -> bytes:
     """Blocks. The file says what kind it is, whatever the URL claims."""
     head, _, text = part.url.partition(",")
-    data = unquote_to_bytes(text)
+    data = b"".join(map(unquote_to_bytes, _slices(text)))
     if "base64" not in head.lower():
         return data
     try:  # tools wrap lines, drop the padding, or use the alphabet for URLs
@@ -34,7 +37,18 @@ def read_data(part: PicturePart) -> bytes:
         raise invalid(part.path, "has data that is not base64.") from None
 
 
+def _slices(text: str) -> Iterator[str]:
+    """Cut before escapes. Unquoting makes an object of each, so a whole body of them would take gigabytes."""
+    start = 0
+    while (end := text.find("%", start + _SLICE)) > 0:
+        yield text[start:end]
+        start = end
+    yield text[start:]
+
+
 async def fetch(part: PicturePart, hosts: tuple[str, ...]) -> bytes:
+    if len(part.url) > limits.URL_LENGTH:
+        raise invalid(part.path, f"is no data URL, and has more than {limits.URL_LENGTH} characters. {_ADVICE}")
     try:
         async with (
             asyncio.timeout(limits.FETCH_SECONDS),
@@ -55,14 +69,13 @@ async def fetch(part: PicturePart, hosts: tuple[str, ...]) -> bytes:
 
 
 def _check(url: URL, hosts: tuple[str, ...], path: str, verb: str) -> None:
-    advice = "Send the picture as data:image/png;base64,..."
     if url.scheme not in ("http", "https") or not url.host_subcomponent:
-        raise invalid(path, f"{verb} something other than an http, https or data URL. {advice}")
+        raise invalid(path, f"{verb} something other than an http, https or data URL. {_ADVICE}")
     host = url.host_subcomponent.rstrip(".")
     names = [f"{host}:{url.port}", *[host] * url.is_default_port()]
     if not any(name.endswith(each[1:]) if each[0] == "*" else name == each for each in hosts for name in names):
         problem = f"{verb} a URL on {names[-1][:300]}, which the router's --allowed-media-domains does not list."
-        raise invalid(path, f"{problem} {advice}")
+        raise invalid(path, f"{problem} {_ADVICE}")
 
 
 async def _read(reply: aiohttp.ClientResponse, path: str) -> bytes:

@@ -30,7 +30,7 @@ class Conversation(Struct):
 
 async def gather(backend: Backend, client: Client, body: ResponsesBody) -> Conversation:
     items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else list(body.input)
-    conversation = Conversation([], items, 0)
+    conversation, limit = Conversation([], items, 0), backend.conversation_limit(client.tenant)
     if body.previous_response_id:
         async with opened(backend, client, body.previous_response_id, "previous_response_id") as stored:
             conversation.earlier, conversation.stored_bytes = await work_on(
@@ -51,10 +51,10 @@ async def gather(backend: Backend, client: Client, body: ResponsesBody) -> Conve
             raise not_found(item_id, param)
         items[place], size = outputs[id][item_id]
         conversation.stored_bytes += size
-        if conversation.stored_bytes > backend.body_limit:
+        if conversation.stored_bytes > limit:
             break
-    if conversation.stored_bytes > backend.body_limit:
-        raise invalid("input", f"draws on more than {backend.body_limit} stored bytes. Start a new conversation.")
+    if conversation.stored_bytes > limit:
+        raise invalid("input", f"draws on more than {limit} stored bytes. Start a new conversation.")
     return conversation
 
 

@@ -45,7 +45,7 @@ class ItemsQuery(Struct):
 
 @takes(ResponsesBody)
 async def create(http: web.Request) -> web.StreamResponse:
-    backend, body, id = http.app[BACKEND], await read_body(http, ResponsesBody), new_response_id()
+    backend, body, id = http.app[BACKEND], await read_body(http, ResponsesBody, pictures=True), new_response_id()
     with fields_renamed(FIELD_NAMES):
         client, conversation, toolbox, request = await _translate(http, body)
         recorder = Recorder(await request.prepare(backend, client, id), toolbox)
@@ -79,7 +79,7 @@ async def create(http: web.Request) -> web.StreamResponse:
 @takes(ResponsesBody)
 async def count_tokens(http: web.Request) -> web.Response:
     with fields_renamed(FIELD_NAMES):
-        client, _, _, request = await _translate(http, await read_body(http, ResponsesBody))
+        client, _, _, request = await _translate(http, await read_body(http, ResponsesBody, pictures=True))
         count = await request.count_tokens(http.app[BACKEND], client)
     return json_reply({"object": "response.input_tokens", "input_tokens": count})
 

@@ -26,7 +26,7 @@ def part(url):
 
 
 @asynccontextmanager
-async def host():
+async def host(file=FILE):
     async def answer(request):
         server.asked.append(name := request.match_info["name"])
         if name == "moved":
@@ -36,7 +36,7 @@ async def host():
             while name == "endless":
                 await reply.write(bytes(2**20))
             await asyncio.Event().wait()
-        return web.Response(body=FILE, status=200 if name == "picture" else 404)
+        return web.Response(body=file, status=200 if name == "picture" else 404)
 
     app = web.Application()
     app.router.add_get("/{name}", answer)
@@ -63,6 +63,7 @@ def test_only_a_listed_host_is_asked_also_after_a_redirect(monkeypatch):
             assert "does not list" in await refusal(f"http://{hosts[0]}@127.0.0.1:{other.port}/picture")
             assert "redirects to a URL on" in await refusal(listed.make_url(f"/moved?to={elsewhere}"))
             assert "other than an http" in await refusal("cat.png")
+            assert "is no data URL" in await refusal(ENCODED * 50)
             assert other.asked == []
 
             assert "redirects more than 5 times" in await refusal(listed.make_url("/moved"))
@@ -103,5 +104,6 @@ def test_hosts_are_matched_as_operators_write_them():
     ],
     ids=range(4),
 )
-def test_a_data_url_reads_as_tools_write_it(url):
+def test_a_data_url_reads_as_tools_write_it(url, monkeypatch):
+    monkeypatch.setattr(urls, "_SLICE", 7)
     assert urls.is_data(part(url)) and urls.read_data(part(url)) == FILE
