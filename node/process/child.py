@@ -2,11 +2,13 @@
 
 import asyncio
 import ctypes
+import logging
 import os
 import signal
 import socket
 import subprocess
 import sys
+import time
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,9 +17,12 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 
 from adapter.wire import Decoder, encode
 
+log = logging.getLogger("baton.engine")
 T = TypeVar("T")
 
 JOIN_SECONDS = 3.0  # the wait for a child to exit after a stop request, and again after SIGTERM
+KILL_SECONDS = 30.0  # the wait after SIGKILL, in which a large process gives its memory back
+_POLL_SECONDS = 0.005
 _PR_SET_PDEATHSIG = 1
 _MOST_FDS = 16  # in one message
 
@@ -62,7 +67,7 @@ class Process(Protocol):
 
     def kill(self) -> None: ...
 
-    def wait(self) -> int: ...
+    def poll(self) -> int | None: ...
 
 
 class Child(Generic[T]):
@@ -110,7 +115,9 @@ class Child(Generic[T]):
 
     async def exit_code(self) -> int:
         await self._gone.wait()
-        return await asyncio.to_thread(self._process.wait)
+        while (code := self._process.poll()) is None:
+            await asyncio.sleep(_POLL_SECONDS)
+        return code
 
     async def exit_cause(self) -> str:
         return describe_exit(await self.exit_code())
@@ -123,12 +130,17 @@ class Child(Generic[T]):
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._gone.wait(), JOIN_SECONDS)
                 break
-        self.kill()
+        await asyncio.to_thread(self.kill)
 
 
 def _kill(process: Process) -> None:
+    """Even SIGKILL doesn't end a thread that is in a call to a hung disk or driver, so the wait has a limit."""
     process.kill()
-    process.wait()
+    deadline = time.monotonic() + KILL_SECONDS
+    while process.poll() is None:
+        if time.monotonic() > deadline:
+            return log.warning("a process is still there %g s after SIGKILL. A disk or a GPU may hang.", KILL_SECONDS)
+        time.sleep(_POLL_SECONDS)
 
 
 def describe_exit(code: int) -> str:

@@ -107,10 +107,11 @@ class _Adopted:
             with suppress(ProcessLookupError):
                 os.kill(self._pid, number)
 
-    def wait(self) -> int:
+    def poll(self) -> int | None:
         with self._waiting:
             if self._code is None:
-                self._code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+                pid, status = os.waitpid(self._pid, os.WNOHANG)
+                self._code = os.waitstatus_to_exitcode(status) if pid else None
             return self._code
 
 
