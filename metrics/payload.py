@@ -23,7 +23,7 @@ FIELDS = {
 TIER_FIELDS = {
     "size": ("tier_used_bytes", "Bytes in a tier; in a shared folder, those of all its ranks"),
     "capacity": ("tier_capacity_bytes", "The most that a tier may hold"),
-    "speed": ("tier_speed", "Measured bytes per second of a restore"),
+    "speed": ("tier_speed", "Measured bytes per second of a restore; 0 if none was timed in the last minute"),
 }
 
 

@@ -23,8 +23,6 @@ class TierLoops:
     ) -> None:
         self._locked, self._tiers, self._memory, self._handoff = locked, tiers, memory, handoff
         self._disk = Disk(settings, tiers.host.geometry, memory) if settings.folder else None
-        self._folder = settings.folder
-        self._problem = ""  # of the folder, as last logged
 
     @property
     def loops(self) -> dict[str, Callable[[], None]]:
@@ -38,12 +36,6 @@ class TierLoops:
             job.seconds = time.perf_counter() - began
             with self._locked.acquire() as (_, now):
                 self._tiers.done(job, now)
-                before, self._problem = self._problem, self._tiers.folder.problem if self._tiers.folder else ""
-                problem = self._problem
-            if problem and not before:
-                log.warning("--kv-dir %s: %s. Requests go on, with fewer cache hits.", self._folder, problem)
-            elif before and not problem:
-                log.info("--kv-dir %s works again", self._folder)
 
     def _do(self, job: Job) -> None:
         if isinstance(job, FolderJob):

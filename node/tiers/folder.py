@@ -25,7 +25,7 @@ Start = Callable[[Job, Callable[[], None]], None]  # hands a job to the driver, 
 
 
 class FolderTier(Tier):
-    name, presumed_speed = FILES, 20e9
+    name = FILES
 
     def __init__(self, geometry: Geometry, capacity: int, start: Start, count: Callable[[Fault], None]) -> None:
         super().__init__(geometry)
@@ -172,8 +172,9 @@ class FolderTier(Tier):
         """Nothing is read or written until the files are gone, however long the disk refuses."""
         self.forget(list(self.known.values()))
         self._news.clear()
-        self._retry_at.pop(Clear, None)
-        self._problems.pop(Clear, None)
+        for kind in (Clear, Write):  # a write that has failed is not tried again, so its problem would stay
+            self._retry_at.pop(kind, None)
+            self._problems.pop(kind, None)
         self._clear = Clear(every_model or bool(self._clear and self._clear.every_model))
 
     @property

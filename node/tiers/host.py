@@ -21,7 +21,7 @@ class Entry:
 
 
 class HostTier(Tier):
-    name, presumed_speed = HOST, 50e9
+    name = HOST
 
     def __init__(self, geometry: Geometry, capacity: int, *, stages: bool) -> None:
         """It keeps `capacity` bytes. If it `stages` blocks for files, it has some more pages for that."""

@@ -230,8 +230,21 @@ class Restorer:
             restore.missed = not read.fault
             restore.unread.clear()
         else:
+            was_timed = bool(folder.speed)
             folder.measured(self._geometry.size(entry.name for entry in read.entries), read.seconds, self.now)
+            if folder.speed and not was_timed:
+                self._stop_slow_reads(folder)
         self._end_if_over(restore)
+
+    def _stop_slow_reads(self, folder: FolderTier) -> None:
+        """Restores that began before the folder's speed was known go on only if they beat computing."""
+        for restore in [each for each in self._restores.values() if each.unread]:
+            tokens = restore.gain  # with windows or states, a part of the restore is of no use
+            if restore.task.cache.resumes_anywhere:
+                tokens += restore.hit - (restore.unread[0].end - self._geometry.identity.block_size)
+            if self._geometry.size(restore.unread) / folder.speed > self._compute_seconds(tokens):
+                restore.unread.clear()
+                self._end_if_over(restore)
 
     def _load(self, restore: _Restore) -> None:
         batch, room = list[tuple[Entry, Tier]](), self._geometry.batch_pages

@@ -1,5 +1,6 @@
 """A rank's tiers, as one state machine with no I/O. The server, the scripted tests and the simulator all drive it."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable
 
@@ -14,6 +15,8 @@ from node.tiers.restorer import Restorer
 from node.tiers.saver import Saver, Savers
 from node.tiers.tier import Geometry, Tier
 
+log = logging.getLogger("baton.tiers")
+
 
 class Tiers:
     """Whoever drives it does each of the `jobs` on another thread, and then calls `done`."""
@@ -23,6 +26,7 @@ class Tiers:
         self._scheduler, self._now = scheduler, 0.0
         self._in_flight: set[Job] = set()
         self._saves_due = False
+        self._path, self._logged_problem = settings.folder, ""
         self.host = HostTier(geometry, settings.host_bytes, stages=bool(settings.folder))
         self.folder = None
         if settings.folder:
@@ -84,7 +88,15 @@ class Tiers:
         self.host.tick(now)
         if self.folder:
             self.folder.tick(now)
+            self._log_problem(self.folder.problem)
         self._restorer.tick()
+
+    def _log_problem(self, problem: str) -> None:
+        if problem and not self._logged_problem:
+            log.warning("--kv-dir %s: %s. Requests go on, with fewer cache hits.", self._path, problem)
+        elif self._logged_problem and not problem:
+            log.info("--kv-dir %s works again", self._path)
+        self._logged_problem = problem
 
     # From the operator and the engine.
 

@@ -53,14 +53,12 @@ class Tier(ABC):
     """The accounts of a tier, with no I/O."""
 
     name: str
-    # Bytes per second, until a restore has been timed. It is high, since a tier that seems slow is not tried.
-    presumed_speed: float
 
     def __init__(self, geometry: Geometry) -> None:
         self.geometry = geometry
-        self.speed = self.presumed_speed
+        self.speed = 0.0  # as in `TierReport`
         self.backlog = 0  # bytes that tasks have still to restore from it
-        self._measured_at: float | None = None
+        self._measured_at = 0.0
         self._sample = 0, 0.0  # bytes and seconds
         self._hint_changes: dict[int, bool] = {}
 
@@ -79,14 +77,14 @@ class Tier(ABC):
     def measured(self, size: int, seconds: float, now: float) -> None:
         size, seconds = self._sample = self._sample[0] + size, self._sample[1] + seconds
         if size and seconds and (size >= SAMPLE_BYTES or seconds >= SAMPLE_SECONDS):
-            weight = 1.0 if self._measured_at is None else SMOOTHING
-            self.speed = float(f"{1 / ((1 - weight) / self.speed + weight * seconds / size):.2g}")
+            speed = 1 / ((1 - SMOOTHING) / self.speed + SMOOTHING * seconds / size) if self.speed else size / seconds
+            self.speed = float(f"{speed:.2g}")
             self._measured_at, self._sample = now, (0, 0.0)
 
     def tick(self, now: float) -> None:
         """A tier that looked too slow to be used would never be timed again, so it gets another try."""
-        if self._measured_at is not None and now - self._measured_at > STALE_SECONDS:
-            self.speed, self._measured_at = max(self.speed, self.presumed_speed), None
+        if now - self._measured_at > STALE_SECONDS:
+            self.speed = 0.0
 
     # Hints.
 

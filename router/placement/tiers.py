@@ -29,5 +29,5 @@ class TierPlacement:
             if tier.readable and (tokens := self._tokens.get(tier.id, 0)) > cached:
                 size = kv_bytes(tokens - cached, rank)
                 if (saved := (tokens - cached) / rank.payload.speeds[Stage.PREFILL] - tier.seconds(size)) > most_saved:
-                    best, most_saved = Restore(tokens, tier.seconds(size) + size / tier.speed), saved
+                    best, most_saved = Restore(tokens, tier.seconds(size) + tier.copy_seconds(size)), saved
         return best

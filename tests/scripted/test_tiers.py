@@ -1,15 +1,18 @@
 """What is saved in host memory and in files, when it comes back, and what a bad disk costs."""
 
+from functools import partial
+
 import pytest
 
 from adapter.messages import CacheChanged, Reply, ResetPrefixCache
-from adapter.roles import Role
+from adapter.roles import Role, Stage
 from adapter.wire import encode
 from node.scheduling.task import Phase
 from node.settings import TierSettings
 from node.tiers import folder
 from node.tiers.jobs import Fault
-from tests.scripted import toys
+from router.tenant import Tenant
+from tests.scripted import test_lora, test_pictures, toys
 from tests.scripted.runtime import scripted
 from tests.scripted.toys import LONG, OTHER
 
@@ -85,6 +88,24 @@ def test_a_prefix_is_computed_where_that_is_quicker_and_a_slow_disk_gets_another
 
 
 @scripted
+def test_a_tier_is_tried_however_fast_the_rank_computes(cluster):
+    rank, _ = yield from warm_folder(cluster)
+    assert rank.core.payload().tiers[0].speed == 0
+    rank.scheduler.speeds[Stage.PREFILL] = 1e12
+    assert (yield from ask(cluster, LONG)) == 96
+
+
+@pytest.mark.parametrize("cache", ["dense", "hybrid"])
+@scripted
+def test_a_first_restore_stops_once_the_disk_proves_slower_than_computing(cluster, cache):
+    rank, disk = yield from warm_folder(cluster, HUGE, blocks=160, cache=cache)
+    disk.speed = 30e3
+    assert (yield from ask(cluster, HUGE)) <= 32
+    assert 0 < counted(rank, "restored_bytes") <= 8192  # one batch
+    assert counted(rank, "faults") == 0
+
+
+@scripted
 def test_requests_with_one_prefix_restore_it_once(cluster):
     rank, _ = yield from warm_folder(cluster)
     clients = cluster.submit_batch([LONG] * 4, 3)
@@ -102,6 +123,50 @@ def test_other_weights_layouts_and_salts_miss(cluster):
         rank = cluster.add_rank("mixed", tiers=FILES, **differs)
         yield cluster.settled()
         assert (yield from ask(cluster, LONG)) == 0
+
+
+def hits_from_files(cluster, add_rank, *requests):
+    """Sends each request to a new rank on one folder, and gives the tokens that each restored."""
+    cluster.add_router()
+    hits = []
+    for request in requests:
+        rank = add_rank()
+        yield cluster.settled()
+        yield cluster.sleep(0.5)
+        client = request()
+        yield cluster.done(client)
+        assert client.right
+        hits.append(counted(rank, "hit_tokens"))
+        yield written(cluster, rank)
+        rank.kill()
+    return hits
+
+
+@scripted
+def test_files_of_one_adapter_miss_for_another_and_for_the_base(cluster):
+    add_rank = partial(test_lora.add_rank, cluster, "mixed", tiers=FILES)
+    requests = (partial(test_lora.ask, cluster, name) for name in ("a", "b", "text", "a"))
+    assert (yield from hits_from_files(cluster, add_rank, *requests)) == [0, 0, 0, 96]
+
+
+@scripted
+def test_files_of_one_tenant_miss_for_another(cluster):
+    add_rank = partial(cluster.add_rank, "mixed", tiers=FILES)
+    tenants = Tenant("a"), Tenant("b"), Tenant(), Tenant("a")
+    requests = (partial(cluster.submit, LONG, 2, cache_salt=tenant.salt("")) for tenant in tenants)
+    assert (yield from hits_from_files(cluster, add_rank, *requests)) == [0, 0, 0, 96]
+
+
+@scripted
+def test_files_miss_from_another_picture_on_and_a_restored_picture_is_not_encoded(cluster):
+    def add_rank():
+        rank = test_pictures.add(cluster, "mixed")
+        rank.add_tiers(FILES, rank.device, cluster.disks["disk"], host_speed=4e6)
+        return rank
+
+    requests = (partial(test_pictures.ask, cluster, [1] * 9, file, [2] * 8) for file in (b"a", b"b", b"a"))
+    assert (yield from hits_from_files(cluster, add_rank, *requests)) == [0, 8, 28]
+    assert [rank.device.encoded for rank in cluster.ranks.values()] == [[b"a"], [b"b"], []]
 
 
 @pytest.mark.parametrize("cause", ["damaged", "missing"])
@@ -123,7 +188,7 @@ def test_a_bad_file_is_a_counted_miss_and_is_written_again(cluster, cause):
 
 @pytest.mark.parametrize("phase", [Phase.WAITING, Phase.PULLING])
 @scripted
-def test_a_hung_disk_delays_one_request_a_little_and_no_drain(cluster, phase):
+def test_a_hung_disk_delays_one_request_a_little_and_no_drain(cluster, phase, caplog):
     rank, disk = yield from warm_folder(cluster)
     first = cluster.submit(LONG)
     yield cluster.phase(rank, first, phase)
@@ -131,6 +196,7 @@ def test_a_hung_disk_delays_one_request_a_little_and_no_drain(cluster, phase):
     yield cluster.done(seconds=2)
     assert first.right
     yield cluster.until(lambda: not cluster.rank_state(rank).payload.tiers[0].readable, "the router knows", 6)
+    assert "The disk does not answer" in caplog.text
     second = cluster.submit(OTHER, 2)
     yield cluster.done(second, seconds=0.3)
     rank.handle(rank.core.drain)
@@ -148,6 +214,17 @@ def test_a_full_disk_costs_only_hits_and_is_tried_again(cluster):
     assert not rank.core.tiers.is_writing
     disk.refuses = None
     yield cluster.until(lambda: len(disk.files) == 25, "the prompt is written")
+
+
+@scripted
+def test_a_disk_that_a_reset_has_emptied_is_healthy_again(cluster):
+    (rank,) = yield from cluster.start("mixed", tiers=FILES)
+    (disk := cluster.disks["disk"]).refuses = Fault.FULL
+    yield from ask(cluster, LONG)
+    yield cluster.until(lambda: rank.core.payload().tiers[0].problem, "a write has failed")
+    disk.refuses = None
+    yield from reset(cluster, rank)
+    assert not rank.core.payload().tiers[0].problem
 
 
 @scripted

@@ -89,7 +89,7 @@ function drawSpeculation({ proposer, acceptance, speedup }) {
 
 function drawTier({ name, size, capacity, speed, problem }) {
   const meter = h("div.meter", h("i", { style: `width: ${percent(Math.min(size / capacity, 1))}` }));
-  const title = `Cache tier: ${bytes(size)} of ${bytes(capacity)}, restored at ${bytes(speed)}/s`;
+  const title = `Cache tier: ${bytes(size)} of ${bytes(capacity)}` + (speed ? `, restored at ${bytes(speed)}/s` : "");
   return h("div.row.quiet", { title }, name, problem ? h("span.warn.clip", problem) : [meter, bytes(size)]);
 }
 
