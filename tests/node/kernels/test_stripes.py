@@ -5,19 +5,17 @@ import torch
 
 from node.cache.kv_cache import CacheShape
 from node.kernels.batch import Batch
-from node.kernels.cpu.library import Level
 from node.kernels.gpu import pieces
 from node.kernels.reference.backend import ReferenceKernels
 from node.kernels.stripe import NO_KEYS, Partial, Stripe
-from tests.node.kernels.backends import native_kernels
+from tests.node.kernels.backends import VARIANTS, native_kernels
 from tests.node.kernels.caches import stale_kv_cache
 from tests.node.kernels.gpu.devices import assert_close, triton_kernels
 
 HEADS, WAYS, SPARE = 2, 3, 8
 BACKENDS = [
     pytest.param(lambda: ReferenceKernels(torch.device("cpu"), torch.float32), id="reference"),
-    pytest.param(lambda: native_kernels(Level.AVX2, torch.float32), id="avx2"),
-    pytest.param(lambda: native_kernels(Level.AVX2, torch.bfloat16), id="avx2-bfloat16"),
+    *(pytest.param(lambda variant=variant: native_kernels(*variant.values), id=variant.id) for variant in VARIANTS),
     pytest.param(lambda: triton_kernels("cpu", torch.float32), id="triton", marks=pytest.mark.interpreted),
     pytest.param(lambda: triton_kernels("cuda", torch.bfloat16), id="cuda", marks=pytest.mark.gpu),
 ]
@@ -50,8 +48,9 @@ def test_the_merged_stripes_equal_the_whole(monkeypatch, backend, block_size, la
     assert_close((outs * sums.softmax(0)[..., None]).sum(0), whole, kernels.dtype)
 
 
-def test_chunking_changes_no_bit_on_the_native_kernels():
-    kernels, qkv = native_kernels(Level.AVX2, torch.float32), torch.randn(101, (HEADS + 2) * 16)
-    shape = CacheShape(1, 1, 16, 16, torch.float32)
+@pytest.mark.parametrize(("level", "dtype"), VARIANTS)
+def test_chunking_changes_no_bit_on_the_native_kernels(level, dtype):
+    kernels, qkv = native_kernels(level, dtype), torch.randn(101, (HEADS + 2) * 16)
+    shape = CacheShape(1, 1, 16, 16, dtype)
     at_once, chunked = (attend(kernels, shape, qkv, cuts, Stripe(1, 2), window=40) for cuts in ([], [3, 17, 18, 77]))
     assert all(map(torch.equal, at_once, chunked))
