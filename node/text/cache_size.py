@@ -12,9 +12,9 @@ from node.kernels.batch import Batch
 from node.kernels.reference.backend import ReferenceKernels
 from node.settings import ModelSettings, StartupError
 from node.text.models.model import Model
+from node.text.pacing import MIN_PROMPT_TOKENS
 from node.text.sampling.logprobs import SCORED_AT_ONCE
 from node.text.sampling.step_sampler import sample_costliest
-from node.text.scheduler import MIN_PROMPT_TOKENS
 from node.text.speculation.model_proposer import ModelProposer
 
 log = logging.getLogger("baton.rank")

@@ -25,7 +25,7 @@ class Replicas:
         self.pools = [BlockPool(pages, self._holders, replica) for replica in range(identity.replicas)]
         self._hints: dict[int, dict[BlockPool, HintState]] = {}  # of the replicas that have each prefix
 
-    def place(self, task: TextTask) -> None:
+    def place(self, task: TextTask, *, pulls: bool = False) -> None:
         """Moves a task that holds nothing to a replica with room, if any has: the one with the least work to do.
 
         That work includes the part of the task's prompt that the replica lacks. So a prefix stays where it is, until
@@ -39,7 +39,7 @@ class Replicas:
 
         def cost(pool: BlockPool) -> tuple[bool, int, int]:
             task.cache.move_to(pool)
-            pulls, limit = task.order.source is not None, task.max_cached_tokens
+            limit = task.max_cached_tokens
             hit = task.cache.shared_prefix(limit) if pulls else task.cache.longest_hit(limit)
             fits = task.cache.fits(hit, task.admission_tokens if task.order.stages else 0, pulls=pulls)
             return not fits, work[pool] - hit, -pool.num_free

@@ -5,7 +5,6 @@ prefix while another rank pulls it. The task's events go back to that router. On
 next rank may start to pull.
 """
 
-from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Protocol
@@ -25,6 +24,7 @@ from node.scheduling.scheduler import Scheduler
 from node.scheduling.task import Phase
 from node.scheduling.turns import least_deserving
 from node.text import pulls
+from node.text.pacing import Pacing
 from node.text.replicas import Replicas
 from node.text.speculation.planner import Planner
 from node.text.speculation.policy import DepthPolicy
@@ -32,7 +32,6 @@ from node.text.step import Row, RowResult, TextStep
 from node.text.step_cost import StepCost
 from node.text.task import RESERVE_TOKENS, TextTask
 
-MIN_PROMPT_TOKENS = 8  # prompt tokens that a step may always take, so that no prompt starves
 _VALID_STAGES = ((), (Stage.PREFILL,), (Stage.DECODE,), (Stage.PREFILL, Stage.DECODE))
 
 
@@ -65,7 +64,8 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         self.identity = structs.replace(
             self.identity, max_block_num=self.replicas.free_blocks, step_tokens=step_tokens, probes=True
         )
-        self._cost = StepCost(self.speeds, step_tokens, eager_seconds)
+        cost = StepCost(self.speeds, step_tokens, eager_seconds)
+        self._pacing = Pacing(cost, self.tasks, self.in_flight, step_tokens)
         self._block_size = identity.block_size
         self._step_tokens = step_tokens
         self._pipeline_stages = pipeline_stages
@@ -106,7 +106,6 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         if order.source is None and order.stages:
             self._enqueue(task)
             if self.restorer:
-                self.replicas.place(task)
                 self.restorer.takes(task)  # now, so that its prefix comes while it waits for its turn
         elif order.source and order.pulls_pictures:
             task.enter(Phase.PULLING)  # embeddings need no blocks, so it queues once it has them
@@ -123,6 +122,10 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
             self._offer(task)
         if order.stages and task.work.sampling.grammar is not None:
             self._prepare(task)
+
+    def _enqueue(self, task: TextTask) -> None:
+        super()._enqueue(task)
+        self.replicas.place(task)  # what it must restore or encode meanwhile depends on that replica's cache
 
     def _offer(self, task: TextTask) -> None:
         task.enter(Phase.HOLDING)
@@ -147,7 +150,7 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
             pool.reset_prefix_cache()
 
     def _admit_handoff(self, task: TextTask) -> bool:
-        self.replicas.place(task)
+        self.replicas.place(task, pulls=task.order.source is not None)
         if task.order.source:
             hit = task.cache.shared_prefix(task.max_cached_tokens)
             return self._admit(task, hit, task.admission_tokens, pulls=True)
@@ -161,7 +164,7 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         if not self._admit(task, hit, task.admission_tokens):
             return False
         if not task.cache.resumes_anywhere:
-            shared = [self._common_prefix(task, other) for other in self.waiting.values() if other is not task]
+            shared = [task.common_prefix(other) for other in self.waiting.values() if other is not task]
             task.cache.plan_checkpoints(
                 hit, task.prefill_length, [task.cache.shared_prefix(task.prefill_length), *shared]
             )
@@ -188,11 +191,6 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
             task.enter(Phase.PULLING)
         return blocks
 
-    def _common_prefix(self, task: TextTask, other: TextTask) -> int:
-        ours, theirs = task.cache.digests, other.cache.digests
-        blocks = bisect_left(range(min(len(ours), len(theirs))), True, key=lambda index: ours[index] != theirs[index])
-        return blocks * self._block_size
-
     def _start_prefill(self, task: TextTask) -> None:
         task.enter(Phase.RUNNING)
         task.emit(Started(task.id, Stage.PREFILL, task.num_computed))
@@ -212,12 +210,21 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         """One token for each task that decodes, then chunks of prompts in turn, then proposals, up to the budget."""
         if self._pipeline_stages == 1 and self._must_see_results():
             return None
-        rows, streams = [], [task for task in self.admitted.values() if self._is_streaming(task)]
+        rows, num_decoding = self._stream_rows()
+        prompts = self._prompt_rows(num_decoding)
+        step = TextStep(rows + prompts, waits=bool(prompts) and self._pacing.first_token_is_near())
+        if self._planner:
+            self._planner.plan(step, overlaps=bool(self.in_flight) and self._pipeline_stages == 1)
+        return step if step.rows else None
+
+    def _stream_rows(self) -> tuple[list[Row], int]:
+        """Also gives the tokens that streams take of a replica's budget."""
+        rows, streams = list[Row](), [task for task in self.admitted.values() if task.is_streaming]
         # Each stage of a pipeline gets a step of its own, with an equal part of the streams.
         most = -(-len(streams) // self._pipeline_stages)
         for task in streams:
             if task.owes_token and task.phase is Phase.RUNNING and not task.preparing:
-                rows.append(self._owed_row(task))
+                rows.append(task.take_owed_row())
                 continue
             if self._pipeline_stages > 1 and (task.num_placeholders or len(rows) >= most):
                 continue  # a pipeline samples a token only once its step is back from the last stage
@@ -225,11 +232,14 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
             # Only the first token of a block needs room.
             if decodes and (task.num_scheduled % self._block_size or self._grow(task, 1)):
                 rows.append(self._row(task, 1))
-        num_decoding = self.replicas.busiest(rows) if self._pipeline_stages == 1 else -(-most // self.identity.replicas)
+        return rows, self.replicas.busiest(rows) if self._pipeline_stages == 1 else -(-most // self.identity.replicas)
+
+    def _prompt_rows(self, num_decoding: int) -> list[Row]:
+        rows = []
         prompt_tokens = dict.fromkeys(self.replicas.pools, 0)  # replicas work side by side, so each has the budget
         handed_off = [task for task in self.admitted.values() if not task.prefills and task.awaits_second_token]
         for task in self._prefilling():
-            budget = self._prompt_budget(task, num_decoding, handed_off)
+            budget = self._pacing.prompt_budget(task, num_decoding, handed_off)
             taken = prompt_tokens[task.cache.pool]
             count = self._chunk(task, min(task.num_unscheduled, budget - taken), first=not taken)
             if count > 0 and not task.ended and self._grow(task, count):
@@ -238,42 +248,17 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
                 self._turns.served(task)
             if min(prompt_tokens.values()) >= budget:
                 break
-        step = TextStep(rows, waits=any(prompt_tokens.values()) and self._first_token_is_near())
-        if self._planner:
-            self._planner.plan(step, overlaps=bool(self.in_flight) and self._pipeline_stages == 1)
-        return step if rows else None
+        return rows
 
     def _chunk(self, task: TextTask, count: int, *, first: bool) -> int:
         """The prompt tokens that it takes, of the `count` that the step has for it."""
         return count
-
-    def _is_streaming(self, task: TextTask) -> bool:
-        return task.phase is Phase.RUNNING and task.prefill_is_scheduled
 
     def _must_see_results(self) -> bool:
         """Whether the next step has to wait for those in flight, though it could take their tokens on the device."""
         if any(row.last and row.work.sampling.grammar for step in self.in_flight for row in step.rows):
             return True  # a grammar runs on the host, and must see this token before it can mask the next
         return bool(self._planner and self._planner.holds_back(self.in_flight))
-
-    def _first_token_is_near(self) -> bool:
-        """Whether the step in flight ends a prompt, and would end before the host had launched another prompt."""
-        rows = self.in_flight[-1].rows if self.in_flight else []
-        ends_prompt = any(row.last and self._is_prompt(row) for row in rows)
-        return ends_prompt and self._cost.is_short(sum(row.count for row in rows))
-
-    def _is_prompt(self, row: Row) -> bool:
-        return row.start < self.tasks[row.task].prefill_length
-
-    def _prompt_budget(self, task: TextTask, num_decoding: int, handed_off: list[TextTask]) -> int:
-        """The prompt tokens that this step may have. Streams wait for the whole step, so they shorten it."""
-        tokens = self._step_tokens
-        if max_seconds := task.order.max_step_seconds:
-            if any(other.phase is Phase.RUNNING and other.has_first_token for other in handed_off):
-                tokens = 0  # take only the minimum: this stream has already waited through its handoff
-            elif num_decoding or handed_off:
-                tokens = min(tokens, self._cost.tokens_within(max_seconds))
-        return max(tokens - num_decoding, min(MIN_PROMPT_TOKENS, self._step_tokens))
 
     def _prefilling(self) -> Iterator[TextTask]:
         """The tasks that have prompt left, in turn. A waiting one is admitted only as the caller asks for it.
@@ -295,7 +280,7 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
                 continue
             self.replicas.place(task)
             hit = task.cache.longest_hit(task.max_cached_tokens)
-            if any(self._will_cache_more(other, task, hit) for other in running if other.cache.pool is task.cache.pool):
+            if any(other.will_cache_more_of(task, hit) for other in running):
                 continue
             if self.restorer and (self.restorer.takes(task) or self.restorer.is_saving_for(task)):
                 continue
@@ -308,12 +293,6 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
 
     def _is_short(self, task: TextTask) -> bool:
         return task.prefill_length <= self._step_tokens // 2
-
-    def _will_cache_more(self, other: TextTask, task: TextTask, hit: int) -> bool:
-        """Whether the running `other` is about to cache more of this task's prompt, which is then worth waiting for."""
-        shared = min(self._common_prefix(task, other), task.max_cached_tokens)
-        points = [hit + self._block_size] if other.cache.resumes_anywhere else other.cache.checkpoints
-        return not other.ended and any(max(hit, other.num_computed) < point <= shared for point in points)
 
     def _grow(self, task: TextTask, count: int) -> bool:
         """Makes room for the task's next tokens, by preempting others if need be. False if it must skip this step."""
@@ -330,59 +309,15 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         return True
 
     def _row(self, task: TextTask, count: int) -> Row:
-        start, end = task.num_scheduled, task.num_scheduled + count
-        task.num_scheduled = end
-        samples = task.prefill_is_scheduled  # a prompt's last chunk, or a decode step
-        task.num_placeholders += samples
-        task.steps_in_flight += 1
-        tables, states = task.cache.page_tables, task.cache.advance(start, end)
-        tokens, lora = task.tokens[start:end], task.lora.number if task.lora else None
-        return Row(task.id, task.work, tokens, start, tables, samples, states, lora=lora, decodes=task.decodes)
-
-    def _owed_row(self, task: TextTask) -> Row:
-        task.owes_token = False
-        task.num_placeholders += 1
-        task.steps_in_flight += 1
-        return Row(task.id, task.work, [], task.num_scheduled, [], last=True, samples_only=True)
+        return task.take_row(count)
 
     # Results.
 
     def _update(self, step: TextStep, results: Sequence[RowResult], seconds: float) -> None:
         if self._pipeline_stages > 1:
             seconds *= len(self.in_flight)  # from the time between two steps' ends to that of one through all stages
-        prompt_tokens = sampled = 0
-        for row, result in zip(step.rows, results, strict=True):
-            task = self.tasks[row.task]
-            if in_prompt := row.start < task.prefill_length:
-                prompt_tokens += row.count
-            if task.ended:
-                continue
-            for token in result.accepted:  # none of these ends the output
-                task.emit(Output(task.id, task.output_length, token))
-                task.tokens.append(token.id)
-            sampled += len(result.accepted)
-            if result.error:
-                self.give_back(task, Reason.INVALID, result.error)
-                continue
-            if self._planner:
-                self._planner.settle(row, task, result)
-            kept = row.count - row.proposed + len(result.accepted)
-            task.num_computed += kept
-            task.prompt_scores += result.prompt_scores
-            # An output's blocks matter only once they are full.
-            if in_prompt or task.num_computed % self._block_size < kept:
-                task.cache.commit(task.num_computed, hands_off=task.order.hands_off)
-            if result.prompt_scores and task.order.scores_in_parts and not row.last:
-                task.emit(Output(task.id, 0, PromptScores(task.prompt_scores, more=True)))
-                task.prompt_scores = []
-            if result.late:
-                task.owes_token = True
-                task.num_placeholders -= 1
-                self._prepare(task)
-            elif row.last:
-                assert result.value is not None
-                sampled += isinstance(result.value, Token)
-                self._output(task, result.value)
+        prompt_tokens = sum(row.count for row in step.rows if self._pacing.is_prompt(row))
+        sampled = sum(self._update_task(row, result) for row, result in zip(step.rows, results, strict=True))
         self.prompt_seconds += min(prompt_tokens / self.speeds[Stage.PREFILL], seconds)
         self.count(self.metrics.prefill_tokens, prompt_tokens)
         self.count(self.metrics.decode_tokens, sampled)
@@ -393,18 +328,39 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
         if self._planner:
             seconds = self._planner.observe(step, results, seconds, 1 / self.speeds[Stage.PREFILL])
         tokens = self.replicas.busiest(step.rows)
-        if tokens and not (self._cost.is_short(tokens) and self._prompt_was_launched_ahead()):
-            self._cost.observe(tokens, min(prompt_tokens, tokens), seconds)
+        self._pacing.observe(tokens, prompt_tokens, seconds, pipelined=self._pipeline_stages > 1)
 
-    def _prompt_was_launched_ahead(self) -> bool:
-        """Such a launch outlasts a short step before it, whose measured time is then that of the launch."""
-        ahead = self.in_flight[-1]
-        return (
-            self._pipeline_stages == 1
-            and len(self.in_flight) > 1
-            and not ahead.waits
-            and self._is_prompt(ahead.rows[-1])
-        )
+    def _update_task(self, row: Row, result: RowResult) -> int:
+        """Gives the number of tokens that were added to its output."""
+        task, sampled = self.tasks[row.task], len(result.accepted)
+        if task.ended:
+            return 0
+        for token in result.accepted:  # none of these ends the output
+            task.emit(Output(task.id, task.output_length, token))
+            task.tokens.append(token.id)
+        if result.error:
+            self.give_back(task, Reason.INVALID, result.error)
+            return sampled
+        if self._planner:
+            self._planner.settle(row, task, result)
+        kept = row.count - row.proposed + len(result.accepted)
+        task.num_computed += kept
+        task.prompt_scores += result.prompt_scores
+        # An output's blocks matter only once they are full.
+        if row.start < task.prefill_length or task.num_computed % self._block_size < kept:
+            task.cache.commit(task.num_computed, hands_off=task.order.hands_off)
+        if result.prompt_scores and task.order.scores_in_parts and not row.last:
+            task.emit(Output(task.id, 0, PromptScores(task.prompt_scores, more=True)))
+            task.prompt_scores = []
+        if result.late:
+            task.owes_token = True
+            task.num_placeholders -= 1
+            self._prepare(task)
+        elif row.last:
+            assert result.value is not None
+            sampled += isinstance(result.value, Token)
+            self._output(task, result.value)
+        return sampled
 
     def _output(self, task: TextTask, value: Token | Embedding) -> None:
         position = task.output_length
@@ -457,7 +413,7 @@ class TextScheduler(Scheduler[TextTask, TextStep, RowResult]):
     # Accounts.
 
     def predicted_seconds(self) -> float:
-        seconds = sum(map(self._cost.upper_bound, self.in_flight))
+        seconds = sum(map(self._pacing.cost.upper_bound, self.in_flight))
         if self.policy and self.policy.runs_model and any(row.depth for step in self.in_flight for row in step.rows):
             seconds += self._step_tokens / self.speeds[Stage.PREFILL]  # a draft may first have to catch up this far
         return seconds

@@ -1,5 +1,7 @@
 """A text task: its tokens, its share of the cache, and how many of its tokens are in there."""
 
+from bisect import bisect_left
+
 from adapter.messages import Submit
 from adapter.payload import Payload
 from adapter.results import Score
@@ -8,8 +10,8 @@ from adapter.work import TextWork
 from node.cache.block_pool import BlockPool
 from node.cache.task_cache import TaskCache
 from node.scheduling.lease import Lease
-from node.scheduling.task import Task
-from node.text.step import Proposal
+from node.scheduling.task import Phase, Task
+from node.text.step import Proposal, Row
 
 RESERVE_TOKENS = 64  # output tokens for which a task gets blocks when it is admitted
 
@@ -23,6 +25,7 @@ class TextTask(Task):
         self.tokens = work.prompt + work.output
         self.prefill_length = len(self.tokens)  # the prompt, and the output of any earlier attempt
         self.cache = TaskCache(pool, identity, self.tokens, work.prefix_salt, work.pictures)
+        self._block_size = identity.block_size
         self.num_computed = 0  # tokens whose KV is in the cache
         self.num_scheduled = 0  # the same, counting the steps in flight
         self.num_placeholders = 0  # tokens that the steps in flight will sample
@@ -38,6 +41,10 @@ class TextTask(Task):
     @property
     def prefill_is_scheduled(self) -> bool:
         return self.num_scheduled >= self.prefill_length
+
+    @property
+    def is_streaming(self) -> bool:
+        return self.phase is Phase.RUNNING and self.prefill_is_scheduled
 
     @property
     def has_first_token(self) -> bool:
@@ -77,3 +84,34 @@ class TextTask(Task):
         if self.preparing or self.awaits_last_token or (self.lora and self.lora.paging):
             return 0
         return min(len(self.tokens) + self.num_placeholders, self.max_kv_tokens) - self.num_scheduled
+
+    def common_prefix(self, other: "TextTask") -> int:
+        """In tokens of whole blocks."""
+        ours, theirs = self.cache.digests, other.cache.digests
+        blocks = bisect_left(range(min(len(ours), len(theirs))), True, key=lambda index: ours[index] != theirs[index])
+        return blocks * self._block_size
+
+    def will_cache_more_of(self, waiting: "TextTask", hit: int) -> bool:
+        """Whether it is about to cache more than `hit` tokens of that task's prompt, which is worth waiting for."""
+        if self.ended or self.cache.pool is not waiting.cache.pool:
+            return False
+        shared = min(self.common_prefix(waiting), waiting.max_cached_tokens)
+        points = [hit + self._block_size] if self.cache.resumes_anywhere else self.cache.checkpoints
+        return any(max(hit, self.num_computed) < point <= shared for point in points)
+
+    def take_row(self, count: int) -> Row:
+        """Its next tokens, for a step. Its cache must have room for them."""
+        start, end = self.num_scheduled, self.num_scheduled + count
+        self.num_scheduled = end
+        samples = self.prefill_is_scheduled  # a prompt's last chunk, or a decode step
+        self.num_placeholders += samples
+        self.steps_in_flight += 1
+        tables, states = self.cache.page_tables, self.cache.advance(start, end)
+        tokens, lora = self.tokens[start:end], self.lora.number if self.lora else None
+        return Row(self.id, self.work, tokens, start, tables, samples, states, lora=lora, decodes=self.decodes)
+
+    def take_owed_row(self) -> Row:
+        self.owes_token = False
+        self.num_placeholders += 1
+        self.steps_in_flight += 1
+        return Row(self.id, self.work, [], self.num_scheduled, [], last=True, samples_only=True)

@@ -116,7 +116,7 @@ class VisionScheduler(TextScheduler):
             self._text_seconds = seconds
             self._picture_turns.served(self.tasks[row.task])
             return self._pictures.update(row, results[0], seconds)
-        self._text_seconds = self._text_seconds - seconds if self._is_prompt(step.rows[-1]) else 0.0
+        self._text_seconds = self._text_seconds - seconds if self._pacing.is_prompt(step.rows[-1]) else 0.0
         super()._update(step, results, seconds)
 
     # The handoff from an encode rank.

@@ -47,19 +47,21 @@ class ToyVision(toys.ToyText):
         return super()._run_row(step, structs.replace(row, tokens=tokens))
 
 
-def add(cluster, role, *, processor="toy", cache_bytes=1000, bidirectional=False, depth=1):
+def add(cluster, role, *, processor="toy", cache_bytes=1000, bidirectional=False, depth=1, replicas=1):
     name = f"{role}-{len(cluster.ranks)}"
     names = dict.fromkeys(["rank_id", "boot_id"], name) | dict.fromkeys(["model", "card_id"], "text")
     identity = Payload(
         splitwise_role=Role(role), block_size=toys.BLOCK_SIZE, max_block_num=256, max_input_token_num=1024,
         fingerprint="weights-0", layout="toy", block_bytes=64, handoff_port=HANDOFF_PORT, processor=processor, **names,
+        replicas=replicas,
     )  # fmt: skip
     speeds = {Stage.PREFILL: 1000.0, Stage.DECODE: 100.0, Stage.ENCODE: LENGTH / SECONDS}
     if role == "encode":
         scheduler = EncodeScheduler(identity, 8, speeds[Stage.ENCODE], cache_bytes)
     else:
         scheduler = VisionScheduler(identity, 8, speeds, 16, cache_bytes=cache_bytes, bidirectional=bidirectional)
-    rank = cluster.ranks[name] = VirtualRank(cluster.world, scheduler, toys.TEXT_CARD, ToyVision(0, 256), depth)
+    device = ToyVision(0, 256 * replicas)
+    rank = cluster.ranks[name] = VirtualRank(cluster.world, scheduler, toys.TEXT_CARD, device, depth)
     rank.id, rank.device.page_seconds = name, 0.002
     cluster.router.add(rank.address)
     return rank
@@ -95,6 +97,17 @@ def test_pictures_pass_from_encode_to_prefill_and_only_their_places_to_decode(cl
     assert client.right and list(client.request.route.values()) == [encode.id, prefill.id, decode.id]
     assert (encode.device.encoded, prefill.device.encoded) == ([b"a", b"b"], [])
     assert [picture.file for picture in order.message.work.pictures] == [b""] * 3
+
+
+@scripted
+def test_a_picture_in_a_prefix_that_any_replica_has_is_not_encoded_again(cluster):
+    [rank] = yield from start(cluster, "mixed", replicas=2, cache_bytes=0)
+    for ending in ([], [3]):
+        clients = [ask(cluster, [1] * 5, file, [2] * 8 + ending, max_tokens=100) for file in (b"a", b"b")]
+        yield cluster.done()
+        assert all(client.right for client in clients)
+    assert [client.request.cached_tokens for client in clients] == [24, 24]
+    assert rank.device.encoded == [b"a", b"b"]
 
 
 @scripted

@@ -7,7 +7,7 @@ import pytest
 from adapter.messages import SetRole
 from adapter.roles import Role, Stage
 from node.scheduling.task import Phase
-from node.text.scheduler import MIN_PROMPT_TOKENS
+from node.text.pacing import MIN_PROMPT_TOKENS
 from tests.scripted.runtime import scripted
 from tests.scripted.toys import LONG, OTHER
 

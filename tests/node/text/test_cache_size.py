@@ -7,7 +7,7 @@ from node.kernels.batch import Batch
 from node.settings import ModelSettings
 from node.text.cache_size import run_largest_step
 from node.text.models.decoder import Decoder
-from node.text.scheduler import MIN_PROMPT_TOKENS
+from node.text.pacing import MIN_PROMPT_TOKENS
 from tests.node.text.checkpoints import make_checkpoint
 
 
