@@ -32,7 +32,7 @@ def assert_greedy(server, model, prompts):
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory, faults):
+def cluster(tmp_path_factory, faults, pytestconfig):
     """A prefill rank and a decode rank of each layout, with an EAGLE head and an adapter."""
     root = tmp_path_factory.mktemp("wide")
     model = save_target(root / "model", "qwen3_moe", num_hidden_layers=3, max_position_embeddings=1024)
@@ -44,6 +44,7 @@ def cluster(tmp_path_factory, faults):
         nodes = {
             name: stack.enter_context(node(root / "model", "prefill=1,decode=1", *flags, *own, env=faults.env))
             for name, own in LAYOUTS.items()
+            if own or pytestconfig.getoption("--sweep")  # test_upgrade.py pairs these layouts with whole ranks too
         }
         yield SimpleNamespace(root=root, model=model, nodes={name: each.started() for name, each in nodes.items()})
 
@@ -59,7 +60,7 @@ def between(cluster, prefill, decode):
     ("first", "prefill", "decode"),
     [
         (3, "dp", "cp"),
-        (4, "cp", "whole"),
+        pytest.param(4, "cp", "whole", marks=pytest.mark.sweep),
         pytest.param(5, "whole", "dp", marks=pytest.mark.sweep),
         pytest.param(6, "whole", "cp", marks=pytest.mark.sweep),
     ],
