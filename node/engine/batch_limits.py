@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from node.engine.weight_memory import loaded_bytes
+from node.engine.weight_memory import copies_held, loaded_bytes
 from node.settings import ModelSettings, RankSettings, WorkerSpec
 from node.weights.checkpoint import Checkpoint
 
@@ -23,7 +23,7 @@ def with_batch_limits(settings: RankSettings, checkpoint: Checkpoint, workers: S
     requests, tokens = settings.model.max_batch, settings.model.max_batch_tokens
     # An image rank measures its own batch size, and further slots would only hold work that another rank could start.
     if workers[0].device != "cpu" and not checkpoint.is_diffusion:
-        weights = loaded_bytes(checkpoint, settings.model, on_gpu=True)
+        weights = loaded_bytes(checkpoint, settings.model, on_gpu=True) * copies_held(checkpoint, settings.sharding)
         room = min(worker.memory for worker in workers) - weights / len(workers)
         requests, tokens = gpu_limits(room) or (requests, tokens)
     return structs.replace(

@@ -1,9 +1,14 @@
 """Estimates the memory that a rank's weights will take, before any are loaded."""
 
+import math
 import platform
 import re
+from collections import Counter
+from contextlib import suppress
 
-from node.settings import ModelSettings, Quantization
+from safetensors import SafetensorError, safe_open
+
+from node.settings import ModelSettings, Quantization, Sharding
 from node.weights.checkpoint import Checkpoint
 from node.weights.config_files import is_quantized, read_json
 
@@ -21,6 +26,26 @@ def loaded_bytes(checkpoint: Checkpoint, settings: ModelSettings, *, on_gpu: boo
         if checkpoint.folder.is_file() and (match := re.search(pattern, checkpoint.folder.name.upper())):
             return size * bits / int(match[1])
     return size if quantized or settings.quantization is None else size * _SHARES[settings.quantization]
+
+
+def copies_held(checkpoint: Checkpoint, sharding: Sharding) -> float:
+    """Of a text model, by all of a rank's workers together. Under --dp-attention and --cp they share only experts."""
+    if sharding.holders == 1:
+        return 1
+    experts = _experts_share(checkpoint)
+    return experts * sharding.moe_dp + (1 - experts) * sharding.holders
+
+
+def _experts_share(checkpoint: Checkpoint) -> float:
+    """Of the bytes in safetensors files. A GGUF file counts as having none, which errs toward needing more memory."""
+    bits = Counter[bool]()
+    for path in checkpoint.folder.glob("*.safetensors"):
+        with suppress(SafetensorError, OSError), safe_open(path, "numpy") as file:  # loading says what is wrong
+            for name in file.keys():  # noqa: SIM118
+                tensor = file.get_slice(name)
+                width = re.search(r"\d+", tensor.get_dtype())
+                bits[".experts." in name] += math.prod(tensor.get_shape()) * (int(width[0]) if width else 8)
+    return bits[True] / max(bits.total(), 1)
 
 
 def _may_be_quantized(checkpoint: Checkpoint) -> bool:

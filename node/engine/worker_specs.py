@@ -9,9 +9,9 @@ from msgspec import structs
 
 from adapter.roles import IMAGE_STAGES, TEXT_STAGES, Role
 from node.diffusion.families import is_split_by_default, is_staged
-from node.engine.weight_memory import loaded_bytes
+from node.engine.weight_memory import copies_held, loaded_bytes
 from node.process.machine import Machine
-from node.settings import ModelSettings, NodeSettings, StartupError, WorkerSpec
+from node.settings import NodeSettings, RankSettings, StartupError, WorkerSpec
 from node.weights.checkpoint import Checkpoint
 
 _LIGHT_ROLES = (Role.ENCODE, Role.VAE)  # these do little work per image, so they get no device of their own
@@ -69,7 +69,7 @@ def _size(role: Role, workers: int) -> int:
 def _roles(settings: NodeSettings, checkpoint: Checkpoint, max_ranks: int, cpu_memory: int) -> tuple[Role, ...]:
     """`max_ranks` is how many ranks can have devices of their own. `cpu_memory` is 0 unless they run on this CPU."""
     model, sharding = settings.rank.model, settings.rank.sharding
-    roles = settings.roles or _default_roles(checkpoint, model, max_ranks, cpu_memory)
+    roles = settings.roles or _default_roles(checkpoint, settings.rank, max_ranks, cpu_memory)
     allowed = [stage.role for stage in (IMAGE_STAGES if checkpoint.is_diffusion else TEXT_STAGES)] + [Role.MIXED]
     if checkpoint.has_tower and model.pictures:
         allowed.insert(0, Role.ENCODE)
@@ -130,7 +130,7 @@ def _devices(asked: tuple[str, ...], machine: Machine) -> list[str]:
     return devices or gpus or ["cpu"]
 
 
-def _default_roles(checkpoint: Checkpoint, model: ModelSettings, max_ranks: int, cpu_memory: int) -> tuple[Role, ...]:
+def _default_roles(checkpoint: Checkpoint, rank: RankSettings, max_ranks: int, cpu_memory: int) -> tuple[Role, ...]:
     if checkpoint.is_diffusion:
         if not is_split_by_default(checkpoint.pipeline):
             return (Role.MIXED,) * max_ranks
@@ -142,8 +142,9 @@ def _default_roles(checkpoint: Checkpoint, model: ModelSettings, max_ranks: int,
         return (Role.PREFILL,) * prefills + (Role.DECODE,) * (max_ranks - prefills)
     # Two ranks on one GPU would only take turns. On a CPU each has its own cores, but they hold the weights twice, so
     # split only if most of the memory is left for the KV caches.
-    draft_bytes = checkpoint.draft.weight_bytes if model.draft_model and checkpoint.draft else 0
-    fits_twice = 6 * (loaded_bytes(checkpoint, model, on_gpu=False) + draft_bytes) < cpu_memory
+    draft_bytes = checkpoint.draft.weight_bytes if rank.model.draft_model and checkpoint.draft else 0
+    weights = loaded_bytes(checkpoint, rank.model, on_gpu=False) * copies_held(checkpoint, rank.sharding)
+    fits_twice = 6 * (weights + draft_bytes) < cpu_memory
     return (Role.PREFILL, Role.DECODE) if fits_twice else (Role.MIXED,)
 
 

@@ -1,11 +1,13 @@
 """The limits that a launcher gives a rank's workers, once it knows their devices."""
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from adapter.roles import Role
 from node.engine.launchers.launcher import Listener, WorkerSite, assign
 from node.process.messages import Boot
-from node.settings import ModelSettings, RankSettings, WorkerSpec
+from node.settings import ModelSettings, RankSettings, Sharding, WorkerSpec
 
 GIB = 2**30
 
@@ -17,7 +19,8 @@ def limits(folder, memories, *, weights=15, device="cuda:0", **flags):
     boot = Boot("rank", "model", str(folder), WorkerSpec(role=Role.MIXED), RankSettings(**flags), "", [])
     place = {"folder": "", "host": "", "advertise_host": None, "group_host": "", "handoff": Listener()}
     sites = [WorkerSite(spec=WorkerSpec(role=Role.MIXED, device=device, memory=gib * GIB), **place) for gib in memories]
-    (agreed,) = {own.settings.model for own in assign(boot, sites)}
+    agreed, *others = (own.settings.model for own in assign(boot, sites))
+    assert all(other == agreed for other in others)
     return agreed.max_batch, agreed.max_batch_tokens
 
 
@@ -34,6 +37,16 @@ def limits(folder, memories, *, weights=15, device="cuda:0", **flags):
 )
 def test_a_gpus_limits_suit_the_memory_that_the_weights_leave(tmp_path, memories, weights, expected):
     assert limits(tmp_path, memories, weights=weights) == expected
+
+
+def test_replicas_and_stripes_each_hold_all_but_the_experts(tmp_path):
+    def under(**sharding):
+        return limits(tmp_path, [71] * 4, weights=65, sharding=Sharding(**sharding))
+
+    assert (under(tp=4), under(cp=4)) == ((1024, 8192), (256, 2048))
+    tensors = {"mlp.experts.0.weight": np.zeros(38, np.int32), "mlp.shared_experts.weight": np.zeros(4, np.float16)}
+    save_file(tensors, tmp_path / "names.safetensors")  # the sparse file has no header, and gives only the size
+    assert [under(dp_attention=4, moe_dp=copies)[0] for copies in (1, 2, 4)] == [1024, 1024, 256]
 
 
 def test_quantizing_leaves_room_for_larger_limits_unless_the_checkpoint_is_quantized_already(tmp_path):
