@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+from types import SimpleNamespace
 
 import anthropic
 import pytest
@@ -189,6 +190,25 @@ def test_a_released_router_serves_text_beside_an_encode_rank(server, ranks, tmp_
         assert stream(released.started().until_ranks(2)) == stream(server)
         until(lambda: released.ranks(role="encode", state="unusable"), "it has set the encode rank aside")
         assert "Traceback" not in released.log
+
+
+@pytest.mark.sweep
+def test_a_released_rank_pairs_for_text_and_gets_no_picture(checkpoint, ranks, reference, tmp_path):
+    released = {"cwd": released_files("c1b57ec", tmp_path), "env": {"PYTHONPATH": str(tmp_path)}}
+    with node(checkpoint[0], "decode=1", *NAME, "--kernels", "torch", "--kv-blocks", 64, **released) as old:
+        encode_and_prefill, decode = (
+            SimpleNamespace(addresses=each) for each in (ranks.addresses[:2], ranks.addresses[2:])
+        )
+        with router([encode_and_prefill, old.started()], "--split", "always") as server:
+            answer, route = ask(server.started().until_ranks(3), ["Only text"])
+            assert answer == reference.answer(["Only text"])[:2] and route["decode"] != route["prefill"]
+            status, reply = server.http("/v1/chat/completions", {"messages": chat([CAT, "What?"])})
+            assert status == 400 and "No ready decode rank of tiny supports `image_url`" in reply
+        with router([encode_and_prefill, decode, old], "--split", "always") as server:
+            server.started().until_ranks(4)
+            asked = [[picture(seed), "What?"] for seed in range(20, 26)]
+            for turns, (answer, own) in zip(asked, together(lambda turns: ask(server, turns), asked), strict=True):
+                assert answer == reference.answer(turns)[:2] and own["decode"] != route["decode"]
 
 
 @pytest.mark.parametrize("role", ["encode", "decode"])

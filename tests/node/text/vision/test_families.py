@@ -1,13 +1,17 @@
 """Each vision family gives transformers' tokens, from the router's prompt through a rank's own scheduler."""
 
+from types import SimpleNamespace
+
 import msgspec
 import pytest
+from safetensors.torch import load_file
 
 from adapter.roles import Role
 from node.settings import StartupError
 from node.text.speculation.ngrams import NgramProposer
 from tests.node.text.checkpoints import edit_tensors
 from tests.node.text.loop import ids, serve
+from tests.node.text.speculation.heads import Eagle, Mtp, record_proposals, save_target, speculating
 from tests.node.text.test_graphs import graphed
 from tests.node.text.vision.checkpoints import FAMILIES, Reference, picture, save_vision_model
 from tests.node.text.vision.ranks import CONVERSATIONS, load_tower, vision_runner, work_for
@@ -49,6 +53,31 @@ def test_graphs_keep_the_positions_that_follow_a_picture(tmp_path):
     assert [token.score.logprob for token in answer.tokens] == pytest.approx(
         reference.answer(turns, tokens=3)[2], abs=1e-3
     )
+
+
+@pytest.mark.parametrize("proposer", ["mtp", "eagle", "draft"])
+def test_a_proposer_that_sees_only_placeholders_changes_no_token(tmp_path, proposer):
+    folder, other = tmp_path / "model", tmp_path / "other"
+    folder.mkdir()
+    shape = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    model = save_vision_model(folder, "qwen3_5", **shape)
+    if proposer == "mtp":
+        Mtp(other, "qwen3_5", **shape)
+        head = {name: each for name, each in load_file(other / "model.safetensors").items() if name.startswith("mtp.")}
+        edit_tensors(folder, lambda tensors: tensors.update(head))
+    elif proposer == "eagle":
+        text = SimpleNamespace(config=model.config.text_config, base_model=model.get_decoder(), lm_head=model.lm_head)
+        text.get_input_embeddings = model.get_input_embeddings
+        Eagle(other, text, "speculators")
+    else:
+        save_target(other, "llama", num_hidden_layers=1)
+    runner = speculating(folder, None if proposer == "mtp" else other)
+    runner.pictures, seen = load_tower(folder), record_proposals(runner)
+    works = [work_for(runner, turns) for turns in CONVERSATIONS[:2]]
+    speculated = serve(runner, *works, step_tokens=16)
+    assert runner.proposer.name == proposer and any(proposal.tokens for _, proposal in seen)
+    reference = Reference(folder, model)
+    assert ids(speculated) == [reference.answer(*turns)[1] for turns in CONVERSATIONS[:2]]
 
 
 def test_a_quantized_model_takes_pictures(qwen):
