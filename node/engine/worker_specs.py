@@ -11,7 +11,7 @@ from adapter.roles import IMAGE_STAGES, TEXT_STAGES, Role
 from node.diffusion.families import is_split_by_default, is_staged
 from node.engine.weight_memory import copies_held, loaded_bytes
 from node.process.machine import Machine
-from node.settings import NodeSettings, RankSettings, StartupError, WorkerSpec
+from node.settings import NodeSettings, StartupError, WorkerSpec
 from node.weights.checkpoint import Checkpoint
 
 _LIGHT_ROLES = (Role.ENCODE, Role.VAE)  # these do little work per image, so they get no device of their own
@@ -69,7 +69,7 @@ def _size(role: Role, workers: int) -> int:
 def _roles(settings: NodeSettings, checkpoint: Checkpoint, max_ranks: int, cpu_memory: int) -> tuple[Role, ...]:
     """`max_ranks` is how many ranks can have devices of their own. `cpu_memory` is 0 unless they run on this CPU."""
     model, sharding = settings.rank.model, settings.rank.sharding
-    roles = settings.roles or _default_roles(checkpoint, settings.rank, max_ranks, cpu_memory)
+    roles = settings.roles or _default_roles(checkpoint, settings, max_ranks, cpu_memory)
     allowed = [stage.role for stage in (IMAGE_STAGES if checkpoint.is_diffusion else TEXT_STAGES)] + [Role.MIXED]
     if checkpoint.has_tower and model.pictures:
         allowed.insert(0, Role.ENCODE)
@@ -130,11 +130,15 @@ def _devices(asked: tuple[str, ...], machine: Machine) -> list[str]:
     return devices or gpus or ["cpu"]
 
 
-def _default_roles(checkpoint: Checkpoint, rank: RankSettings, max_ranks: int, cpu_memory: int) -> tuple[Role, ...]:
+def _default_roles(checkpoint: Checkpoint, settings: NodeSettings, max_ranks: int, cpu_memory: int) -> tuple[Role, ...]:
+    rank = settings.rank
     if checkpoint.is_diffusion:
-        if not is_split_by_default(checkpoint.pipeline):
-            return (Role.MIXED,) * max_ranks
-        return (Role.ENCODE, *(Role.DENOISE,) * max_ranks, Role.VAE)
+        split = (Role.ENCODE, *(Role.DENOISE,) * max_ranks, Role.VAE)
+        # Earlier releases ran modular pipelines whole, so a command line may list ports for only that many ranks.
+        lacks_ports = any(0 < len(ports) < len(split) for ports in (settings.control_ports, settings.handoff_ports))
+        if is_staged(checkpoint.pipeline) or (is_split_by_default(checkpoint.pipeline) and not lacks_ports):
+            return split
+        return (Role.MIXED,) * max_ranks
     if checkpoint.is_encoder:
         return (Role.MIXED,) * max_ranks
     if max_ranks > 1:

@@ -51,6 +51,15 @@ def test_the_default_roles_suit_the_model_and_the_hardware(checkpoint, gpus, rol
     assert tuple(spec.role for spec in plan(checkpoint, gpus=gpus)) == lists.roles(roles)
 
 
+@pytest.mark.parametrize("flag", ["control_ports", "handoff_ports"])
+def test_a_pipeline_that_once_ran_whole_is_split_only_if_its_fixed_ports_allow(flag):
+    z_image = SimpleNamespace(**vars(WHOLE) | {"pipeline": SimpleNamespace(class_name="ZImagePipeline", own_code=list)})
+    for count, roles in ((0, "encode,denoise,vae"), (1, "mixed"), (3, "encode,denoise,vae")):
+        settings = NodeSettings(source="model", **{flag: tuple(range(8200, 8200 + count))})
+        specs = plan_workers(settings, z_image, Machine(CORES, 4, 16 * GIB, []))
+        assert tuple(spec.role for spec in specs) == lists.roles(roles)
+
+
 def test_ranks_on_a_cpu_split_its_cores_and_memory():
     specs = [(spec.cores, spec.threads, spec.memory) for spec in plan(TEXT, "prefill,decode")]
     assert specs == [((0, 4, 1, 5), 2, 4 * GIB), ((2, 6, 3, 7), 2, 4 * GIB)]
