@@ -66,7 +66,8 @@ class VideoBody(DiffusionBody, kw_only=True):
             raise invalid(REFERENCE, "is required: this model starts from a picture.", "missing_required_parameter")
         # With no size, a video has the model's usual area, in the shape of its picture.
         shape = math.sqrt(image.width / image.height * card.height / card.width) if image else 1
-        width, height = size or fit(card, settings.images, round(card.width * shape), round(card.height / shape))
+        usual = max(round(card.width * shape), 1), max(round(card.height / shape), 1)
+        width, height = size or fit(card, settings.images, *usual)
         if width * height * frames > (most := settings.videos.pixels):
             asked = f"is {width}x{height}, which in {frames} frames makes {width * height * frames} pixels"
             raise invalid("size", f"{asked}, and the limit is {most}. Ask for a smaller or a shorter video.")

@@ -146,3 +146,9 @@ def test_a_video_model_is_listed_as_one_and_draws_no_images(new_router):
     assert send(server, "/v1/models/film").json["kind"] == "video"
     assert send(server, "/v1/images/generations", {"prompt": "a", "model": "film"}).status == 400
     assert send(server, "/v1/images/generations", {"prompt": "a"}).status == 200
+
+
+def test_a_sliver_of_a_picture_still_gives_a_size(new_router):
+    videos = new_router().videos
+    sizes = [videos.create(prompt="a", input_reference=png(size)).size for size in ((1, 20_000), (20_000, 1))]
+    assert sizes == ["16x4080", "4080x16"]
