@@ -1,6 +1,7 @@
 """What the handlers share: the gateway, the store, the thread pools, and each model's tokenizer and template."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,7 @@ class Backend:
         self.settings = settings
         self.store = Store(settings.store)
         self.reads = ReadBudget(settings.body_memory // 8)
+        self.checkpoint_bytes = Counter[str]()  # by tenant: what this router's running videos have in the store
         self.bodies = BodyBudget(settings)
         self.text_pool = BoundedPool("text", threads=2, capacity=4096)
         self.long_text_pool = BoundedPool("long-text", threads=2, capacity=256)

@@ -25,6 +25,9 @@ from router.store.store import StoreDown
 log = logging.getLogger("baton.router")
 
 STORING_SHARE = 0.05  # of the time, at most, goes to storing a video's checkpoints
+# Of a tenant's room in the store, for each router. More would push out its finished videos and responses, and once
+# checkpoints filled the room, it could store nothing new.
+CHECKPOINT_ROOM_SHARE = 0.25
 _PERCENTS = {Stage.DENOISE: (0, 90), Stage.VAE: (90, 99)}  # at a stage's start and end
 
 
@@ -34,7 +37,8 @@ class VideoJob(Job[State]):
     def __init__(self, backend: Backend, key: Key, holder: str | None = None) -> None:
         super().__init__(backend, key, holder)
         self._state = self._written = State("queued", time.time())
-        self._stored_checkpoint: bytes | None = None
+        self._last_checkpoint: bytes | None = None  # that was stored, or had no room
+        self._checkpoint_bytes = 0  # in the store
         self._next_checkpoint_at = 0.0
 
     @staticmethod
@@ -85,15 +89,19 @@ class VideoJob(Job[State]):
             request = self._request(client, structs.replace(model, lora=work.lora), work, plan.priority)
             request.fingerprint = stored.state.fingerprint
             log.info("Taking over a video at %d%%", stored.state.progress, extra={"request_id": client.origin.id})
+            self._count_checkpoint(len(checkpoint or b""))
             return await self._make(client, request)
 
     async def _make(self, client: Client, request: Request) -> State:
         results = asyncio.Queue[Result | End]()
         request.deliver = results.put_nowait
-        with submitted(client, self._backend.gateway, [request]):
-            while isinstance(result := await results.get(), Progress):
-                self._note(result)
-                await self._store_checkpoint(request)
+        try:
+            with submitted(client, self._backend.gateway, [request]):
+                while isinstance(result := await results.get(), Progress):
+                    self._note(result)
+                    await self._store_checkpoint(request)
+        finally:
+            self._count_checkpoint(0)
         if isinstance(result, End):
             raise failure(result.outcome, result.message)
         assert isinstance(result, Video)
@@ -112,13 +120,24 @@ class VideoJob(Job[State]):
 
     async def _store_checkpoint(self, request: Request) -> None:
         checkpoint, began = request.checkpoint, time.monotonic()
-        if checkpoint is None or checkpoint is self._stored_checkpoint or began < self._next_checkpoint_at:
+        if checkpoint is None or checkpoint is self._last_checkpoint or began < self._next_checkpoint_at:
             return
+        others = self._backend.checkpoint_bytes[self.key.tenant] - self._checkpoint_bytes
+        if others + len(checkpoint) > CHECKPOINT_ROOM_SHARE * self._backend.settings.store.tenant_bytes:
+            self._last_checkpoint = checkpoint
+            message = "A video's checkpoint of %d bytes has no room in the store. Raise --store-mib."
+            log.warning(message, len(checkpoint), extra={"request_id": request.log_id})
+            return
+        self._count_checkpoint(len(checkpoint))
         self._state = structs.replace(self._state, fingerprint=request.fingerprint)
         with suppress(StoreDown):  # a store too slow for a checkpoint may still take the video
             await self._put({Place.STATE: encode(self._state), Place.CHECKPOINT: checkpoint})
-            self._stored_checkpoint = checkpoint
+            self._last_checkpoint = checkpoint
         self._next_checkpoint_at = began + (time.monotonic() - began) / STORING_SHARE
+
+    def _count_checkpoint(self, size: int) -> None:
+        self._backend.checkpoint_bytes[self.key.tenant] += size - self._checkpoint_bytes
+        self._checkpoint_bytes = size
 
     async def _put(self, chunks: dict[int, bytes]) -> bool:
         return await self._store.write(self.key, self.holder, chunks)

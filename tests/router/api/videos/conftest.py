@@ -26,8 +26,9 @@ def new_router(location, monkeypatch):
     monkeypatch.setattr("router.api.jobs.WRITE_SECONDS", 0.01)
     with ExitStack() as stack:
 
-        def new_router(card=cards.ANIMATOR, seconds=3600, **options):
-            store, served = StoreSettings(location=location, seconds=seconds), {"film": card, "painter": cards.PAINTER}
+        def new_router(card=cards.ANIMATOR, seconds=3600, room=2**30, **options):
+            store = StoreSettings(location=location, seconds=seconds, tenant_bytes=room)
+            served = {"film": card, "painter": cards.PAINTER}
             server = stack.enter_context(closing(Server(served, store=store, **options)))
             client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
             server.videos = stack.enter_context(client).videos

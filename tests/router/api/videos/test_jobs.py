@@ -51,6 +51,40 @@ def test_another_router_answers_for_a_video_and_finishes_it_from_its_checkpoint(
     assert chunk(first, id, Place.CHECKPOINT) == chunk(first, id, Place.IMAGE) == b""
 
 
+def test_a_video_goes_on_with_the_adapter_that_it_began_with(new_router):
+    first, second = new_router(), new_router()
+    for server, digest in ((first, "old"), (second, "new")):
+        server.gateway.served["ink"] = replace(server.gateway.served["film"], name="ink", lora=digest, parent="film")
+    first.gateway.script = silent
+    id = first.videos.create(prompt="a kite", model="ink").id
+    assert first.arrival().work.lora == "old"
+    first.wait(first.runner.app[JOBS].close(first.runner.app))
+    assert second.arrival().work.lora == "old"
+    assert until_status(second, id, "completed").model == "ink"
+
+
+def test_checkpoints_leave_a_tenant_room_for_its_finished_videos_and_for_new_ones(new_router):
+    server = new_router(room=400_000)
+    finished = until_status(server, server.videos.create(prompt="a").id, "completed").id
+    server.arrival()
+    server.gateway.script = silent
+
+    def checkpointed():
+        id, request = server.videos.create(prompt="a").id, server.arrival()
+        request.checkpoint = bytes(90_000)
+        server.deliver(request, Progress(Stage.DENOISE, 0.5))
+        until_status(server, id, "in_progress")
+        return id, request
+
+    running = [checkpointed() for _ in range(6)]
+    assert [len(chunk(server, id, Place.CHECKPOINT)) for id, _ in running] == [90_000, 0, 0, 0, 0, 0]
+    for id, request in running:
+        server.deliver(request, film(request.work), End(Outcome.STOP))
+        until_status(server, id, "completed")
+    assert chunk(server, checkpointed()[0], Place.CHECKPOINT)
+    assert server.videos.retrieve(finished).status == "completed"
+
+
 def test_a_video_that_its_ranks_refuse_fails_with_their_reason(new_router):
     server = new_router()
     server.gateway.script = lambda request: [End(Outcome.INVALID, "the video overflowed")]
