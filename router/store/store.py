@@ -85,6 +85,9 @@ class Store:
             yield
 
     async def _call(self, call: Awaitable[T]) -> T:
+        task = asyncio.current_task()
+        assert task
+        cancellations = task.cancelling()
         try:
             async with asyncio.timeout(_DEADLINE_SECONDS):
                 result = await call
@@ -93,6 +96,10 @@ class Store:
                 log.warning("The store has failed: %s", str(error) or f"no answer in {_DEADLINE_SECONDS:g} seconds")
             self.failing = True
             raise StoreDown from None
+        finally:
+            # redis-py sends under `asyncio.wait_for`, which in Python 3.11 drops a cancellation that comes as it ends.
+            if task.cancelling() > cancellations:
+                raise asyncio.CancelledError
         if self.failing:
             log.info("The store answers again")
         self.failing = False
