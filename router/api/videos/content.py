@@ -3,7 +3,7 @@
 from aiohttp import hdrs, web
 
 from router.api.backend import BACKEND
-from router.api.videos.record import PIECE_BYTES, Place, read_chunk
+from router.api.videos.record import PIECE_BYTES, Place, State, read_chunk
 from router.errors import ApiError
 from router.store.entries import Key
 
@@ -17,9 +17,9 @@ async def send_still(http: web.Request, key: Key, variant: str) -> web.Response:
     return web.Response(body=file, content_type=content_type, headers=_PRIVATE)
 
 
-async def send_file(http: web.Request, key: Key, size: int) -> web.StreamResponse:
+async def send_file(http: web.Request, key: Key, state: State) -> web.StreamResponse:
     """It holds one piece at a time, however slowly the client reads."""
-    backend, asked = http.app[BACKEND], _range_of(http)
+    backend, asked, size = http.app[BACKEND], _range_of(http), state.file_bytes
     start, stop, _ = (asked or slice(None)).indices(size)
     if start >= stop:
         refusal = ApiError(416, f"The file has {size} bytes, and the range lies outside them.").response()
@@ -35,7 +35,7 @@ async def send_file(http: web.Request, key: Key, size: int) -> web.StreamRespons
         try:
             while start < stop and http.method != hdrs.METH_HEAD:
                 index, offset = divmod(start, PIECE_BYTES)
-                piece = await read_chunk(backend.store, key, Place.FILE + index)
+                piece = await read_chunk(backend.store, key, state.file_place + index)
                 await reply.write(piece[offset : offset + stop - start])
                 start += PIECE_BYTES - offset
         except (ApiError, ConnectionError):

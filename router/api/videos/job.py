@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 
 from msgspec import Raw, structs
@@ -16,7 +17,7 @@ from router.api.client import Client
 from router.api.jobs import Job, Jobs
 from router.api.submission import new_request, submitted
 from router.api.videos import record
-from router.api.videos.record import PIECE_BYTES, Opening, Place, Plan, State, StoredVideo, encode
+from router.api.videos.record import FIRST_PIECE, PIECE_BYTES, Opening, Place, Plan, State, StoredVideo, encode
 from router.errors import ApiError, failure
 from router.request import End, Model, Request
 from router.store.entries import Key, Lease
@@ -61,7 +62,7 @@ class VideoJob(Job[State]):
             seed=work.seed,
             plan=Raw(encode(Plan(structs.replace(request.work, image=None), priority, sorted(request.work.needs)))),
         )
-        chunks = [b""] * Place.FILE
+        chunks = [b""] * FIRST_PIECE
         chunks[Place.OPENING], chunks[Place.IMAGE] = encode(opening), work.image or b""
         await self._store.create(self.key, chunks, Lease(self.holder, *self.lines(model.base)))
         # A write that has timed out may still land. This first state shows that the client got no error for it.
@@ -80,10 +81,8 @@ class VideoJob(Job[State]):
         with self._admitted(access, 0) as client:
             model = self._backend.find(client, stored.opening.model, "video")
             self._backend.check_room(client, model, plan.priority)  # before the large chunks are read in vain
-            image, checkpoint = [
-                await record.read_chunk(self._store, self.key, place) or None
-                for place in (Place.IMAGE, Place.CHECKPOINT)
-            ]
+            image = await self._read([Place.IMAGE])
+            checkpoint = await self._read(range(*stored.state.checkpoint))
             work = structs.replace(plan.work, image=image, checkpoint=checkpoint)
             # The name of an adapter may stand for other weights by now.
             request = self._request(client, structs.replace(model, lora=work.lora), work, plan.priority)
@@ -106,9 +105,8 @@ class VideoJob(Job[State]):
             raise failure(result.outcome, result.message)
         assert isinstance(result, Video)
         await self._put({Place.THUMBNAIL: result.thumbnail, Place.SPRITESHEET: result.spritesheet})
-        for place, start in enumerate(range(0, len(result.file), PIECE_BYTES), Place.FILE):
-            await self._put({place: result.file[start : start + PIECE_BYTES]})
-        return State("completed", time.time(), 100, frames=result.frames, file_bytes=len(result.file))
+        place = (await self._put_pieces(result.file)).start
+        return State("completed", time.time(), 100, frames=result.frames, file_bytes=len(result.file), file_place=place)
 
     def _note(self, progress: Progress) -> None:
         """The percentage never falls, though a recovery repeats some steps."""
@@ -129,15 +127,38 @@ class VideoJob(Job[State]):
             log.warning(message, len(checkpoint), extra={"request_id": request.log_id})
             return
         self._count_checkpoint(len(checkpoint))
-        self._state = structs.replace(self._state, fingerprint=request.fingerprint)
+        fingerprint = request.fingerprint
         with suppress(StoreDown):  # a store too slow for a checkpoint may still take the video
-            await self._put({Place.STATE: encode(self._state), Place.CHECKPOINT: checkpoint})
+            places = await self._put_pieces(checkpoint)
+            self._state = structs.replace(self._state, checkpoint=(places.start, places.stop), fingerprint=fingerprint)
+            await self._put({Place.STATE: encode(self._state)})
             self._last_checkpoint = checkpoint
+            await self._empty_pieces(but=places)
         self._next_checkpoint_at = began + (time.monotonic() - began) / STORING_SHARE
 
     def _count_checkpoint(self, size: int) -> None:
         self._backend.checkpoint_bytes[self.key.tenant] += size - self._checkpoint_bytes
         self._checkpoint_bytes = size
+
+    async def _read(self, places: Iterable[int]) -> bytes | None:
+        return b"".join([await record.read_chunk(self._store, self.key, place) for place in places]) or None
+
+    async def _put_pieces(self, data: bytes) -> range:
+        """Puts them before or after the stored checkpoint, which stays whole in case this router dies meanwhile."""
+        start, stop = self._state.checkpoint
+        places = record.places_for(len(data), FIRST_PIECE)
+        if places.stop > start:
+            places = record.places_for(len(data), stop)
+        for offset, place in zip(range(0, len(data), PIECE_BYTES), places, strict=True):
+            state = structs.replace(self._state, places=max(self._state.places, place + 1))
+            await self._put({Place.STATE: encode(state), place: data[offset : offset + PIECE_BYTES]})
+            self._state = state
+        return places
+
+    async def _empty_pieces(self, but: range) -> None:
+        for place in range(FIRST_PIECE, self._state.places):
+            if place not in but:
+                await self._put({place: b""})
 
     async def _put(self, chunks: dict[int, bytes]) -> bool:
         return await self._store.write(self.key, self.holder, chunks)
@@ -156,5 +177,6 @@ class VideoJob(Job[State]):
         return State("failed", time.time(), self._state.progress, error={"code": code, "message": error.text})
 
     async def _finish(self, ending: State) -> None:
-        chunks: dict[int, bytes] = {Place.STATE: encode(ending), Place.IMAGE: b"", Place.CHECKPOINT: b""}
+        await self._empty_pieces(but=record.places_for(ending.file_bytes, ending.file_place))
+        chunks: dict[int, bytes] = {Place.STATE: encode(ending), Place.IMAGE: b""}
         await self._store.write(self.key, self.holder, chunks, None)

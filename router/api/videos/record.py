@@ -1,9 +1,12 @@
-"""A video as it is stored. Each chunk has a fixed place, so that a poll or a seek reads only what it needs.
+"""A video as it is stored. A poll or a seek reads only the chunks that it needs.
+
+Those of `Place` come first. After them lie the pieces of the checkpoint and of the file, where the state says.
 
 Stored videos must open in every later release, so a field may be added only with a default. Any other change needs a
 new version and a migration.
 """
 
+import math
 import re
 import secrets
 import time
@@ -23,17 +26,18 @@ from router.store.store import Store
 VERSION = 1
 ID_PREFIX = "video_"
 ID = re.compile(ID_PREFIX + "[0-9a-f]{48}")
-PIECE_BYTES = 2**20
+PIECE_BYTES = 2**20  # a store answers nobody else while it writes one
 
 
 class Place(IntEnum):
     OPENING = 0
     STATE = 1  # empty until the client is sure to get the id
-    IMAGE = 2  # the work's; this and the checkpoint are emptied when the job ends
-    CHECKPOINT = 3
-    THUMBNAIL = 4
-    SPRITESHEET = 5
-    FILE = 6  # the first of its pieces
+    IMAGE = 2  # the work's; it is emptied when the job ends
+    THUMBNAIL = 3
+    SPRITESHEET = 4
+
+
+FIRST_PIECE = len(Place)
 
 
 class Plan(Struct):
@@ -62,10 +66,13 @@ class State(Struct, omit_defaults=True):
     status: Literal["queued", "in_progress", "completed", "failed"]
     progressed_at: float
     progress: int = 0  # in percent
+    checkpoint: tuple[int, int] = (FIRST_PIECE, FIRST_PIECE)  # the place of its first piece, and that after its last
+    places: int = FIRST_PIECE  # how many have ever been written
     fingerprint: str | None = None  # of the weights that gave the checkpoint
     error: dict[str, str] | None = None
     frames: int = 0  # of the file; a pipeline may round the count that it was asked for
     file_bytes: int = 0
+    file_place: int = FIRST_PIECE  # of its first piece
 
 
 class StoredVideo(Struct):
@@ -107,6 +114,10 @@ def encode(chunk: Opening | State | Plan) -> bytes:
 def new_video_id() -> str:
     """It begins with the time, so that the order of ids is that of their videos' age."""
     return f"{ID_PREFIX}{time.time_ns():016x}{secrets.token_hex(16)}"
+
+
+def places_for(size: int, start: int) -> range:
+    return range(start, start + math.ceil(size / PIECE_BYTES))
 
 
 async def read_video(store: Store, key: Key) -> StoredVideo | None:

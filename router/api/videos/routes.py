@@ -103,7 +103,7 @@ async def download(http: web.Request) -> web.StreamResponse:
         cause = f"has failed: {state.error['message']}" if state.error else f"is {state.progress}% done. Poll it."
         raise ApiError(400, f"The video has no content, since it {cause}", code="video_not_ready")
     if variant == "video":
-        return await send_file(http, _key_of(http), state.file_bytes)
+        return await send_file(http, _key_of(http), state)
     return await send_still(http, _key_of(http), variant)
 
 
