@@ -114,6 +114,7 @@ def wholes(root):
 @pytest.mark.parametrize(("name", "sharding"), CASES, ids=str)
 def test_the_workers_give_the_unsharded_logits_and_cache_from_a_part_of_the_weights(outcomes, wholes, name, sharding):
     assert difference(wholes[name], outcomes[name, sharding]) is None
+    # Every worker holds Gemma 3n's AltUp, LAuReL and per-layer projections, which are a third of its small model.
     most = 0.7 if name == "gemma3n_text" else 0.65
     assert max(each.weight_bytes for each in outcomes[name, sharding]) < most * wholes[name].weight_bytes
 
