@@ -34,6 +34,8 @@ class ServerCommand(TyperCommand):
         for note in translation.notes:
             print(f"Note: {note}", file=sys.stderr)
         os.environ.update(translation.variables)
+        for variable in translation.taken_back():
+            os.environ.pop(variable, None)
         return super().parse_args(ctx, words)
 
 

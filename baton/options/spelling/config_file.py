@@ -8,6 +8,7 @@ import yaml
 from baton.options.spelling.words import Given, OwnFlags, Takes
 
 _NULL, _BOOL = "tag:yaml.org,2002:null", "tag:yaml.org,2002:bool"
+_GUARDS = "api-key", "admin-key", "admin-api-key", "cluster-secret", "tenants"
 
 
 def read_config(name: str, own: OwnFlags) -> list[Given]:
@@ -24,7 +25,10 @@ def read_config(name: str, own: OwnFlags) -> list[Given]:
             raise ValueError("it gives a flag twice. To repeat a flag, give it a list")
         if "config" in nodes:
             raise ValueError("it names another config file")
-        return [_given(flag, node, own) for flag, node in nodes.items() if node.tag != _NULL and node.value != []]
+        blank = [flag for flag, node in nodes.items() if node.tag == _NULL or node.value == []]
+        if guard := next((flag for flag in blank if flag in _GUARDS), None):  # serving on would let anyone in
+            raise ValueError(f"{guard} is empty. Give it a value, or leave it out")
+        return [_given(flag, node, own) for flag, node in nodes.items() if flag not in blank]
     except OSError as error:
         raise ValueError(f"--config: {path} can't be read: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:  # its own text would quote the line, which may hold a key

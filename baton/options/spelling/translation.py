@@ -35,6 +35,11 @@ class Translation:
                 self.problems.append(f"{'' if given.name.startswith('-') else '--'}{given.name}: {why}.")
         self._flags |= flags
 
+    def taken_back(self) -> list[str]:
+        """The variables of flags that were turned off, which would otherwise turn them on again."""
+        off = (name for name, values in self._flags.items() if values is None and name in self._own)
+        return [f"BATON_{name.upper().replace('-', '_')}" for name in off]
+
     def words(self, loose: list[str]) -> list[str]:
         """The command line for typer. `loose` is what belongs to no flag: MODEL, if it was given so."""
         flags = {name: values for name, values in self._flags.items() if values is not None}

@@ -37,7 +37,7 @@ def split(words: list[str], own: OwnFlags) -> tuple[list[Given], list[str]]:
         if word == "--":
             return flags, loose + left
         if not _FLAG.fullmatch(word):
-            loose += [word] if word.strip() else []  # a shell makes a blank word of a backslash and a trailing space
+            loose += [] if word.isspace() else [word]  # a shell makes a blank word of a backslash and a trailing space
             continue
         key, has_value, value = _OPTIMIZATION.sub(r"-O=\1", word).partition("=")
         name, *path = key.split(".")

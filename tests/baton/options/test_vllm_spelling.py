@@ -165,3 +165,20 @@ def test_the_tables_and_the_page_name_only_flags_that_exist_and_hide_none():
     assert set(re.findall(r"--([a-z-]+)", " ".join([*vllm_flags.INSTEAD, *vllm_flags.NO_EFFECT]))) <= own
     unlisted = {name for name in theirs if f"--{name}" not in page and not name.startswith("no-")}
     assert not unlisted
+
+
+def test_turning_a_flag_off_overrides_its_variable():
+    os.environ.update(BATON_TRUST_REMOTE_CODE="1", BATON_MAX_MODEL_LEN="64")
+    assert parsed("m")["trust_remote_code"]
+    flags = parsed("m --no-trust-remote-code --max-model-len auto")
+    assert (flags["trust_remote_code"], flags["max_model_len"]) == (False, None)
+
+
+def test_an_empty_model_is_not_the_default():
+    assert parsed("''")["model"] == ""
+
+
+@pytest.mark.parametrize("line", ["api-key:", "api_key: []", "cluster-secret: null"])
+def test_a_key_that_a_file_leaves_blank_is_refused(capsys, tmp_path, line):
+    (file := tmp_path / "flags.yaml").write_text(line)
+    assert "is empty. Give it a value" in refusal(capsys, f"m --config {file}")
