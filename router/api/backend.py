@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from aiohttp import web
+from msgspec import structs
 
 from adapter.card import Kind, TextCard, kind_of
 from router import limits
@@ -69,8 +70,11 @@ class Backend:
             raise ApiError(404, message, "model", "model_not_found")
         return models[name]
 
-    def find(self, client: Client, name: str | None, kind: Kind) -> Model:
-        """The model of this name, or with no name the only one of its kind, where adapters yield to their base."""
+    def find(self, client: Client, name: str | None, kind: Kind, weights: str | None = None) -> Model:
+        """The model of this name, or with no name the only one of its kind, where adapters yield to their base.
+
+        `weights` is the fingerprint of the version on which the work began, if another router began it.
+        """
         models = self.models(client.tenant)
         fitting = sorted(model.name for model in models.values() if kind_of(model.card) == kind)
         defaults = [each for each in fitting if models[each].parent not in models]
@@ -79,7 +83,7 @@ class Backend:
         model = self.named(client.tenant, name or "".join(defaults))
         if kind_of(model.card) != kind:
             raise invalid("model", f"{name!r} is no {kind} model. Those served: {', '.join(fitting) or 'none'}.")
-        return self.gateway.version_of(model)
+        return self.gateway.version_of(structs.replace(model, fingerprint=weights) if weights else model)
 
     def check_room(self, client: Client, model: Model, priority: int) -> None:
         tenant = client.tenant

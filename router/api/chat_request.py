@@ -35,9 +35,9 @@ class ChatRequest(Struct):
     add_special_tokens: bool = False  # a chat template writes its own
     prompt_logprobs: int | None = None
 
-    async def prepare(self, backend: Backend, client: Client, id: str) -> PreparedChat:
-        """Does all that can refuse the request, but for submitting it."""
-        model = backend.find(client, self.options.model, "text")
+    async def prepare(self, backend: Backend, client: Client, id: str, weights: str | None = None) -> PreparedChat:
+        """Does all that can refuse the request, but for submitting it. `weights` is as for `Backend.find`."""
+        model = backend.find(client, self.options.model, "text", weights)
         backend.check_room(client, model, self.options.priority)
         text_model, pool, grammar = await backend.text_model(model), backend.pool_for(client), None
         pictures = await backend.pictures.read(client, model, self.chat.messages)

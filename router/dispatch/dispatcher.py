@@ -290,7 +290,7 @@ class Dispatcher:
     @staticmethod
     def _could_serve(pool: Pool, state: RequestState) -> bool:
         work, card = state.work, state.request.model.card
-        if not pool.serves(work.stages):
+        if not pool.serves(work.stages) or (state.has_left_weights and pool.card_id != state.request.model.card_id):
             return False
         if isinstance(work, TextWork) and isinstance(card, TextCard) and isinstance(pool.card, TextCard):
             if work.pictures and pool.processor != state.request.model.processor:
@@ -307,7 +307,8 @@ class Dispatcher:
         lost = self._adapter_is_lost(state.request)
         if not lost and self._now - state.no_route_since < self.settings.recovery_timeout:
             return Placement.PASS
-        if not lost and self._able_pools(state):
+        cards = {pool.card_id for pool in self._able_pools(state)}
+        if state.may_leave_weights and state.request.model.card_id in cards:
             log.warning("its weights are gone, so it goes on with others", extra={"request_id": state.request.log_id})
             state.leave_weights(self._now)
             return self._try_to_place(state)

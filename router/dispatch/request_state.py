@@ -83,6 +83,9 @@ class RequestState:
         self.strikes = self.failures = 0
         self.output_at_failure = 0
         self.no_route_since: float | None = None
+        # An adapter is trained for one base. And a job that was taken over may have begun under another card.
+        self.may_leave_weights = not (request.lora or request.fingerprint)
+        self.has_left_weights = False
 
         # For metrics.
         self.started = False
@@ -116,8 +119,8 @@ class RequestState:
         self.request.fingerprint, self.request.version = rank.fingerprint, rank.version
 
     def leave_weights(self, now: float) -> None:
-        """Lets it go on with any. A text keeps its tokens, but an image's latents are of no use to other weights."""
-        request = self.request
+        """Lets it go on with any that have its card. A text keeps its tokens, but an image's latents are of no use."""
+        request, self.has_left_weights = self.request, True
         request.fingerprint = request.checkpoint = self.no_route_since = None
         if not isinstance(request.work, TextWork):
             request.work, self.checkpoint_steps = structs.replace(request.work, checkpoint=None), 0

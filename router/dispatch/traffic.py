@@ -40,11 +40,15 @@ class Traffic:
         return self._rng.choices(list(shares), list(shares.values()))[0] if shares else None
 
     def version_of(self, model: Model, pools: list[Pool]) -> Model:
-        """The model as one request sees it. It is drawn this early since it may have its own tokenizer and template."""
+        """The model as one request sees it. It is drawn this early since it may have its own tokenizer and template.
+
+        One that names its weights already keeps them, if they have a route.
+        """
         pools = [pool for pool in pools if pool.whole and kind_of(pool.card) == kind_of(model.card)]
-        if (fingerprint := self.draw(pools)) is None:
+        is_kept = any(pool.fingerprint == model.fingerprint for pool in pools)
+        if (fingerprint := model.fingerprint if is_kept else self.draw(pools)) is None:
             return model
         pool = max((pool for pool in pools if pool.fingerprint == fingerprint), key=len)
-        if pool.key[2] != model.card_id:
-            model = structs.replace(model, card=pool.card, card_id=pool.key[2], max_tokens=pool.max_tokens)
+        if pool.card_id != model.card_id:
+            model = structs.replace(model, card=pool.card, card_id=pool.card_id, max_tokens=pool.max_tokens)
         return structs.replace(model, fingerprint=fingerprint, processor=pool.processor)

@@ -47,6 +47,10 @@ class Pool:
         return self.key[0]
 
     @property
+    def card_id(self) -> str:
+        return self.key[2]
+
+    @property
     def ranks(self) -> list[RankState]:
         return [rank for ranks in self.by_role.values() for rank in ranks]
 
@@ -127,7 +131,7 @@ class RankRegistry:
         kept = known.max_tokens if known and away else 0
         processors = [each.processor for each in (pool, *self.pools[name])] + [each.processor for each in away]
         processor = next(filter(None, processors), "")
-        self.models[name] = Model(name, pool.card, pool.key[2], max(pool.max_tokens, kept), processor=processor)
+        self.models[name] = Model(name, pool.card, pool.card_id, max(pool.max_tokens, kept), processor=processor)
 
     def _list_served(self) -> None:
         served, hidden = dict(self.models), set[tuple[str, str]]()

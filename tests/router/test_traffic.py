@@ -16,20 +16,20 @@ def test_each_version_renders_with_its_own_template_and_replies_say_which_answer
     wordy = structs.replace(CHAT, chat_template=f"w2 w3 {CHAT.chat_template}")
     with closing(ToyRanks()) as toys:
         ranks = toys.add("chat", CHAT, "mixed", "mixed") + toys.add("chat", wordy, "mixed", weights=1, version="v2")
-        with toys.router(ranks, "--traffic", "v2 = 50%", "--recovery-timeout", 0) as router:
-            create = router.started().until_ranks(3).client().chat.completions.create
+        twins = toys.add("twin", CHAT, "mixed") + toys.add("twin", CHAT, "mixed", weights=1, version="v2")
+        with toys.router(ranks + twins, "--traffic", "v2 = 50%", "--recovery-timeout", 0) as router:
+            create = router.started().until_ranks(5).client().chat.completions.create
             replies = [create(model="chat", messages=MESSAGES, max_tokens=1) for _ in range(40)]
             prompts = {(reply.system_fingerprint.endswith("-v2"), reply.usage.prompt_tokens) for reply in replies}
             assert prompts == {(False, 1), (True, 3)}
-            assert len(fingerprints := {reply.system_fingerprint for reply in replies}) == 2
+            assert len({reply.system_fingerprint for reply in replies}) == 2
 
-            with toys.holding(*ranks, after=2):
-                stream = create(model="chat", messages=MESSAGES, max_tokens=6, stream=True)
+            with toys.holding(*twins, after=2):
+                stream = create(model="twin", messages=MESSAGES, max_tokens=6, stream=True)
                 first = next(stream).system_fingerprint
-                for rank in ranks[2:] if first.endswith("-v2") else ranks[:2]:
-                    toys.kill(rank)
+                toys.kill(twins[first.endswith("-v2")])
             *_, last = stream
-            assert first in fingerprints and last.choices[0].finish_reason == "length"
+            assert last.choices[0].finish_reason == "length"
             assert last.system_fingerprint.endswith("-v2") != first.endswith("-v2")
 
 

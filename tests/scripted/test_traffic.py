@@ -3,9 +3,12 @@
 from collections import Counter
 
 import pytest
+from msgspec import structs
 
-from router.request import Outcome
-from tests.scripted.runtime import scripted
+from adapter.work import TextWork
+from router.request import Origin, Outcome
+from tests.scripted.runtime import Client, scripted
+from tests.scripted.test_lora import add_rank as add_rank_with_adapters
 from tests.scripted.toys import LONG
 
 
@@ -111,6 +114,48 @@ def test_a_stream_whose_weights_are_gone_goes_on_with_the_others_and_says_so(clu
     yield cluster.done()
     assert (client.end.outcome, len(client.output)) == (Outcome.LENGTH, 100)
     assert (client.request.fingerprint, client.request.version) == ("weights-1", "v2")
+
+
+@scripted
+def test_a_stream_never_goes_on_under_another_card(cluster):
+    (old,) = yield from cluster.start("mixed", recovery_timeout=5)
+    client = cluster.submit(LONG, 100)
+    yield cluster.tokens(client, 5)
+    new = cluster.add_rank("mixed", weights=1)
+    new.scheduler.identity = structs.replace(new.scheduler.identity, card_id="another")
+    old.kill()
+    yield cluster.settled()
+    yield cluster.done()
+    assert client.end.outcome is Outcome.NO_ROUTE
+    assert client.output == client.expected(0)[: len(client.output)]
+
+
+@scripted
+def test_an_adapter_never_goes_on_with_another_base(cluster):
+    cluster.add_router(recovery_timeout=5)
+    old = add_rank_with_adapters(cluster, "mixed")
+    yield cluster.until(lambda: "a" in cluster.router.dispatcher.registry.served, "the adapter is served")
+    client = cluster.submit_work(TextWork(list(LONG), 100, lora="A"), "a")
+    yield cluster.tokens(client, 5)
+    add_rank_with_adapters(cluster, "mixed", weights=1)
+    old.kill()
+    yield cluster.done()
+    assert (client.end.outcome, client.request.fingerprint) == (Outcome.NO_ROUTE, "weights-0")
+
+
+@scripted
+def test_work_that_is_taken_over_keeps_its_version_and_never_leaves_it(cluster):
+    old, _ = yield from two_versions(cluster, traffic={"v2": 100}, recovery_timeout=5)
+    dispatcher = cluster.router.dispatcher
+    model = dispatcher.version_of(structs.replace(dispatcher.registry.served["text"], fingerprint="weights-0"))
+    assert model.fingerprint == "weights-0"
+    client = Client(cluster.router, "taken-over", model, TextWork(list(LONG), 100), 0, Origin())
+    client.request.fingerprint = "weights-0"
+    cluster.router.handle(lambda: dispatcher.submit([client.request], cluster.router.now))
+    yield cluster.tokens(client, 5)
+    old.kill()
+    yield cluster.done(client)
+    assert client.end.outcome is Outcome.NO_ROUTE
 
 
 @scripted

@@ -44,7 +44,8 @@ class ResponseJob(Job[Progress]):
         line = _line_for(recorder.model.base, bool(recorder.model.lora))
         await self._store.create(self.key, [chunk], Lease(self.holder, line))
         # A write that has timed out may still land. This first progress shows that the client got no error for it.
-        await self._store.append(self.key, self.holder, encode(Progress()))
+        # It names any version that was drawn, since the stored prompt is in that version's tokens.
+        await self._store.append(self.key, self.holder, encode(Progress(fingerprint=recorder.model.fingerprint)))
         jobs.spawn(self, self.begin(client, self._generate(recorder)))
 
     @property

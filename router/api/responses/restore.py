@@ -30,15 +30,15 @@ async def restore(backend: Backend, client: Client, stored: StoredResponse) -> R
     def replay(job: Job, recorder: Recorder) -> int:
         steps = [step for progress in stored.progress for step in progress.steps]
         output = [step.token for step in steps if step.token is not None]
-        deltas = recorder.generation.resume(job.work, output, stored.progress[-1].fingerprint)
+        deltas = recorder.generation.resume(job.work, output, weights)
         if _merged(map(recorder.step, deltas)) != _merged(steps):
             raise ApiError(500, "Its router went away, and the model's template or parser has changed since.")
         return len(output)
 
-    pool = backend.pool_for(client)
+    pool, weights = backend.pool_for(client), stored.progress[-1].fingerprint
     with fields_renamed(FIELD_NAMES):
         job, toolbox, request = await pool.run(client, translate)
-        recorder = Recorder(await request.prepare(backend, client, stored.opening.id), toolbox)
+        recorder = Recorder(await request.prepare(backend, client, stored.opening.id, weights), toolbox)
     count = await pool.run(client, replay, job, recorder)
     log.info("Taking over a background response after %d tokens", count, extra={"request_id": client.origin.id})
     return recorder

@@ -104,6 +104,7 @@ def test_routers_that_take_over_at_any_token_give_the_events_of_an_unbroken_run(
         server.wait(server.runner.app[JOBS].open(server.runner.app))
         request = server.arrival()
         assert request.work.output == [each.id for each in output[:place]] and request.fingerprint == "weights"
+        assert request.model.fingerprint == "weights"  # so no other version is drawn for it
         assert (request.work.sampling, request.work.cache_salt) == (first.work.sampling, "salt")
     server.deliver(request, Token(cards.EOS), End(Outcome.STOP))
 
