@@ -10,7 +10,7 @@ import torch
 
 from node.weights.quantized import Method
 
-_REVISION = 1  # as in csrc/ops.h
+_REVISION = 2  # as in csrc/ops.h
 FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 CACHE_FORMATS = FORMATS | {torch.float8_e4m3fn: 3}
 

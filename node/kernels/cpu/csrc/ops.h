@@ -3,7 +3,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { REVISION = 1 }; /* raise it for a change that leaves the structs' sizes alone, such as a new layout */
+enum { REVISION = 2 }; /* raise it for a change that leaves the structs' sizes alone, such as a new layout */
 enum { TILE = 16 }; /* columns of a panel, values in a chunk, and tokens in a tile of the cache */
 enum { PLANE_GAP = 1088 }; /* bytes after each plane of a matrix, so that the planes fall on different cache sets */
 enum format { FLOAT32, FLOAT16, BFLOAT16, FLOAT8 }; /* FLOAT8 is E4M3, and only a cache has it */
