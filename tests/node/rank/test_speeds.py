@@ -10,6 +10,7 @@ from adapter.roles import Role, Stage
 from node.cache.layout import CacheLayout, KvShape
 from node.rank.boot import text
 from node.settings import ModelSettings
+from node.text.layers.part import WHOLE
 from node.text.step import RowResult
 from tests.scripted.runtime import scripted
 from tests.scripted.toys import TEXT_CARD
@@ -27,6 +28,7 @@ class SimulatedRunner:
     """Its clock moves by a cost model. Each new size of step first takes a second to compile, as on a GPU."""
 
     card, proposer = TEXT_CARD, None
+    model = SimpleNamespace(part=WHOLE)
     cache = SimpleNamespace(layout=CacheLayout([KvShape(1, 16)], torch.float32, ModelSettings(), 4096))
 
     def __init__(self, fixed_seconds, tokens_per_second, eager_seconds=0):
