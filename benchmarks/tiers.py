@@ -30,11 +30,12 @@ from baton.simulate.costs import Costs, TierCosts
 from baton.simulate.run import simulate
 from baton.trace import read_trace
 from benchmarks.lora import chat as chat_speed
+from node.rank.boot.tiers import geometry_of_files
 from node.settings import TierSettings
 from node.tiers.disk import ROOT, Disk
 from node.tiers.folder import MAX_KNOWN
 from node.tiers.jobs import Lookup, Sweep
-from node.tiers.tier import Geometry
+from node.weights.locate import locate
 from router.settings import DispatchSettings
 from tests.processes import Baton, serve, until
 
@@ -125,7 +126,7 @@ def opening(args: argparse.Namespace) -> None:
                 payload = server.started().ranks()[0]["payload"]
                 return time.perf_counter() - began, msgspec.convert(payload, Payload)
 
-        geometry = Geometry(start(Path(scratch, "warm-up"))[1])
+        geometry = geometry_of_files(start(Path(scratch, "warm-up"))[1], locate(model, None, with_code=False))
         for blocks in (0, args.blocks, 10 * args.blocks):
             folder = Path(scratch, str(blocks))
             disk, digests = Disk(TierSettings(folder=str(folder)), geometry, None), []

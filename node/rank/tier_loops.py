@@ -8,7 +8,6 @@ from typing import NoReturn
 
 from node.rank.handoff_loop import HandoffLoop
 from node.rank.locked_core import LockedCore
-from node.settings import TierSettings
 from node.tiers.disk import Disk
 from node.tiers.jobs import LANES, Fault, FolderJob, Job, Load, Save
 from node.tiers.memory import HostMemory
@@ -19,10 +18,10 @@ log = logging.getLogger("baton.tiers")
 
 class TierLoops:
     def __init__(
-        self, locked: LockedCore, tiers: Tiers, memory: HostMemory, handoff: HandoffLoop, settings: TierSettings
+        self, locked: LockedCore, tiers: Tiers, memory: HostMemory, handoff: HandoffLoop, disk: Disk | None
     ) -> None:
         self._locked, self._tiers, self._memory, self._handoff = locked, tiers, memory, handoff
-        self._disk = Disk(settings, tiers.host.geometry, memory) if settings.folder else None
+        self._disk = disk
 
     @property
     def loops(self) -> dict[str, Callable[[], None]]:

@@ -151,7 +151,7 @@ def _lead(boot: Boot, engine: Channel[ToRank]) -> tuple[Callable[[], None], Loop
     _freeze_gc()
 
     from adapter.handoff import Ask, TransferRequest
-    from node.rank.boot.tiers import open_tiers
+    from node.rank.boot.tiers import open_disk, open_tiers
     from node.rank.control_loop import ControlLoop
     from node.rank.core import RankCore
     from node.rank.handoff_loop import HandoffLoop
@@ -185,7 +185,8 @@ def _lead(boot: Boot, engine: Channel[ToRank]) -> tuple[Callable[[], None], Loop
     )
     loops: Loops = {"control": control.run, "handoff": handoff_loop.run}
     if settings.tiers and tiers and host_memory:
-        loops |= TierLoops(locked, tiers, host_memory, handoff_loop, settings.tiers).loops
+        disk = open_disk(boot, tiers, host_memory, settings.tiers)
+        loops |= TierLoops(locked, tiers, host_memory, handoff_loop, disk).loops
     engine.send(Ready(loaded.summary + (f", {settings.sharding}" if group else "")))
     return StepLoop(locked, loaded.runner).run, loops
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
+import xxhash
+
 from node.weights.config_files import read_json
 from node.weights.formats.gguf.names import is_gguf, shards_of
 from node.weights.pipeline_folder import PipelineFolder, components_of, index_of
@@ -78,9 +80,16 @@ class Checkpoint:
         return sorted(path for folder in folders for path in folder.glob(pattern))
 
     @property
+    def _weight_files(self) -> list[Path]:
+        return shards_of(self.folder) if is_gguf(self.folder) else self._files("*.safetensors")
+
+    @property
     def weight_bytes(self) -> int:
-        files = shards_of(self.folder) if is_gguf(self.folder) else self._files("*.safetensors")
-        return sum(path.stat().st_size for path in files)
+        return sum(path.stat().st_size for path in self._weight_files)
+
+    def checksum(self) -> str:
+        """Covers every byte of the weights, so it shows an edit of a few rows too, and may read gigabytes."""
+        return xxhash.xxh3_128_hexdigest(" ".join(map(_checksum, self._weight_files)).encode())
 
     def fingerprint(self) -> str:
         """Covers the configs and a sample of every tensor, which tells fine-tunes apart without reading gigabytes."""
@@ -94,6 +103,16 @@ class Checkpoint:
         for sample in sorted(sample for name in weights_to_use(names) for sample in _samples(self.folder / name)):
             digest.update(sample)
         return digest.hexdigest()[:16]
+
+
+def _checksum(path: Path) -> str:
+    if (blob := path.resolve()).parent.name == "blobs":  # the hub's cache names each file by a hash of its bytes
+        return blob.name
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while piece := file.read(2**20):
+            digest.update(piece)
+    return digest.hexdigest()
 
 
 def _samples(path: Path) -> list[bytes]:

@@ -1,12 +1,19 @@
-"""Sets up a text rank's tiers. It touches no disk, so a large or hung folder doesn't delay the rank."""
+"""Sets up a text rank's tiers. It leaves --kv-dir alone, so a large or hung folder doesn't delay the rank."""
 
+from pathlib import Path
+
+from msgspec import structs
+
+from adapter.payload import Payload
 from node.process.messages import Boot
 from node.rank.boot.loaded import Loaded
 from node.settings import StartupError, TierSettings
 from node.text.scheduler import TextScheduler
+from node.tiers.disk import Disk
 from node.tiers.memory import HostMemory
 from node.tiers.state import Tiers
 from node.tiers.tier import Geometry
+from node.weights.checkpoint import Checkpoint
 
 
 def open_tiers(boot: Boot, loaded: Loaded, settings: TierSettings) -> tuple[Tiers, HostMemory] | None:
@@ -24,3 +31,14 @@ def open_tiers(boot: Boot, loaded: Loaded, settings: TierSettings) -> tuple[Tier
         raise StartupError(f"--kv-dir-gib must have room for three blocks, of {block_bytes / 2**20:.3g} MiB each.")
     tiers = Tiers(scheduler, settings, geometry)
     return tiers, HostMemory(boot, store, tiers.host.total_pages)
+
+
+def open_disk(boot: Boot, tiers: Tiers, memory: HostMemory, settings: TierSettings) -> Disk | None:
+    if not settings.folder:
+        return None
+    return Disk(settings, geometry_of_files(tiers.host.geometry.identity, Checkpoint(Path(boot.folder))), memory)
+
+
+def geometry_of_files(identity: Payload, checkpoint: Checkpoint) -> Geometry:
+    """Files outlive an edit of the weights, which the payload's fingerprint may miss, so theirs covers every byte."""
+    return Geometry(structs.replace(identity, fingerprint=f"{identity.fingerprint}:{checkpoint.checksum()}"))

@@ -35,6 +35,15 @@ def test_the_fingerprint_tells_a_fine_tune_and_another_config_apart(tmp_path):
     assert len({checkpoint.fingerprint() for checkpoint in found}) == 3
 
 
+def test_the_checksum_shows_an_edit_that_the_fingerprint_samples_past(tmp_path):
+    table = np.zeros((1000, 64), np.float32)
+    before, copy = (save(tmp_path / name, {"embedding": table}) for name in ("before", "copy"))
+    table[100, 3] = 1
+    edited = save(tmp_path / "edited", {"embedding": table})
+    assert edited.fingerprint() == before.fingerprint()
+    assert edited.checksum() != before.checksum() == copy.checksum()
+
+
 def test_a_pipelines_fingerprint_covers_each_of_its_parts(tmp_path):
     for name, vae in (("one", WEIGHTS), ("two", {"b": WEIGHTS["b"]})):
         save(tmp_path / name / "unet", WEIGHTS)
