@@ -1,6 +1,5 @@
 """Runs the stages one after another, each within its time, and keeps what they found. It needs no torch."""
 
-import ctypes
 import os
 import subprocess
 import sys
@@ -15,10 +14,10 @@ import psutil
 from msgspec import Struct
 
 from benchmarks.gpu.check import Check, Finding
+from node.process.child import adopt_orphans
 
 ROOT = Path(__file__).parents[2]
 TAIL = 1200  # characters of a failed stage's log that are printed
-_PR_SET_CHILD_SUBREAPER = 36
 # With the fault handler, a stage or a rank that crashes in native code says where.
 _ENVIRONMENT = dict.fromkeys(["PYTHONUNBUFFERED", "PYTHONFAULTHANDLER", "HF_HUB_OFFLINE", "TQDM_DISABLE"], "1")
 
@@ -43,8 +42,7 @@ class Result(Struct):
 def run_stages(stages: Sequence[Stage], device: str, work: Path, out: Path) -> bool:
     """Whether all passed. `out` gets results.json, and a log for each stage that holds its servers' output too."""
     out.mkdir(parents=True, exist_ok=True)
-    if sys.platform == "linux":  # orphans become this process's children, even those with sessions of their own
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    adopt_orphans(True)
     results, deadline = [], time.monotonic()
     for stage in stages:
         deadline += stage.seconds

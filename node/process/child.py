@@ -24,6 +24,7 @@ JOIN_SECONDS = 3.0  # the wait for a child to exit after a stop request, and aga
 KILL_SECONDS = 30.0  # the wait after SIGKILL, in which a large process gives its memory back
 _POLL_SECONDS = 0.005
 _PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 _MOST_FDS = 16  # in one message
 
 
@@ -150,14 +151,19 @@ def describe_exit(code: int) -> str:
     return f"exit code {code}: signal {signal.Signals(-code).name}{hint}"
 
 
-def prctl(option: int, value: int) -> None:
-    ctypes.CDLL(None).prctl(option, value)
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, value)
+
+
+def adopt_orphans(adopt: bool) -> None:
+    """Whether orphans among this process's descendants become its children, even those with sessions of their own."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, adopt)
 
 
 def die_with_parent() -> None:
     """Where the kernel can't kill an orphan, the channel's closing tells it to exit."""
-    if sys.platform == "linux":
-        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def join_parent(kind: Any) -> Channel[Any]:

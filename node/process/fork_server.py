@@ -16,11 +16,9 @@ from signal import SIGKILL, SIGTERM
 
 from msgspec import Struct
 
-from node.process.child import Channel, Child, die_with_parent, prctl
+from node.process.child import Channel, Child, adopt_orphans, die_with_parent
 from node.process.messages import Preload, ToEngine, ToRank
 from node.settings import StartupError
-
-_PR_SET_CHILD_SUBREAPER = 36
 
 
 class Forked(Struct, frozen=True, tag=True):
@@ -81,11 +79,11 @@ async def _answer(server: Child[Forked | Preloaded]) -> Forked | Preloaded:
 
 @contextmanager
 def _adopting_orphans() -> Iterator[None]:
-    prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    adopt_orphans(True)
     try:
         yield
     finally:
-        prctl(_PR_SET_CHILD_SUBREAPER, 0)
+        adopt_orphans(False)
 
 
 class _Adopted:

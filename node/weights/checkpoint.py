@@ -108,11 +108,8 @@ class Checkpoint:
 def _checksum(path: Path) -> str:
     if (blob := path.resolve()).parent.name == "blobs":  # the hub's cache names each file by a hash of its bytes
         return blob.name
-    digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while piece := file.read(2**20):
-            digest.update(piece)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def _samples(path: Path) -> list[bytes]:
