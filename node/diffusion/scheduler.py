@@ -87,7 +87,7 @@ class ImageScheduler(Scheduler[ImageTask, ImageStep, ImageResult]):
         if task.order.source:
             task.enter(Phase.PULLING)
         else:
-            self._enqueue(task)
+            self.enqueue(task)
 
     def _free(self, task: ImageTask) -> None:
         task.stage_output = None
@@ -190,7 +190,7 @@ class ImageScheduler(Scheduler[ImageTask, ImageStep, ImageResult]):
 
     def pulled(self, task: ImageTask, last: Chunk) -> None:
         task.stage_output = last.stage_output
-        self._enqueue(task)
+        self.enqueue(task)
 
     def _load(self) -> Payload:
         backlog = {stage: 0 for stage in Stage if stage not in TEXT_STAGES and self.identity.splitwise_role.runs(stage)}

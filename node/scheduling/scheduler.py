@@ -59,6 +59,10 @@ class Scheduler(ABC, Generic[T, S, R]):
     def labels(self) -> tuple[str, str, str]:
         return self.identity.model, self.identity.splitwise_role, self.identity.rank_id
 
+    @property
+    def free_slots(self) -> int:
+        return self.slots - len(self.admitted)
+
     def count(self, counter: prometheus_client.Counter, amount: int, *more: str) -> None:
         counter.labels(*self.labels, *more).inc(amount)
 
@@ -81,6 +85,15 @@ class Scheduler(ABC, Generic[T, S, R]):
         task = self.tasks[order.task] = self._new_task(order, lease)
         self._add(task)
         return self.live(task.id)
+
+    def enqueue(self, task: T) -> None:
+        task.enter(Phase.WAITING)
+        self.waiting[task.id] = task
+
+    def prepare(self, task: T) -> None:
+        """Has the runner start on the task's `preparation`, off the step loop. `prepared` says that it is done."""
+        task.preparing = True
+        self.to_prepare.append(task)
 
     def prepared(self, task: T, problem: str | None) -> None:
         task.preparing = False
@@ -112,10 +125,6 @@ class Scheduler(ABC, Generic[T, S, R]):
             if task.lora:
                 self.loras.release(task.lora)
             task.lease.payload_due = True
-
-    def _enqueue(self, task: T) -> None:
-        task.enter(Phase.WAITING)
-        self.waiting[task.id] = task
 
     # Steps.
 
@@ -150,19 +159,18 @@ class Scheduler(ABC, Generic[T, S, R]):
 
     def payload(self) -> Payload:
         payload = self._load()
-        free_slots = self.slots - len(self.admitted)
         return structs.replace(
             payload,
             available_resource=payload.block_num / payload.max_block_num,
-            available_batch=free_slots,
-            max_batch_size=min(free_slots, payload.max_batch_size),
+            available_batch=self.free_slots,
+            max_batch_size=min(self.free_slots, payload.max_batch_size),
             unhandled_request_num=len(self.waiting),
             running_request_num=len(self.admitted),
             speeds=dict(self.speeds),
         )
 
     def check_invariants(self) -> None:
-        assert len(self.admitted) <= self.slots, "more tasks are admitted than there are slots"
+        assert self.free_slots >= 0, "more tasks are admitted than there are slots"
         self.loras.check_invariants(task.lora for task in self.tasks.values() if task.lora)
         rows = Counter(row.task for step in self.in_flight for row in step.rows)
         assert {*self.waiting, *self.admitted, *rows} <= self.tasks.keys(), "a freed task is still listed"

@@ -20,15 +20,15 @@ class Pacing:
     def is_prompt(self, row: Row) -> bool:
         return row.start < self._tasks[row.task].prefill_length
 
-    def prompt_budget(self, task: TextTask, num_decoding: int, handed_off: list[TextTask]) -> int:
+    def prompt_budget(self, task: TextTask, stream_tokens: int, handed_off: list[TextTask]) -> int:
         """The prompt tokens that this step may have. Streams wait for the whole step, so they shorten it."""
         tokens = self._step_tokens
         if max_seconds := task.order.max_step_seconds:
             if any(other.phase is Phase.RUNNING and other.has_first_token for other in handed_off):
                 tokens = 0  # take only the minimum: this stream has already waited through its handoff
-            elif num_decoding or handed_off:
+            elif stream_tokens or handed_off:
                 tokens = min(tokens, self.cost.tokens_within(max_seconds))
-        return max(tokens - num_decoding, min(MIN_PROMPT_TOKENS, self._step_tokens))
+        return max(tokens - stream_tokens, min(MIN_PROMPT_TOKENS, self._step_tokens))
 
     def first_token_is_near(self) -> bool:
         """Whether the step in flight ends a prompt, and would end before the host had launched another prompt."""

@@ -39,8 +39,7 @@ class Replicas:
 
         def cost(pool: BlockPool) -> tuple[bool, int, int]:
             task.cache.move_to(pool)
-            limit = task.max_cached_tokens
-            hit = task.cache.shared_prefix(limit) if pulls else task.cache.longest_hit(limit)
+            hit = task.cache.shared_prefix(task.max_cached_tokens) if pulls else task.cache_hit()
             fits = task.cache.fits(hit, task.admission_tokens if task.order.stages else 0, pulls=pulls)
             return not fits, work[pool] - hit, -pool.num_free
 
@@ -90,12 +89,12 @@ class Replicas:
     def hints(self) -> dict[int, HintState]:
         """As of the last `take_hint_changes`, or later."""
         if len(self.pools) == 1:
-            return self.pools[0].prefix_cache.hints()
-        return {name: self._merged(name) for name in self._hints}
+            return self._as_routers_see(self.pools[0].prefix_cache.hints())
+        return self._as_routers_see({name: self._merged(name) for name in self._hints})
 
     def take_hint_changes(self) -> dict[int, HintState]:
         if len(self.pools) == 1:
-            return self.pools[0].prefix_cache.take_hint_changes()
+            return self._as_routers_see(self.pools[0].prefix_cache.take_hint_changes())
         changed = set[int]()
         for pool in self.pools:
             for name, state in pool.prefix_cache.take_hint_changes().items():
@@ -105,13 +104,19 @@ class Replicas:
                     del self._hints[name][pool]
                     if not self._hints[name]:
                         del self._hints[name]
-        return {name: self._merged(name) for name in changed}
+        return self._as_routers_see({name: self._merged(name) for name in changed})
 
     def _merged(self, name: int) -> HintState:
         """Routers count a held prefix as free room, which it surely is only if every replica holds it."""
         if not (states := list(self._hints.get(name, {}).values())):
             return HintState.EVICTED
         return HintState.HELD if states.count(HintState.HELD) == len(self.pools) else HintState.EVICTABLE
+
+    def _as_routers_see(self, hints: dict[int, HintState]) -> dict[int, HintState]:
+        """With windows or states, a held prefix is never reported as such: a task may not be able to resume from it."""
+        if self._identity.cache_groups:
+            return {name: HintState.EVICTABLE if state is HintState.HELD else state for name, state in hints.items()}
+        return hints
 
     def check_invariants(self, references: Counter[Block]) -> None:
         """Takes how often each block appears in the tasks' tables."""

@@ -2,16 +2,16 @@
 
 from bisect import bisect_left
 
-from adapter.messages import Submit
+from adapter.messages import Output, Submit
 from adapter.payload import Payload
-from adapter.results import Score
+from adapter.results import Embedding, PromptScores, Score, Token
 from adapter.roles import Stage
 from adapter.work import TextWork
 from node.cache.block_pool import BlockPool
 from node.cache.task_cache import TaskCache
 from node.scheduling.lease import Lease
 from node.scheduling.task import Phase, Task
-from node.text.step import Proposal, Row
+from node.text.step import Proposal, Row, RowResult
 
 RESERVE_TOKENS = 64  # output tokens for which a task gets blocks when it is admitted
 
@@ -85,6 +85,10 @@ class TextTask(Task):
             return 0
         return min(len(self.tokens) + self.num_placeholders, self.max_kv_tokens) - self.num_scheduled
 
+    def cache_hit(self) -> int:
+        """The tokens of its prompt that the prefix cache could give it now."""
+        return self.cache.longest_hit(self.max_cached_tokens)
+
     def common_prefix(self, other: "TextTask") -> int:
         """In tokens of whole blocks."""
         ours, theirs = self.cache.digests, other.cache.digests
@@ -99,6 +103,8 @@ class TextTask(Task):
         points = [hit + self._block_size] if self.cache.resumes_anywhere else self.cache.checkpoints
         return any(max(hit, self.num_computed) < point <= shared for point in points)
 
+    # A row's way through a step.
+
     def take_row(self, count: int) -> Row:
         """Its next tokens, for a step. Its cache must have room for them."""
         start, end = self.num_scheduled, self.num_scheduled + count
@@ -111,7 +117,32 @@ class TextTask(Task):
         return Row(self.id, self.work, tokens, start, tables, samples, states, lora=lora, decodes=self.decodes)
 
     def take_owed_row(self) -> Row:
+        """A row that only samples, now that its grammar's mask has come."""
         self.owes_token = False
         self.num_placeholders += 1
         self.steps_in_flight += 1
         return Row(self.id, self.work, [], self.num_scheduled, [], last=True, samples_only=True)
+
+    def complete_row(self, row: Row, result: RowResult) -> None:
+        """The row's tokens are in the cache now, apart from rejected proposals."""
+        kept = row.count - row.proposed + len(result.accepted)
+        self.num_computed += kept
+        self.num_placeholders -= row.last
+        # An output's blocks matter only once they are full.
+        if row.start < self.prefill_length or self.num_computed % self._block_size < kept:
+            self.cache.commit(self.num_computed, hands_off=self.order.hands_off)
+        self.prompt_scores += result.prompt_scores
+        if result.prompt_scores and self.order.scores_in_parts and not row.last:
+            self.emit(Output(self.id, 0, PromptScores(self.prompt_scores, more=True)))
+            self.prompt_scores = []
+        if result.late:
+            self.owes_token = True
+
+    def output(self, value: Token | Embedding) -> None:
+        """Sends its router the next token, or its embedding. The prompt's scores go before the first."""
+        position = self.output_length
+        if self.work.prompt_logprobs is not None and not position:
+            self.emit(Output(self.id, position, PromptScores(self.prompt_scores)))
+        self.emit(Output(self.id, position, value))
+        if isinstance(value, Token):
+            self.tokens.append(value.id)

@@ -66,7 +66,7 @@ class VisionScheduler(TextScheduler):
     def _schedule(self) -> TextStep | None:
         """After a picture comes at least one text step, and more while they have prompts, for as long as it took."""
         # A picture inside a prefix that comes back from a tier needs no encoding.
-        tasks = [task for task in self._with_pictures() if not (self.restorer and self.restorer.takes(task))]
+        tasks = [task for task in self._with_pictures() if not self.admission.is_restoring(task)]
         self._pictures.begin((task, self._lacking(task)) for task in self._picture_turns.order(tasks))
         if self.in_flight and self.in_flight[0].rows[0].encodes:
             return None
@@ -79,7 +79,7 @@ class VisionScheduler(TextScheduler):
         return [task for task in self.waiting.values() if task.work.pictures]
 
     def _lacking(self, task: TextTask) -> list[PromptPicture]:
-        return self._pictures.lacking(task, task.cache.longest_hit(task.max_cached_tokens))
+        return self._pictures.lacking(task, task.cache_hit())
 
     def _can_start(self, task: TextTask, hit: int) -> bool:
         return not self._pictures.has_begun(task) and not self._pictures.lacking(task, hit)
@@ -139,7 +139,7 @@ class VisionScheduler(TextScheduler):
         for picture in task.work.pictures:
             if picture.end in pulled:
                 self._pictures.hold(task, picture, pulled[picture.end])
-        self._enqueue(task)
+        self.admission.enqueue(task)
 
     # Accounts.
 

@@ -91,7 +91,7 @@ class Restorer:
     def _look_up(self, task: TextTask) -> None:
         folder, cache, size = self._folder, task.cache, self._scheduler.identity.block_size
         blocks = task.max_cached_tokens // size
-        tokens = blocks * size - cache.longest_hit(task.max_cached_tokens)
+        tokens = blocks * size - task.cache_hit()
         if not folder or not folder.readable or not tokens or self._lookups_are_too_slow(tokens):
             return
         digests, first = cache.digests[:blocks], cache.shared_prefix(task.max_cached_tokens) // size
@@ -119,7 +119,7 @@ class Restorer:
     def _looked_up(self, task: TextTask) -> None:
         del self._lookups[task]
         if not task.ended and not self._begin(task) and task.phase is Phase.PULLING:
-            self._scheduler.resume(task)
+            self._scheduler.admission.resume(task)
 
     # Planning.
 
@@ -148,7 +148,7 @@ class Restorer:
         scheduler, host = self._scheduler, self._host
         if self._attempts[task] >= MAX_ATTEMPTS:
             return False
-        hit = task.cache.longest_hit(task.max_cached_tokens)
+        hit = task.cache_hit()
         longer, sources = self._plan(task, hit)
         if not sources:
             return False
@@ -160,7 +160,7 @@ class Restorer:
             (host.pin(name.key), host) for name in sources if sources[name] is host
         )
         postponed = waits and self.is_saving_for(task)
-        blocks = None if postponed else scheduler.admit_restore(task, longer)
+        blocks = None if postponed else scheduler.admission.admit_restore(task, longer)
         if blocks is None:
             for entry, _ in reversed(ready):
                 host.unpin(entry)
@@ -302,14 +302,14 @@ class Restorer:
         ):
             return
         del self._restores[task]
-        gain = min(max(task.cache.longest_hit(task.max_cached_tokens) - restore.hit, 0), restore.gain)
+        gain = min(max(task.cache_hit() - restore.hit, 0), restore.gain)
         for tier, size in restore.restored.items():
             scheduler.count(scheduler.metrics.tier_restored_bytes, size, tier.name)
             scheduler.count(scheduler.metrics.tier_hits, round(gain * size / restore.restored.total()), tier.name)
         if restore.given_up or not restore.missed:
             self._attempts[task] = MAX_ATTEMPTS
         if not self._begin(task):
-            scheduler.resume(task)
+            scheduler.admission.resume(task)
 
     def _update_backlogs(self) -> None:
         geometry, restores = self._geometry, self._restores.values()

@@ -38,7 +38,8 @@ class Tiers:
         for pool in scheduler.replicas.pools:
             savers[pool] = Saver(pool, self.host, self.folder, self._start, self._count_saved, savers)
         self._savers = list(savers.values())
-        self._restorer = scheduler.restorer = Restorer(scheduler, self.host, self.folder, savers, self._start)
+        self._restorer = Restorer(scheduler, self.host, self.folder, savers, self._start)
+        scheduler.admission.restorer = self._restorer
         for tier in self._tiers:  # so that a rate over the first of each is right
             scheduler.count(scheduler.metrics.tier_hits, 0, tier.name)
             for fault in Fault:

@@ -52,7 +52,7 @@ class EncoderScheduler(Scheduler[EncoderTask, TextStep, RowResult]):
     def _add(self, task: EncoderTask) -> None:
         if task.order.max_backlog is not None and self._backlog() - task.length > task.order.max_backlog:
             return self.give_back(task, Reason.REFUSED)
-        self._enqueue(task)
+        self.enqueue(task)
 
     def _free(self, task: EncoderTask) -> None:
         """A task holds nothing but its slot."""

@@ -35,7 +35,7 @@ class EncodeScheduler(Scheduler[Task, TextStep, RowResult]):
         return Task(order, lease)
 
     def _add(self, task: Task) -> None:
-        self._enqueue(task)
+        self.enqueue(task)
         if not self._pictures.lacking(task):  # it need not wait for the step that is under way
             self._admit(task)
             self._offer_if_done(task)

@@ -94,8 +94,7 @@ class PictureQueue:
             under_way = {_key(*each) for each in self._begun.items()}
             if picture := next((each for each in pictures if _key(task, each) not in under_way), None):
                 self._begun[task] = task.preparation = picture
-                task.preparing = True
-                self._scheduler.to_prepare.append(task)
+                self._scheduler.prepare(task)
                 task.emit(Started(task.id, Stage.ENCODE))
 
     def has_begun(self, task: Task) -> bool:
