@@ -19,7 +19,7 @@ import torch.distributed as dist
 from node.kernels.batch import Batch
 from node.kernels.stripe import Stripe
 from node.settings import ModelSettings, Sharding
-from node.text.cache_size import count_pages
+from node.text.cache_size import Budget
 from node.text.layers.experts import Experts
 from node.text.layers.part import WHOLE, Part
 from tests.node.text.wide.workers import Texts, on_workers, start_worker
@@ -86,7 +86,7 @@ def least_apart_from_experts(sharding: Sharding, batch: Batch) -> int:
 def holdings(model: Any) -> tuple[int, int]:
     """The bytes of its cache and of its experts."""
     stacks = [layer.mlp.experts.stacks for layer in model._weights.layers]
-    cache = count_pages(model, model.context_length, SETTINGS, 2**34) * model.cache_layout.page_bytes
+    cache = Budget(model, SETTINGS, 2**34).pages() * model.cache_layout.page_bytes
     return cache, sum(each.up.nbytes + each.down.nbytes for each in stacks)
 
 

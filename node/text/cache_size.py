@@ -11,7 +11,7 @@ from node.cache.task_cache import MAX_STATES
 from node.kernels.batch import Batch
 from node.kernels.reference.backend import ReferenceKernels
 from node.settings import ModelSettings, StartupError
-from node.text.models.model import Model
+from node.text.models.model import Model, served_length
 from node.text.pacing import MIN_PROMPT_TOKENS
 from node.text.sampling.logprobs import SCORED_AT_ONCE
 from node.text.sampling.step_sampler import sample_costliest
@@ -24,18 +24,12 @@ log = logging.getLogger("baton.rank")
 NON_TORCH_BYTES, NCCL_BYTES = 2**30, 2**30
 
 
-def count_pages(model: Model, context_length: int, settings: ModelSettings, memory: int) -> int:
-    return Budget(model, context_length, settings, memory).pages()
-
-
 class Budget:
     """A worker's memory, less what its steps need. All of a rank's workers must make one together, and only once."""
 
-    def __init__(
-        self, model: Model, context_length: int, settings: ModelSettings, memory: int, other_weights: int = 0
-    ) -> None:
+    def __init__(self, model: Model, settings: ModelSettings, memory: int, other_weights: int = 0) -> None:
         """`other_weights` are the bytes that a proposer has on the device."""
-        tokens, device = settings.max_batch_tokens, model.kernels.device
+        tokens, device, context_length = settings.max_batch_tokens, model.kernels.device, served_length(model, settings)
         if device.type == "cuda":
             activations = _profile(model, context_length, settings) - model.weight_bytes - other_weights
             activations += NON_TORCH_BYTES + NCCL_BYTES * (model.part.sharding.workers > 1)

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,23 +13,29 @@ from node.process.machine import return_freed_memory
 from node.settings import ModelSettings, StartupError, WorkerSpec
 from node.text.cache_size import Budget
 from node.text.graphs import with_graphs
-from node.text.models.model import Model, load_model, served_length
+from node.text.models.model import Model, load_model
 from node.text.speculation.choice import choose_proposer, without_head
 from node.text.speculation.model_proposer import ModelProposer
 from node.text.speculation.proposer import Proposer
 
 
+class LoadedModel(NamedTuple):
+    model: Model
+    cache: Cache
+    proposer: Proposer | None
+
+
 def load_whole(
     folder: Path, draft: Path | None, settings: ModelSettings, spec: WorkerSpec, allocate: Callable[[int], Tensor]
-) -> tuple[tuple[Model, Cache], Proposer | None]:
-    """For a rank of one worker."""
+) -> LoadedModel:
+    """For a rank of one worker. `sharded.lead_text` does the same for one of several."""
     model = load_model(folder, settings, spec.device)
     proposer, pages = plan_memory(folder, draft, settings, model, spec.memory)
     cache = Cache(model.cache_layout, pages, spec.device, allocate)
     model = with_graphs(model, cache, settings)
     if isinstance(proposer, ModelProposer):
         proposer.start(model, pages)
-    return (model, cache), proposer
+    return LoadedModel(model, cache, proposer)
 
 
 def plan_memory(
@@ -37,7 +44,7 @@ def plan_memory(
     """The rank's proposer, and the pages that fit beside it. A head that no flag asked for gives way to the cache."""
     proposer = choose_proposer(folder, draft, settings, model)
     weight_bytes = proposer.weight_bytes if isinstance(proposer, ModelProposer) else 0
-    budget = Budget(model, served_length(model, settings), settings, memory, weight_bytes)
+    budget = Budget(model, settings, memory, weight_bytes)
     if not isinstance(proposer, ModelProposer):
         return proposer, budget.pages()
     if draft or settings.speculate == "mtp":

@@ -19,16 +19,13 @@ from torch.nn import functional
 from adapter.results import Embedding, Token
 from adapter.vision import PromptPicture
 from adapter.work import TextWork
-from node.cache.layout import Cache
 from node.kernels.batch import Batch, DeviceTokens
 from node.kernels.device import download, is_idle, upload
-from node.settings import ModelSettings, WorkerSpec
-from node.text.cache_size import count_pages
+from node.settings import ModelSettings
 from node.text.card import read_card
-from node.text.graphs import with_graphs
+from node.text.loading import LoadedModel
 from node.text.models.decoder import Decoder
 from node.text.models.execution import summarize
-from node.text.models.model import Model, load_model
 from node.text.pipeline import Pipelined
 from node.text.sampling.logprobs import SCORED_AT_ONCE, queue_scores
 from node.text.sampling.output import Draw
@@ -66,30 +63,16 @@ class TextRunner:
     """
 
     def __init__(
-        self,
-        folder: Path,
-        settings: ModelSettings,
-        spec: WorkerSpec,
-        allocate: Callable[[int], Tensor],
-        loaded: tuple[Model, Cache] | None = None,
-        proposer: Proposer | None = None,
-        pictures: PictureRunner | None = None,
+        self, folder: Path, settings: ModelSettings, loaded: LoadedModel, pictures: PictureRunner | None = None
     ) -> None:
-        """A sharded rank's workers load their models and caches together, and the lead's come as `loaded`."""
-        config = read_config(folder)
-        model = loaded[0] if loaded else load_model(folder, settings, spec.device)
-        self.card = read_card(folder, config, settings, model)
-        if not loaded:
-            pages = count_pages(model, self.card.context_length, settings, spec.memory)
-            cache = Cache(model.cache_layout, pages, spec.device, allocate)
-            loaded = with_graphs(model, cache, settings), cache
-        self.model, self.cache = loaded
-        self.proposer, self.pictures = proposer, pictures
+        self.model, self.cache, self.proposer = loaded
+        self.pictures = pictures
+        self.card = read_card(folder, read_config(folder), settings, self.model)
         self.summary = summarize(self.model)
-        self._sampler = StepSampler(self.card, model.kernels)
+        self._sampler = StepSampler(self.card, self.model.kernels)
         # Tokens are sampled on the device, and stay there for the next step.
-        self._on_device = spec.device != "cpu" or model.kernels.recordable
-        self._stages = model.part.sharding.pp
+        self._on_device = self.cache.device.type != "cpu" or self.model.kernels.recordable
+        self._stages = self.model.part.sharding.pp
 
     @property
     def max_in_flight(self) -> int:

@@ -20,15 +20,14 @@ from node.parallel.lead import Lead, ending_the_rank
 from node.process.messages import Boot
 from node.settings import StartupError
 from node.text.cache_share import CacheShare
-from node.text.cache_size import count_pages
+from node.text.cache_size import Budget
 from node.text.graphs import with_graphs
 from node.text.layers.part import Part
-from node.text.loading import plan_memory
+from node.text.loading import LoadedModel, plan_memory
 from node.text.lora.library import pager_of
-from node.text.models.model import Model, load_model, served_length
+from node.text.models.model import Model, load_model
 from node.text.pipeline import Arrival, run_stage
 from node.text.speculation.model_proposer import ModelProposer
-from node.text.speculation.proposer import Proposer
 from node.text.wide import HolderModel, WideModel
 
 
@@ -68,13 +67,13 @@ class LeadModel:
             return _logits(self._shard, hidden.to(self._shard.kernels.activation_dtype).contiguous())
 
 
-def lead_text(boot: Boot, memory: CacheMemory) -> tuple[tuple[Model, Cache], Proposer | None, Lead]:
+def lead_text(boot: Boot, memory: CacheMemory) -> tuple[LoadedModel, Lead]:
     """Returns once the followers have joined. The lead alone has the proposer, and all of it."""
     shard, cache, proposer = _load(boot, memory)
     model = LeadModel(shard, lead := Lead(boot))
     if isinstance(proposer, ModelProposer):
         proposer.start(model, len(cache.pages) * boot.settings.sharding.holders)
-    return (model, cache), proposer, lead
+    return LoadedModel(model, cache, proposer), lead
 
 
 def follow_text(boot: Boot) -> tuple[Callable[[Call], Done], Store]:
@@ -143,7 +142,7 @@ def _logits(shard: Model, hidden: Tensor) -> Tensor:
     return shard.logits(hidden)
 
 
-def _load(boot: Boot, memory: CacheMemory) -> tuple[Model, Cache, Proposer | None]:
+def _load(boot: Boot, memory: CacheMemory) -> LoadedModel:
     assert boot.group is not None
     settings = boot.settings.model
     join_group(boot)
@@ -154,12 +153,13 @@ def _load(boot: Boot, memory: CacheMemory) -> tuple[Model, Cache, Proposer | Non
     model = holder or model
     _meet_on(model.kernels.device)  # NCCL takes its memory at first use, which must come before the cache is sized
     if boot.group.worker:
-        proposer, fitting = None, count_pages(model, served_length(model, settings), settings, boot.spec.memory)
+        proposer, fitting = None, Budget(model, settings, boot.spec.memory).pages()
     else:
         proposer, fitting = plan_memory(Path(boot.folder), boot.draft, settings, model, boot.spec.memory)
     dist.all_reduce(pages := torch.tensor(fitting), dist.ReduceOp.MIN)
     cache = Cache(model.cache_layout, int(pages), boot.spec.device, memory.allocate)
-    return holder.widened(cache, settings) if holder else with_graphs(model, cache, settings), cache, proposer
+    model = holder.widened(cache, settings) if holder else with_graphs(model, cache, settings)
+    return LoadedModel(model, cache, proposer)
 
 
 def _check_same_kernels(model: Model) -> None:

@@ -5,12 +5,11 @@ from unittest import mock
 
 import torch
 
-from adapter.roles import Role
 from node.kernels.reference.backend import ReferenceKernels
-from node.settings import ModelSettings, StartupError, WorkerSpec
+from node.settings import ModelSettings, StartupError
 from node.text.models.model import Model, load_model
-from node.text.runner import TextRunner
 from tests.census.verdict import SETTINGS
+from tests.node.text.driver import load_runner
 
 
 def load_in_16_bits(folder: Path) -> Model:
@@ -24,10 +23,12 @@ def load_in_16_bits(folder: Path) -> Model:
 def gets_graphs(folder: Path) -> bool:
     from tests.fake_gpu import fake_gpu
 
-    settings = ModelSettings(**SETTINGS | {"max_batch_tokens": 16}, dtype="bfloat16", max_batch=1, kv_blocks=8)
+    settings = ModelSettings(
+        **SETTINGS | {"max_batch_tokens": 16}, dtype="bfloat16", max_batch=1, kv_blocks=8, speculate="off"
+    )
     with fake_gpu() as gpu:
         try:
-            TextRunner(folder, settings, WorkerSpec(role=Role.MIXED, device="cuda:0", memory=2**34), None)
+            load_runner(folder, settings, "cuda:0", 2**34)
         except StartupError:  # a shape that depends on values rules out graphs, and can't be faked
             if not gpu.values_needed:
                 raise

@@ -7,6 +7,7 @@ that has seen the text before.
 import gc
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from random import Random
 from unittest import mock
@@ -21,13 +22,14 @@ from benchmarks.gpu.models import LLAMA_LAYERS, QWEN3_5_LAYERS, checkpoint
 from benchmarks.gpu.reference import judge
 from node.settings import ModelSettings, WorkerSpec
 from node.text.graphs import GraphedModel
+from node.text.loading import load_whole
 from node.text.runner import TextRunner
 from node.text.speculation.ngrams import NgramProposer
 from tests.node.text.loop import ids, serve
 from tests.node.text.speculation.oracle import Oracle
 
 SHAPES = {"dense": LLAMA_LAYERS, "hybrid": QWEN3_5_LAYERS}
-SETTINGS = ModelSettings(max_batch=32, max_batch_tokens=128, max_model_len=2048)
+SETTINGS = ModelSettings(max_batch=32, max_batch_tokens=128, max_model_len=2048, speculate="off")
 SIZES = {"slots": SETTINGS.max_batch, "step_tokens": SETTINGS.max_batch_tokens}
 TARGET = 0.97  # of the speed with no proposer
 ROUNDS = 3
@@ -45,7 +47,8 @@ def run(check: Check) -> None:
 
 def _run_rank(check: Check, name: str, folder: Path) -> Answers:
     spec = WorkerSpec(role=Role.MIXED, device="cuda:0" if check.on_gpu else "cpu", memory=2**35)
-    runner = TextRunner(folder, SETTINGS, spec, lambda size: torch.empty(size, dtype=torch.uint8, device=spec.device))
+    allocate = partial(torch.empty, dtype=torch.uint8, device=spec.device)
+    runner = TextRunner(folder, SETTINGS, load_whole(folder, None, SETTINGS, spec, allocate))
     if check.on_gpu and not isinstance(runner.model, GraphedModel):
         raise Wrong(f"the rank has {runner.summary}")
     rng, vocabulary = Random(0), runner.card.vocab_size

@@ -40,12 +40,12 @@ def load(boot: Boot, identity: Payload, progress: Callable[[str], None]) -> Load
     if boot.group:
         from node.text.sharded import lead_text
 
-        loaded, proposer, lead = lead_text(boot, memory)
+        loaded, lead = lead_text(boot, memory)
         followers, expert_tokens = lead.followers, lead.expert_tokens
     else:
-        (loaded, proposer), followers = load_whole(folder, boot.draft, settings, boot.spec, memory.allocate), []
+        loaded, followers = load_whole(folder, boot.draft, settings, boot.spec, memory.allocate), []
         expert_tokens = {}
-    runner = TextRunner(folder, settings, boot.spec, memory.allocate, loaded, proposer, pictures)
+    runner, proposer = TextRunner(folder, settings, loaded, pictures), loaded.proposer
     store = memory.store(runner.cache, CacheShare.of(runner.model).cells)
     if isinstance(proposer, HeadProposer):
         store = replace(store, annex=AnnexStore(proposer.annex_name, proposer.annex, runner.cache.layout))

@@ -10,19 +10,21 @@ from adapter.roles import Role
 from adapter.work import TextWork
 from node.cache.scratch import Scratch
 from node.settings import ModelSettings, WorkerSpec
+from node.text.loading import load_whole
 from node.text.runner import TextRunner
 from node.text.step import Row, RowResult, TextStep
 
 TABLE = 8  # blocks for each task
 
 
+def load_runner(folder, settings, device="cpu", memory=2**32, draft=None, pictures=None) -> TextRunner:
+    """As a rank of one worker loads it."""
+    spec = WorkerSpec(role=Role.MIXED, device=device, memory=memory)
+    return TextRunner(folder, settings, load_whole(folder, draft, settings, spec, None), pictures)
+
+
 def make_runner(folder: Path, memory: int = 2**32, **settings: Any) -> TextRunner:
-    return TextRunner(
-        folder,
-        ModelSettings(**{"kv_blocks": 8 * TABLE} | settings),
-        WorkerSpec(role=Role.MIXED, memory=memory),
-        lambda size: torch.empty(size, dtype=torch.uint8),
-    )
+    return load_runner(folder, ModelSettings(**{"kv_blocks": 8 * TABLE, "speculate": "off"} | settings), memory=memory)
 
 
 def drive(runner: TextRunner, *works: TextWork, chunk: int = 1000, start: int = 0) -> list[list[RowResult]]:

@@ -9,23 +9,22 @@ from llguidance import LLMatcher
 from msgspec import structs
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from adapter.roles import Role
 from adapter.work import Sampling, TextWork, ThinkingBudget
 from node.cache.layout import Cache
 from node.cache.scratch import Scratch
 from node.cache.tables import State
 from node.kernels.batch import Batch
-from node.settings import ModelSettings, Sharding, WorkerSpec
+from node.settings import ModelSettings, Sharding
 from node.text.graphs import with_graphs
 from node.text.layers.norm import RmsNorm
 from node.text.layers.part import Part
 from node.text.models.model import load_model
 from node.text.pipeline import run_stage
-from node.text.runner import TextRunner
 from node.text.step import Row, TextStep
 from tests.census.verdict import save_small
 from tests.fake_gpu import fake_gpu
 from tests.node.text.checkpoints import make_checkpoint
+from tests.node.text.driver import load_runner
 from tests.node.text.wide.workers import Texts, start_worker
 
 pytestmark = pytest.mark.interpreted
@@ -54,8 +53,7 @@ MODELS = {
 @contextmanager
 def started(folder, capability=90, **settings):
     with fake_gpu(capability) as gpu:
-        spec = WorkerSpec(role=Role.MIXED, device="cuda:0", memory=2**34)
-        yield gpu, TextRunner(folder, ModelSettings(**SETTINGS | settings), spec, None)
+        yield gpu, load_runner(folder, ModelSettings(**SETTINGS | settings, speculate="off"), "cuda:0", 2**34)
 
 
 def step(runner, work, rows, tokens, start, *, last=True):

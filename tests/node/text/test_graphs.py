@@ -7,19 +7,17 @@ import pytest
 import torch
 from msgspec import structs
 
-from adapter.roles import Role
 from adapter.work import Sampling, TextWork
-from node.settings import ModelSettings, WorkerSpec
+from node.settings import ModelSettings
 from node.text import graphs
 from node.text.graphs import steps_up_to
 from node.text.models import decoder
 from node.text.models.transformers import model as transformers_model
-from node.text.runner import TextRunner
 from node.text.step import Row, TextStep
 from tests.census.verdict import save_small
 from tests.node.kernels.gpu.devices import triton_kernels
 from tests.node.text.checkpoints import FAMILIES, make_checkpoint
-from tests.node.text.driver import make_runner
+from tests.node.text.driver import load_runner, make_runner
 from tests.node.text.loop import ids, serve, watch
 from tests.node.text.speculation.oracle import Oracle
 from tests.node.text.tape import record_on_tape
@@ -39,9 +37,7 @@ everywhere = pytest.mark.parametrize(
 
 
 def gpu_runner(folder, memory=2**32, **settings):
-    return TextRunner(
-        folder, ModelSettings(**settings), WorkerSpec(role=Role.MIXED, device="cuda:0", memory=memory), None
-    )
+    return load_runner(folder, ModelSettings(**settings, speculate="off"), "cuda:0", memory)
 
 
 def graphed(folder, device, largest=1, **settings):

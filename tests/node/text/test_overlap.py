@@ -10,15 +10,13 @@ from llguidance import LLMatcher
 from msgspec import structs
 
 from adapter.messages import Reason
-from adapter.roles import Role
 from adapter.work import Sampling, TextWork
-from node.settings import ModelSettings, WorkerSpec
+from node.settings import ModelSettings
 from node.text import runner as runner_module
-from node.text.runner import TextRunner
 from node.text.step import Row, TextStep
 from node.text.step_cost import StepCost
 from tests.node.text.checkpoints import edit_tensors
-from tests.node.text.driver import make_runner
+from tests.node.text.driver import load_runner, make_runner
 from tests.node.text.loop import ids, serve, watch
 
 PROMPT = list(range(3, 43))
@@ -42,8 +40,7 @@ def overlapping(request, monkeypatch):
 
     def make(folder):
         if request.param != "cpu":
-            spec = WorkerSpec(role=Role.MIXED, device=request.param, memory=2**32)
-            return TextRunner(folder, ModelSettings(kv_blocks=64, max_batch=8, max_batch_tokens=512), spec, None)
+            return load_runner(folder, ModelSettings(kv_blocks=64, max_batch=8, speculate="off"), request.param)
         runner = make_runner(folder, kernels="torch")  # the native kernels take tokens only from the host
         runner._on_device = True
         return runner

@@ -11,12 +11,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
-from adapter.roles import Role
-from node.settings import ModelSettings, WorkerSpec
-from node.text.loading import load_whole
+from node.settings import ModelSettings
 from node.text.runner import TextRunner
 from tests.census.small_models import small_model
 from tests.node.text.checkpoints import edit_tensors, save_tokenizer
+from tests.node.text.driver import load_runner
 
 LOUD = 12.0  # the size of an embedding's channel, where a layer adds about 1
 QWEN = "mtp.fc", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.norm"
@@ -25,8 +24,7 @@ DEEPSEEK = "eh_proj", "enorm", "hnorm", "shared_head.norm"
 
 def speculating(folder, draft=None, *, memory=2**32, device="cpu", **settings) -> TextRunner:
     settings = ModelSettings(**{"kv_blocks": 64, "draft_quantization": "none"} | settings)
-    spec = WorkerSpec(role=Role.MIXED, device=device, memory=memory)
-    return TextRunner(folder, settings, spec, None, *load_whole(folder, draft, settings, spec, None))
+    return load_runner(folder, settings, device, memory, draft)
 
 
 def record_proposals(runner):

@@ -3,14 +3,12 @@
 import asyncio
 
 import msgspec
-import torch
 
 from adapter.roles import Role
 from adapter.work import Sampling, TextWork
 from node.process.messages import Boot
 from node.rank.boot.vision import load_pictures
 from node.settings import ModelSettings, RankSettings, WorkerSpec
-from node.text.runner import TextRunner
 from router.api.client import Client
 from router.api.pictures.reader import PictureReader
 from router.api.thread_pools import BoundedPool
@@ -18,6 +16,7 @@ from router.generate.chat_prompt import Chat, ChatPrompt
 from router.generate.conversation import Message
 from router.generate.text_model import TextModel
 from router.request import Model, Origin
+from tests.node.text.driver import load_runner
 from tests.node.text.vision.checkpoints import chat, picture
 
 CAT, DOG, TALL = picture(1), picture(2), picture(3, (90, 210))
@@ -38,12 +37,9 @@ def load_tower(folder, role=Role.ENCODE, device="cpu", **settings):
 
 
 def vision_runner(folder, device="cpu", **settings):
-    spec, pictures = (
-        WorkerSpec(role=Role.MIXED, device=device, memory=2**33),
-        load_tower(folder, device=device, **settings),
-    )
-    allocate = (lambda size: torch.empty(size, dtype=torch.uint8)) if device == "cpu" else None
-    return TextRunner(folder, ModelSettings(kv_blocks=256, **settings), spec, allocate, pictures=pictures)
+    pictures = load_tower(folder, device=device, **settings)
+    settings = ModelSettings(**{"kv_blocks": 256, "speculate": "off"} | settings)
+    return load_runner(folder, settings, device, 2**33, pictures=pictures)
 
 
 def work_for(runner, turns, tokens=8):
