@@ -31,7 +31,7 @@ _CONFIG_HELP = "A YAML file of flags and their values. The command line override
 Config = Annotated[str | None, typer.Option(envvar="BATON_CONFIG", metavar="FILE", help=_CONFIG_HELP)]
 
 app = typer.Typer(
-    help="A disaggregated model server for text and images.",
+    help="A disaggregated model server for text, images and video.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

@@ -20,12 +20,12 @@ def _parameters(group: Any) -> list[inspect.Parameter]:
     hints, parameters = get_type_hints(group), []
     for field in dataclasses.fields(group):
         name, about = field.name.replace("_", "-"), field.metadata
-        variables = [f"BATON_{field.name.upper()}", *filter(None, [about["also"]])]
+        variable = f"BATON_{field.name.upper()}"
         option = typer.Option(
             f"--{name}",
             help=about["help"],
             rich_help_panel=group.__doc__,
-            **{"envvar": variables} | about["options"],
+            **{"envvar": [variable, about["also"]] if about["also"] else variable} | about["options"],
         )
         annotation = cast(Any, Annotated)[hints[field.name], option]
         parameters.append(

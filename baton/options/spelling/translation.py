@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 from baton.options.spelling import vllm_flags as vllm
+from baton.options.spelling.parallelism import settle_parallelism
 from baton.options.spelling.vllm_values import Flags
 from baton.options.spelling.words import Given, OwnFlags, Takes
 
@@ -44,7 +45,12 @@ class Translation:
         """The command line for typer. `loose` is what belongs to no flag: MODEL, if it was given so."""
         flags = {name: values for name, values in self._flags.items() if values is not None}
         model = flags.pop("model", [])
-        self._settle_parallelism(flags)
+        if flags.get("speculate") == ["mtp"] and flags.get("draft-model") == (loose or model):
+            del flags["draft-model"]  # vLLM may name the model itself as the source of its MTP head
+        try:
+            settle_parallelism(flags)
+        except ValueError as why:
+            self.problems.append(str(why))
         self.problems += [f"--{name}: {self._unknown(name)}." for name in flags if name not in self._own]
         switches = [f"--{name}" for name, values in flags.items() if not values]
         valued = [f"--{name}={value}" for name, values in flags.items() for value in values]
@@ -97,16 +103,6 @@ class Translation:
             return f"that is a flag of `baton {command}`"
         close = get_close_matches(name, [*self._own, *vllm.RENAMED, *vllm.CONVERTED], n=1, cutoff=0.75)
         return "there is no such flag. " + (f"The nearest is --{close[0]}" if close else _PAGE)
-
-    def _settle_parallelism(self, flags: dict[str, list[str]]) -> None:
-        """vLLM's data parallelism makes whole replicas, or with expert parallelism, workers that share the experts."""
-        experts, size = flags.pop("enable-expert-parallel", None) is not None, flags.pop("data-parallel-size", ["1"])
-        if experts and "tp" in flags:
-            flags.setdefault("ep", flags["tp"])
-        if size != ["1"]:
-            name, value = ("dp-attention", size[0]) if experts else ("ranks", f"mixed={size[0]}")
-            if flags.setdefault(name, [value]) != [value]:
-                self.problems.append(f"--data-parallel-size: it means --{name} {value}, so give only one of the two.")
 
 
 def _one(values: list[str]) -> str:

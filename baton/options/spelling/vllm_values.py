@@ -68,6 +68,14 @@ def speculative_method(method: str) -> Flags:
     return {"speculate": ["eagle" if method == "eagle3" else "draft"]}
 
 
+def speculative_algorithm(name: str) -> Flags:
+    """SGLang's. With no draft model, its EAGLE runs the checkpoint's MTP head."""
+    ours = {"EAGLE": "mtp", "NEXTN": "mtp", "EAGLE3": "eagle", "STANDALONE": "draft", "NGRAM": "ngram"}
+    if (method := ours.get(name.strip().upper())) is None:
+        raise ValueError(f"Baton has no algorithm {name!r}. Use one of {', '.join(ours)}")
+    return {"speculate": [method]}
+
+
 def speculative_model(model: str) -> Flags:
     return speculative_method(model) if model in ("ngram", "[ngram]") else {"draft-model": [model]}
 

@@ -71,6 +71,13 @@ def refusal(capsys, line, command="serve"):
         ("""m --allowed-origins '["https://a.test","*"]'""", "m --cors-origin https://a.test,*"),
         ("m --structured-outputs-config.reasoning_parser qwen3", "m --reasoning-parser qwen3"),
         ("--model-path m --tp-size 2 --context-length 4096 --enable-metrics", "m --tp 2 --max-model-len 4096"),
+        ("m --tp 16 --dp 4 --ep 16 --enable-dp-attention", "m --dp-attention 4 --tp 4 --ep 4"),
+        ("m --tp 8 --dp 8 --enable-dp-attention --moe-a2a-backend deepep --page-size 1", "m --dp-attention 8"),
+        ("m --tp 8 --enable-dp-attention", "m --tp 8"),
+        ("--sleep-on-idle m --mem-fraction-static 0.8 --kv-cache-dtype bf16", "m --gpu-memory-utilization 0.8"),
+        ("m --speculative-algorithm EAGLE --speculative-num-steps 3", "m --speculate mtp"),
+        ("m --speculative-algo eagle3 --speculative-draft-model-path e", "m --speculate eagle --draft-model e"),
+        ("""m --speculative-config '{"method": "ernie_mtp", "model": "m"}'""", "m --speculate mtp"),
     ],
 )
 def test_vllms_spelling_means_what_ours_does(theirs, ours):
@@ -98,12 +105,15 @@ def test_every_other_flag_names_what_to_use_instead_all_at_once(capsys):
         "--enforce-eager=maybe": "is a switch",
         "-z": "docs/from-vllm.md",
         "--rank-dns a": "a flag of `baton router`",
+        "--speculative-algorithm DFLASH": "Use one of EAGLE",
         "-dp 2 --ranks mixed=3": "give only one",
     }
     lines = refusal(capsys, " ".join(["m", *instead])).splitlines()
     assert len(lines) == len(instead) and "secret" not in str(lines)
     assert all(any(advice in line for line in lines) for advice in instead.values())
     assert "a flag of `baton router`" in refusal(capsys, "m --ssl-certfile x", "node")
+    for sizes in ("--tp 4 --dp 8", "--tp 4 --dp 0", "--tp x --dp 2"):
+        assert "--dp must divide --tp" in refusal(capsys, f"m {sizes} --enable-dp-attention")
     assert "one value, and has 0" in refusal(capsys, "m --port")
 
 
@@ -161,7 +171,7 @@ def test_the_tables_and_the_page_name_only_flags_that_exist_and_hide_none():
     own = {each.opts[0][2:] for command in COMMANDS.commands.values() for each in command.params}
     theirs, page = {*vllm_flags.RENAMED, *vllm_flags.CONVERTED, *vllm_flags.SWITCHES} - own, PAGE.read_text()
     assert not own & vllm_flags.RENAMED.keys()
-    assert set(vllm_flags.RENAMED.values()) <= own | {"model", "data-parallel-size"}
+    assert set(vllm_flags.RENAMED.values()) <= own | {"model", "data-parallel-size", *vllm_flags.CONVERTED}
     assert set(re.findall(r"--([a-z-]+)", " ".join([*vllm_flags.INSTEAD, *vllm_flags.NO_EFFECT]))) <= own
     unlisted = {name for name in theirs if f"--{name}" not in page and not name.startswith("no-")}
     assert not unlisted
