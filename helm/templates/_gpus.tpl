@@ -1,13 +1,41 @@
-{{/* Takes a pool, and fails if its ranks need more GPUs than its pods have. */}}
-{{- define "baton.checkGpus" -}}
-{{- /* What `baton node` will be told. A flag overrides its variable, and the last of a repeated flag counts. */ -}}
+{{/*
+(list $ POOL). What `baton node` will make of the pool's flags and variables, as JSON, with the parallel sizes and the
+devices under Baton's own names. A flag overrides its variable, and the last of a repeated flag counts.
+*/}}
+{{- define "baton.nodeSettings" -}}
+{{- $pool := last . -}}
+{{- $spellings := (first .).Files.Get "files/spellings.yaml" | fromYaml -}}
 {{- $given := dict -}}
-{{- range .env -}}
+{{- range $pool.env -}}
   {{- if hasPrefix "BATON_" .name }}{{ $_ := set $given (trimPrefix "BATON_" .name | lower | replace "_" "-") .value }}{{ end -}}
 {{- end -}}
-{{- range $name, $value := .flags -}}
-  {{- range kindIs "slice" $value | ternary $value (list $value) | compact }}{{ $_ := set $given $name . }}{{ end -}}
+{{- range $name, $value := $pool.flags -}}
+  {{- range kindIs "slice" $value | ternary $value (list $value) | compact -}}
+    {{- if eq $name "device-ids" -}}
+      {{- $_ := set $given "devices" (regexReplaceAll "[0-9]+" (toString .) "cuda:$0") -}}
+    {{- else -}}
+      {{- $_ := set $given (eq $name "distributed-executor-backend" | ternary "launcher" (get $spellings $name | default $name)) . -}}
+    {{- end -}}
+  {{- end -}}
 {{- end -}}
+
+{{- /* As in baton/options/spelling/parallelism.py. */ -}}
+{{- $replicas := max 1 (get $given "data-parallel-size") -}}
+{{- if eq $replicas 1 -}}
+{{- else if get $given "enable-dp-attention" -}}
+  {{- $given = mergeOverwrite $given (dict "dp-attention" $replicas "tp" (div $given.tp $replicas | max 1) "ep" 1) -}}
+{{- else if get $given "enable-expert-parallel" -}}
+  {{- $_ := set $given "dp-attention" $replicas -}}
+{{- else if ne (toJson $pool.ranks) (dict "mixed" $replicas | toJson) -}}
+  {{- fail (printf "%s has a data-parallel size in flags, which would replace its ranks. Give it ranks: {mixed: %d}, or more replicas, instead." $pool.path $replicas) -}}
+{{- end -}}
+{{ toJson $given }}
+{{- end }}
+
+{{/* (list $ POOL). Fails if its ranks need more GPUs than its pods have. */}}
+{{- define "baton.checkGpus" -}}
+{{- $given := include "baton.nodeSettings" . | fromJson -}}
+{{- with $pool := last . -}}
 {{- $gpus := get (.resources.limits | default dict) "nvidia.com/gpu" | default .gpus | int -}}
 {{- $devices := $given.devices | default "cuda" | toString | lower -}}
 
@@ -35,8 +63,9 @@
   {{- end -}}
   {{- range $device := regexFindAll "cuda:[0-9]+" $devices -1 -}}
     {{- if ge (trimPrefix "cuda:" $device | atoi) $gpus -}}
-      {{- fail (printf "%s names %s in devices, but its pod's last GPU is cuda:%d. Raise its gpus." $.path $device (sub $gpus 1)) -}}
+      {{- fail (printf "%s names %s in devices, but its pod's last GPU is cuda:%d. Raise its gpus." $pool.path $device (sub $gpus 1)) -}}
     {{- end -}}
   {{- end -}}
+{{- end -}}
 {{- end -}}
 {{- end }}

@@ -41,7 +41,7 @@
     {{- $_ = set $known "name" (include "baton.name" (list $ $id)) -}}
     {{- $_ = set $known "ranks" ($pool.ranks | default (dict $name 1)) -}}
     {{- $_ = set $pools $id (mergeOverwrite $pool $known) -}}
-    {{- include "baton.checkGpus" $pool -}}
+    {{- include "baton.checkGpus" (list $ $pool) -}}
   {{- end -}}
 {{- end -}}
 {{- $sorted := list -}}

@@ -9,6 +9,7 @@ import typer.main
 import yaml
 
 from baton.cli import app
+from baton.options.spelling.vllm_flags import RENAMED
 from router.tenants.file import digest, parse_tenants
 from tests.helm.chart import CHART, EXAMPLES, MONITORING, Failed, render, require, run
 
@@ -262,6 +263,11 @@ BOTH = {"ranks": {"prefill": 1, "decode": 1}}
         (chat(decode={"gpus": 1, "env": [{"name": "BATON_TP", "value": "8"}]}), "Set its gpus to 8"),
         (chat(decode={"gpus": 2, "flags": {"devices": "cuda:0,cuda:2"}}), "names cuda:2 in devices"),
         (chat(all=BOTH | {"hosts": 2, "gpus": 4, "flags": {"tp": 8}}), "16 workers in all.* have 8"),
+        (chat(decode={"gpus": 2, "flags": {"tensor-parallel-size": 2, "pp-size": 2}}), "Set its gpus to 4"),
+        (chat(decode={"gpus": 2, "flags": {"dp": 4, "tp": 2, "enable-expert-parallel": True}}), "Set its gpus to 8"),
+        (chat(decode={"gpus": 2, "flags": {"dp": 4, "tp": 8, "enable-dp-attention": True}}), "Set its gpus to 8"),
+        (chat(decode={"gpus": 2, "flags": {"data-parallel-size": 2}}), "would replace its ranks"),
+        (chat(decode={"gpus": 2, "flags": {"device-ids": "0,2"}}), "names cuda:2 in devices"),
         ({"models": {"chat": {}}}, "source"),
         ({"secrets": {"clusterSecret": "short"}}, "clusterSecret"),
         ({"secrets": {"existing": "mine", "apiKey": "key"}}, "would be ignored"),
@@ -292,10 +298,22 @@ def test_layouts_that_fit_their_gpus_are_taken():
         "cpus-by-choice": BOTH | {"gpus": 1, "flags": {"tp": 4, "devices": "cpu"}},
         "own-ray-cluster": BOTH | {"gpus": 1, "flags": {"tp": 4, "launcher": "ray"}},
         "own-limit": BOTH | {"gpus": 1, "flags": {"tp": 4}, "resources": {"limits": {"nvidia.com/gpu": "4"}}},
+        "vllms-ray": BOTH | {"gpus": 1, "flags": {"tp-size": 4, "distributed-executor-backend": "ray"}},
+        "vllms-replicas": {"ranks": {"mixed": 2}, "gpus": 2, "flags": {"data-parallel-size": 2}},
+        "sglangs-replicas": BOTH | {"gpus": 8, "flags": {"tp": 8, "ep": 8, "dp": 8, "enable-dp-attention": True}},
         "hosts": BOTH | {"hosts": 2, "gpus": 4, "flags": {"tp": 4}},
     }
     objects = render(chat(**pools))
     assert len(objects.all("Deployment") + objects.all("RayCluster")) == len(pools) + 1  # and the router
+
+
+def test_the_chart_knows_every_other_name_of_the_flags_that_it_counts_or_sets_itself():
+    counted = {"tp", "pp", "ep", "cp", "cfg-parallel", "dp-attention", "data-parallel-size", "devices", "launcher"}
+    spellings = yaml.safe_load((CHART / "files/spellings.yaml").read_text())
+    assert spellings == {theirs: ours for theirs, ours in RENAMED.items() if ours in counted}
+    definitions = json.loads((CHART / "values.schema.json").read_text())["definitions"]
+    for reserved in (definitions[kind]["properties"].keys() for kind in ("nodeFlags", "routerFlags")):
+        assert {theirs for theirs, ours in RENAMED.items() if ours in reserved} <= reserved
 
 
 def test_a_gpu_pod_insists_on_its_gpus_and_can_write_shared_memory_and_compiled_kernels():
