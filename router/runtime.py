@@ -45,7 +45,7 @@ class RouterRuntime:
         self.dispatcher = Dispatcher(settings, random.SystemRandom())
         self.on_change: Callable[[], None] = lambda: None
         self.clock = AwakeClock()
-        self.dispatcher.lora_turns.epoch = time.time()
+        self.dispatcher.scheduler.lora_turns.epoch = time.time()
         self._keys = keys
         self._context = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))

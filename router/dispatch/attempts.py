@@ -10,6 +10,7 @@ from adapter.messages import (
     CacheChanged,
     Cancel,
     Checkpoint,
+    Command,
     Continue,
     Done,
     Event,
@@ -50,12 +51,12 @@ class AttemptTracker:
         forget: Callable[[RequestState], None],
     ) -> None:
         self.now = 0.0
-        self.ordered: dict[RankState, None] = {}  # the ranks that have orders to send
         self.on_end: Callable[[RequestState, Outcome, float], None] = lambda state, outcome, now: None
         self._index, self._placer, self._metrics, self._rng = index, placer, metrics, rng
         self._requeue, self._forget = requeue, forget
         self._name = rng.randbytes(4).hex()
         self._attempts = 0
+        self._ordered: dict[RankState, None] = {}  # the ranks that have orders to send
         self._tasks: dict[str, RemoteTask] = {}  # by id; those that are planned or running
         self._model_metrics: dict[str, RequestMetrics] = {}
 
@@ -68,8 +69,13 @@ class AttemptTracker:
         return self.metrics_of(state.request.model.base)
 
     def order(self, rank: RankState, order: Order) -> int:
-        self.ordered[rank] = None
+        self._ordered[rank] = None
         return rank.order(order)
+
+    def dispatches(self) -> list[tuple[str, Command]]:
+        """The orders since the last call, by address."""
+        ordered, self._ordered = self._ordered, {}
+        return [(rank.address, dispatch) for rank in ordered for dispatch in rank.dispatches()]
 
     def launch(self, state: RequestState, route: Route) -> None:
         """Reserves the whole route and submits its first task. Each later task follows the previous one's `Offered`."""

@@ -5,7 +5,7 @@ from collections.abc import Container
 from adapter.lora import Turn
 from adapter.roles import ADAPTED_STAGES
 from router.dispatch.request_state import RequestState
-from router.ranks.registry import Pool
+from router.ranks.pool import Pool
 from router.request import Request
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from adapter.roles import Stage
 from adapter.work import TextWork
 from router.dispatch.request_state import RequestState
-from router.ranks.registry import Pool
+from router.ranks.pool import Pool
 from router.ranks.state import RankState
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from msgspec import structs
 
 from adapter.card import kind_of
-from router.ranks.registry import Pool
+from router.ranks.pool import Pool
 from router.request import Model
 
 

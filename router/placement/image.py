@@ -4,7 +4,7 @@ from adapter.card import ImageCard
 from adapter.roles import ADAPTED_STAGES, Stage
 from adapter.work import ImageWork
 from router.placement.route import Hop, Placer, Route, with_paging
-from router.ranks.registry import Pool
+from router.ranks.pool import Pool
 from router.ranks.state import RankState, Reservation
 
 JOIN_DISCOUNT = 0.45  # an image that joins a batch doesn't queue, and shares each step's fixed cost

@@ -10,7 +10,8 @@ from itertools import islice
 from adapter.card import TextCard
 from adapter.messages import Probe
 from adapter.roles import Role
-from router.ranks.registry import Pool, RankRegistry
+from router.ranks.pool import Pool
+from router.ranks.registry import RankRegistry
 from router.ranks.state import RankState
 
 # Bytes per second that are assumed of a rank which has measured nothing, as an older version never does.

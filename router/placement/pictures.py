@@ -14,7 +14,7 @@ from router.placement.text_costs import (
     MISSED_GAP_WEIGHT,
     encode_wait,
 )
-from router.ranks.registry import Pool
+from router.ranks.pool import Pool
 from router.ranks.state import RankState, Reservation
 
 ENCODE = Stage.ENCODE

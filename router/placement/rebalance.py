@@ -4,14 +4,18 @@ A role's pressure is 1 when its ranks can just keep the targets. Every router wo
 cover all routers' work. Only one acts on it: the router that the pool's lowest-numbered rank names as its lead.
 """
 
+import logging
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from adapter.roles import Role, Stage
 from router.placement.text_costs import token_gap
-from router.ranks.registry import Pool
+from router.ranks.pool import Pool, PoolKey
 from router.ranks.state import RankState
 from router.settings import DispatchSettings
+
+log = logging.getLogger("baton.router")
 
 REVIEW_SECONDS = 0.25
 SMOOTHING_SECONDS = 2.0
@@ -19,6 +23,28 @@ HIGH = 0.8  # below this pressure, nothing is worth changing
 MARGIN = 0.1  # by which a change must lower the higher of the two pressures
 SETTLE_SECONDS = 2.0  # after any change
 REVERSE_SECONDS = 15.0  # before a change is made the other way
+
+
+class Rebalancer:
+    def __init__(self, settings: DispatchSettings) -> None:
+        self._settings = settings
+        self._balances: dict[tuple[str, PoolKey], Balance] = {}
+
+    def changes(
+        self, pools: Mapping[str, list[Pool]], queued_tokens: Callable[[str], int], now: float
+    ) -> list[tuple[RankState, Role]]:
+        """The roles that ranks should now take. `pools` and the prompt tokens in the router's queue are by model."""
+        before, self._balances, changes = self._balances, {}, []
+        for name, of_model in pools.items():
+            queued = queued_tokens(name)
+            for pool in of_model:
+                balance = before.get((name, pool.key)) or Balance(len(pool.by_role[Role.PREFILL]), now, now)
+                self._balances[name, pool.key] = balance
+                if change := balance.review(pool, queued, self._settings, now):
+                    rank, role = change
+                    log.info("the load asks for another %s rank: changing %s", role, rank.payload.rank_id)
+                    changes.append(change)
+        return changes
 
 
 @dataclass

@@ -10,8 +10,8 @@ from router.placement.pictures import Encoding, PicturePlacement
 from router.placement.route import BACKOFF_COST, MAX_COMPARED, Hop, Placer, Route, with_paging
 from router.placement.text_costs import COMPUTE_WEIGHT, HANDOFF_SECONDS, TextCosts, kv_bytes
 from router.placement.tiers import Restore, TierPlacement
+from router.ranks.pool import Pool, capacity, pool_key
 from router.ranks.prefix_index import HOLDERS, PrefixIndex, cached_tokens, held_tokens
-from router.ranks.registry import Pool, capacity, pool_key
 from router.ranks.state import RankState, Reservation
 
 PREFILL, DECODE = TEXT_STAGES
@@ -44,23 +44,14 @@ class TextPlacement:
         self._decoders_of: dict[Role, list[RankState]] = {}
         self._prefill_costs: dict[RankState, tuple[float, bool]] = {}
         self._cached_on: dict[RankState, int] = {}
-        self._peer_prefix, self._peer = 0, None  # the longest prefix that could be pulled, and the rank that has it
+        self._peer: RankState | None = None  # the rank from which others could pull the longest prefix
+        self._peer_prefix = 0
         # A window or a state resumes only where an earlier text ended, and the longest holder is where that one was
         # decoded. What another rank has cached of the prompt may be of no use.
         self._needs_checkpoint = any(rank.payload.cache_groups for rank in self._holders)
         self._min_pulled = 1 if self._needs_checkpoint else MIN_PULLED_PREFIX
-        for rank in self._holders if self._prefill_length > self._min_pulled else ():
-            prefix = min(cached_tokens(rank, self._hints, soon=False), self._prefill_length - 1)
-            if prefix > self._peer_prefix and rank.fits(self._new_pages(rank, prefix)):
-                self._peer_prefix, self._peer = prefix, rank
         self._peer_cost = 0.0  # of what the peer must first restore from a tier
-        for rank in filter(None, [self._peer, *self._holders]) if self._tiers.holders else ():
-            prefix, cost = self._tiers.restore(
-                rank, min(cached_tokens(rank, self._hints, soon=False), self._peer_prefix)
-            )
-            saved = COMPUTE_WEIGHT * (prefix - self._peer_prefix) / rank.payload.speeds[PREFILL]
-            if saved > max(cost - self._peer_cost, 0) and rank.fits(self._new_pages(rank, prefix)):
-                self._peer_prefix, self._peer, self._peer_cost = prefix, rank, cost
+        self._find_peer()
 
     def best(self) -> Route | None:
         if self._settings.policy != "predicted":
@@ -75,6 +66,19 @@ class TextPlacement:
         self._costs.compare_speedups([*ranks, *self._decoders(Role.DECODE)])
         unsplit = self._on_one_rank(ranks, TEXT_STAGES)
         return min(filter(None, (unsplit, self._split())), key=lambda route: route.cost, default=None)
+
+    def _find_peer(self) -> None:
+        """The longest prefix in a cache wins, unless restoring a longer one from a tier saves more than it costs."""
+        for rank in self._holders if self._prefill_length > self._min_pulled else ():
+            prefix = min(cached_tokens(rank, self._hints, soon=False), self._prefill_length - 1)
+            if prefix > self._peer_prefix and rank.fits(self._new_pages(rank, prefix)):
+                self._peer_prefix, self._peer = prefix, rank
+        for rank in filter(None, [self._peer, *self._holders]) if self._tiers.holders else ():
+            cached = min(cached_tokens(rank, self._hints, soon=False), self._peer_prefix)
+            prefix, cost = self._tiers.restore(rank, cached)
+            saved = COMPUTE_WEIGHT * (prefix - self._peer_prefix) / rank.payload.speeds[PREFILL]
+            if saved > max(cost - self._peer_cost, 0) and rank.fits(self._new_pages(rank, prefix)):
+                self._peer_prefix, self._peer, self._peer_cost = prefix, rank, cost
 
     # Which ranks have room.
 

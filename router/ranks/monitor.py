@@ -38,7 +38,7 @@ class RankMonitor:
         self.outbox: list[tuple[str, Command]] = []
         self.redial: list[str] = []
         self.room_grew = False
-        self.wants_lead = self.wants_room = False
+        self.wants_room = False  # requests are waiting in this router's queue
         self.lora_turns: dict[str, Turn] = {}  # by model
         self.can_tick_slowly = False  # every rank is healthy and pushes its payload, so one tick a heartbeat will do
         self.heartbeat = min(HEARTBEAT_SECONDS, settings.rank_timeout / 4)
@@ -79,7 +79,8 @@ class RankMonitor:
                 self.redial.append(rank.address)  # TCP may take minutes to notice that a partition has healed
             elif now >= rank.next_poll and polls_left > 0:
                 polls_left -= 1
-                self.outbox.append((rank.address, rank.poll(now, self.wants_lead, self.wants_room, interval, turn)))
+                poll = rank.poll(now, self._settings.rebalance, self.wants_room, interval, turn)
+                self.outbox.append((rank.address, poll))
                 rank.next_poll = now + max(interval, REPOLL_SECONDS if rank.lease else REPOLL_DOWN_SECONDS)
 
     @property

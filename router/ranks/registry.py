@@ -1,73 +1,20 @@
 """The ranks that a router knows, sorted into models and into pools whose members can pair."""
 
 import logging
-from collections import Counter
-from dataclasses import dataclass, field
 from functools import partial
 
 from msgspec import structs
 
 from adapter.abilities import Ability
-from adapter.card import Card, TextCard
+from adapter.card import Card
 from adapter.payload import Payload
-from adapter.roles import IMAGE_STAGES, TEXT_STAGES, Role, Stage
+from adapter.roles import Role
 from router.ranks.loras import LoraDirectory
+from router.ranks.pool import Pool, PoolKey, pool_key
 from router.ranks.state import RankState
 from router.request import Model
 
 log = logging.getLogger("baton.router")
-
-PoolKey = tuple[str, str, str]
-
-
-def pool_key(payload: Payload) -> PoolKey:
-    return payload.fingerprint, payload.layout, payload.card_id
-
-
-@dataclass(eq=False)
-class Pool:
-    """Ready ranks with the same weights and the same cache layout."""
-
-    model: str
-    key: PoolKey
-    card: Card
-    by_role: dict[Role, list[RankState]] = field(default_factory=lambda: {role: [] for role in Role})
-    by_stage: dict[Stage, list[RankState]] = field(default_factory=dict)  # by their role, or as stand-ins
-    by_host: dict[tuple[str, Role], list[RankState]] = field(default_factory=dict)
-    versions: set[str] = field(default_factory=set)  # the names that its ranks give their weights
-    max_tokens: int = 0  # the longest text that some route through it can hold
-    processor: str = ""  # the one that most of its ranks with a tower have; only those ranks get pictures
-    encoders: list[RankState] = field(default_factory=list)  # encode ranks, which may serve several pools
-
-    def __len__(self) -> int:
-        return sum(map(len, self.by_role.values()))
-
-    @property
-    def fingerprint(self) -> str:
-        return self.key[0]
-
-    @property
-    def card_id(self) -> str:
-        return self.key[2]
-
-    @property
-    def ranks(self) -> list[RankState]:
-        return [rank for ranks in self.by_role.values() for rank in ranks]
-
-    def add(self, rank: RankState) -> None:
-        self.by_role[rank.payload.splitwise_role].append(rank)
-        self.versions.add(rank.payload.version)
-        self.by_host.setdefault((rank.payload.host, rank.payload.splitwise_role), []).append(rank)
-
-    def serves(self, stages: tuple[Stage, ...]) -> bool:
-        return all(map(self.by_stage.__getitem__, stages))
-
-    @property
-    def whole(self) -> bool:
-        """Whether every stage of the model has a rank."""
-        if not isinstance(self.card, TextCard):
-            return self.serves(IMAGE_STAGES)
-        return self.serves(TEXT_STAGES if self.card.generates else TEXT_STAGES[:1])
 
 
 class RankRegistry:
@@ -78,6 +25,8 @@ class RankRegistry:
         self.served: dict[str, Model] = {}  # those and their adapters
         self._hidden: set[tuple[str, str]] = set()  # adapters whose names are taken, each with its base
         self.loras = LoraDirectory(self.ranks)
+        self.lora_digests: set[str] = set()  # of the adapters that have a name, or that some rank has kept
+        self.away: list[Payload] = []  # the last of each rank that is not ready
         self.pools: dict[str, list[Pool]] = {}  # by model
         self._able_pools: dict[tuple[str, tuple[Ability, ...], str], list[Pool]] = {}
         self.route_lost_at: dict[str, float] = {}  # for a model with no whole route, when it last had one
@@ -98,8 +47,22 @@ class RankRegistry:
             return False
         self.stale, self._able_pools = False, {}
         self.route_lost_at |= {name: now for name in self.models if self.routable(name)}
-        pools: dict[str, dict[PoolKey, Pool]] = {name: {} for name in self.models}
+        self.away = [rank.payload for rank in self.ranks.values() if rank.known and not rank.ready]
+        self.pools = self._sort_into_pools(now)
         encoders = [rank for rank in self.ranks.values() if rank.ready and rank.payload.only_encodes]
+        for name, of_model in self.pools.items():
+            for pool in of_model:
+                self._assign_stages(pool)
+                pool.assign_pictures(encoders)
+            if of_model:
+                self._describe(name, max(of_model, key=lambda pool: (pool.whole, len(pool))))
+        self._list_served()
+        self._explain()
+        self.cards = {card_id: self.cards[card_id] for card_id in self.card_ids() & self.cards.keys()}
+        return True
+
+    def _sort_into_pools(self, now: float) -> dict[str, list[Pool]]:
+        pools: dict[str, dict[PoolKey, Pool]] = {name: {} for name in self.models}
         for rank in self.ranks.values():
             if rank.ready and not rank.payload.only_encodes and (card := self.cards.get(rank.payload.card_id)):
                 payload, key = rank.payload, pool_key(rank.payload)
@@ -109,25 +72,17 @@ class RankRegistry:
                 if self.orchestrated and payload.model not in self._roles_seen:
                     self._roles_seen[payload.model], self.route_lost_at[payload.model] = set(Role), now
                 self._roles_seen.setdefault(payload.model, set()).add(payload.splitwise_role)
-        self.pools = {name: list(by_key.values()) for name, by_key in pools.items()}
-        for name, of_model in self.pools.items():
-            for pool in of_model:
-                self._assign(pool, self._roles_seen[name])
-                _assign_pictures(pool, encoders)
-            if of_model:
-                self._describe(name, max(of_model, key=lambda pool: (pool.whole, len(pool))))
-        self._list_served()
-        self._explain()
-        self.cards = {card_id: self.cards[card_id] for card_id in self.card_ids() & self.cards.keys()}
-        return True
+        return {name: list(by_key.values()) for name, by_key in pools.items()}
+
+    def _assign_stages(self, pool: Pool) -> None:
+        pool.assign_stages(self._roles_seen[pool.model] if self._stand_in else set())
 
     def _describe(self, name: str, pool: Pool) -> None:
         # While a rank is away, the limit stays as it was: its requests wait, and are not refused as too long.
         known = self.models.get(name)
         if known and not pool.whole:
             return
-        away = [rank.payload for rank in self.ranks.values() if rank.known and not rank.ready]
-        away = [payload for payload in away if pool_key(payload) == pool.key]
+        away = [payload for payload in self.away if pool_key(payload) == pool.key]
         kept = known.max_tokens if known and away else 0
         processors = [each.processor for each in (pool, *self.pools[name])] + [each.processor for each in away]
         processor = next(filter(None, processors), "")
@@ -144,6 +99,8 @@ class RankRegistry:
         for name, base in hidden - self._hidden:
             log.warning("the adapter %s of %s is not served, since another model has that name", name, base)
         self.served, self._hidden = served, hidden
+        kept = (rank.lora_digests for rank in self.ranks.values())
+        self.lora_digests = {model.lora for model in served.values() if model.lora}.union(*kept)
 
     def _adapters_of(self, base: str) -> dict[str, str]:
         """The digest for each name."""
@@ -157,17 +114,6 @@ class RankRegistry:
                 digests[name] = old
         return {name: digest for name, digest in digests.items() if digest}
 
-    def _assign(self, pool: Pool, roles_seen: set[Role]) -> None:
-        for stage in Stage:
-            pool.by_stage[stage] = pool.by_role[stage.role] + pool.by_role[Role.MIXED]
-        if not isinstance(pool.card, TextCard):
-            return
-        for stage, other in (TEXT_STAGES, TEXT_STAGES[::-1]):
-            if self._stand_in and not pool.by_stage[stage] and {stage.role, Role.MIXED} & roles_seen:
-                pool.by_stage[stage] = pool.by_role[other.role]
-        sizes = [max(map(capacity, ranks)) for stage in TEXT_STAGES if (ranks := pool.by_stage[stage])]
-        pool.max_tokens = min(sizes)
-
     def _explain(self) -> None:
         notes = {}
         for rank in (rank for rank in self.ranks.values() if rank.ready and rank.payload.processor):
@@ -178,12 +124,7 @@ class RankRegistry:
         for pools in self.pools.values():
             for pool in pools if len(pools) > 1 else ():
                 other = next(other for other in pools if other is not pool)
-                peer = other.ranks[0].payload.rank_id
-                names = ("weights or quantization", "cache layout", "tokenizer or settings")
-                pairs = zip(names, pool.key, other.key, strict=True)
-                reasons = "; ".join(
-                    f"{name} ({ours} against {theirs})" for name, ours, theirs in pairs if ours != theirs
-                )
+                peer, reasons = other.ranks[0].payload.rank_id, pool.differences(other)
                 for rank in pool.ranks:
                     notes[rank] = f"never paired with {peer}, from which it differs in {reasons}"
                     if rank not in self.notes:
@@ -216,14 +157,8 @@ class RankRegistry:
         if (model, abilities, lora) not in self._able_pools:
             found = self._able_pools[model, abilities, lora] = []
             for pool in pools:
-                able = Pool(model, pool.key, pool.card, processor=pool.processor, encoders=pool.encoders)
-                for rank in pool.ranks:
-                    if Ability.PICTURES in abilities and rank.payload.processor != pool.processor:
-                        continue
-                    if rank.payload.can(abilities) and (not lora or lora in rank.lora_digests):
-                        able.add(rank)
-                if able:
-                    self._assign(able, self._roles_seen[model])
+                if able := pool.narrowed(abilities, lora):
+                    self._assign_stages(able)
                     found.append(able)
         return self._able_pools[model, abilities, lora]
 
@@ -233,23 +168,3 @@ class RankRegistry:
 
     def routable(self, model: str, lora: str = "") -> bool:
         return any(pool.whole for pool in self.pools_with(model, (), lora))
-
-    def has_lost(self, lora: str) -> bool:
-        """Whether no name stands for this digest any more, and no rank has kept it."""
-        kept = any(lora in rank.lora_digests for rank in self.ranks.values())
-        return not kept and not any(model.lora == lora for model in self.served.values())
-
-
-def _assign_pictures(pool: Pool, encoders: list[RankState]) -> None:
-    counts = Counter(sorted(rank.payload.processor for rank in pool.ranks if rank.payload.processor))
-    pool.processor = max(counts, key=counts.__getitem__, default="")
-    wanted = pool.model, pool.key[0], pool.processor
-    pool.encoders = [
-        rank for rank in encoders if (rank.payload.model, rank.payload.fingerprint, rank.payload.processor) == wanted
-    ]
-
-
-def capacity(rank: RankState) -> int:
-    """The longest text, prompt and output together, that the rank could hold if it were empty."""
-    payload = rank.payload
-    return min(payload.max_input_token_num, payload.max_block_num * payload.block_size)

@@ -5,7 +5,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from adapter.tiers import TierHints, TierReport
-from router.ranks.registry import PoolKey, pool_key
+from router.ranks.pool import PoolKey, pool_key
 from router.ranks.state import RankState
 
 COMPARED = 4  # of the ranks that have a prefix in one kind of tier
