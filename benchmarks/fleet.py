@@ -18,8 +18,9 @@ import uvloop
 
 from adapter.card import TextCard
 from adapter.roles import Role
+from baton.simulate.clients import MODEL
 from baton.simulate.costs import Costs
-from baton.simulate.run import MODEL, costed_rank
+from baton.simulate.run import costed_rank
 from tests.processes import Baton, until
 from tests.real_world import RealWorld
 

@@ -16,7 +16,8 @@ from msgspec import structs
 
 from adapter.roles import Role
 from baton.simulate.costs import Costs
-from baton.simulate.run import Summary, simulate
+from baton.simulate.run import simulate
+from baton.simulate.summary import Summary
 from baton.trace import BLOCK_TOKENS, Record, read_trace
 from router.settings import DispatchSettings
 

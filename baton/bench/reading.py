@@ -1,9 +1,7 @@
 """Checks the command's arguments, before any load is sent."""
 
 import math
-import os
 import re
-import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -94,19 +92,6 @@ def read_plan(options: BenchOptions) -> Plan:
         image_size=options.image_size.strip().lower(),
         image_steps=tuple(map(int, steps)),
     )
-
-
-def read_output(options: BenchOptions) -> tuple[Path, Path]:
-    """Where the JSON and the page go."""
-    default = time.strftime("bench-%Y%m%d-%H%M%S")
-    path = Path(options.output or default).expanduser()
-    if path.is_dir() or (options.output or "").endswith("/"):
-        path /= default
-    stem = re.sub(r"\.(json|html)$", "", str(path))
-    files = Path(f"{stem}.json"), Path(f"{stem}.html")
-    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK) or any(file.is_dir() for file in files):
-        raise StartupError(f"--output can't write {files[0]} and {files[1]}. Name a file in a folder that exists.")
-    return files
 
 
 def _seconds(text: str | None, flag: str) -> float:

@@ -1,7 +1,6 @@
 """Shows the simulated layouts: a table, why each missed, and the smallest that meets the targets."""
 
 from dataclasses import asdict
-from pathlib import Path
 
 import msgspec
 from rich.console import Console
@@ -10,10 +9,11 @@ from rich.text import Text
 
 from adapter.roles import Role
 from baton import plot
+from baton.options.output import ReportFiles
 from baton.options.simulate import PlanOptions
 from baton.simulate.layout import Layout
 from baton.simulate.misses import Miss, explain
-from baton.simulate.run import Summary
+from baton.simulate.summary import Summary
 from node.settings import StartupError
 
 MINOR = 0.2  # a cause of a smaller share of a layout's misses is left to the JSON file
@@ -22,7 +22,7 @@ _FIGURES = "Met targets", "Goodput/s", "First token", "p90", "Worst gap p90", "C
 Results = dict[Layout, Summary]
 
 
-def report(results: Results, plan: PlanOptions, stem: Path, model: str | None) -> None:
+def report(results: Results, plan: PlanOptions, files: ReportFiles, model: str | None) -> None:
     """`model` describes the model, if the ranks' speeds came from its config."""
     header = ["Prefill", "Decode", *(["GPUs", "Limit/s"] if model else []), *_FIGURES, "Busy", "Missed"]
     rows = [row for layout, summary in results.items() for row in _rows(layout, summary, plan)]
@@ -40,11 +40,11 @@ def report(results: Results, plan: PlanOptions, stem: Path, model: str | None) -
     parts = [verdict, *filter(None, [model]), _chart(results, plan, bool(model)), plot.table(header, rows), *notes]
     layouts = [_as_json(layout) | asdict(summary) for layout, summary in results.items()]
     try:
-        Path(f"{stem}.json").write_bytes(msgspec.json.encode({"simulated": True, "layouts": layouts}))
-        Path(f"{stem}.html").write_text(plot.page("Simulation", parts), "utf-8")
+        files.json.write_bytes(msgspec.json.encode({"simulated": True, "layouts": layouts}))
+        files.html.write_text(plot.page("Simulation", parts), "utf-8")
     except OSError as error:
         raise StartupError(f"Can't write {error.filename}: {error.strerror}.") from None
-    print(f"Wrote {stem}.json and {stem}.html.")
+    print(f"Wrote {files.json} and {files.html}.")
 
 
 def _causes(summary: Summary, plan: PlanOptions) -> dict[Miss, float]:

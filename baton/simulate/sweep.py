@@ -2,14 +2,13 @@
 
 import logging
 import math
-import re
-from pathlib import Path
 
 from rich.console import Console
 from rich.progress import Progress
 
 from adapter.roles import Role
 from baton.options import lists
+from baton.options.output import report_files
 from baton.options.simulate import MEASURED, CostOptions, GpuOptions, LoadOptions, PlanOptions
 from baton.simulate.costs import Costs, tier_costs
 from baton.simulate.layout import Layout, Ranks
@@ -21,6 +20,7 @@ from node.settings import StartupError
 from router.settings import DispatchSettings
 
 MAX_RANKS = 1000  # of each role
+_ALSO_A_NODES = "dtype", "quantization", "kv_cache_dtype", "max_model_len", "gpu_memory_utilization"
 
 
 def run_sweep(model: str | None, load: LoadOptions, rank: CostOptions, gpus: GpuOptions, plan: PlanOptions) -> None:
@@ -32,9 +32,7 @@ def run_sweep(model: str | None, load: LoadOptions, rank: CostOptions, gpus: Gpu
     records = read_load(load)
     shared = ("split", "policy", "rebalance", "first_token_target", "gap_target", "poll_interval", "max_queue")
     settings = DispatchSettings(**{name: getattr(plan, name) for name in shared})
-    stem = Path(re.sub(r"\.(json|html)$", "", plan.output)).expanduser()
-    if not stem.parent.is_dir():
-        raise StartupError(f"--output: there is no folder {stem.parent}.")
+    files = report_files(plan.output, "simulation")
     block_size = BLOCK_TOKENS if load.trace else 64  # a trace can't tell what is shared within its blocks
     about = None
     if model:
@@ -52,7 +50,7 @@ def run_sweep(model: str | None, load: LoadOptions, rank: CostOptions, gpus: Gpu
             results[layout] = simulate(
                 layout.roles, records, costs, settings, plan.routers, lambda: progress.advance(task)
             )
-    report(results, plan, stem, about)
+    report(results, plan, files, about)
 
 
 def _refuse_unused(model: str | None, rank: CostOptions, gpus: GpuOptions, plan: PlanOptions) -> None:
@@ -61,11 +59,9 @@ def _refuse_unused(model: str | None, rank: CostOptions, gpus: GpuOptions, plan:
         given += [name for name in ("prefill", "decode") if getattr(plan, name) != getattr(PlanOptions, name)]
         why = "goes with measured speeds. With MODEL, the ranks follow from its config and --gpus"
     else:
-        given = [
-            name
-            for name in ("gpus", "arithmetic", "bandwidth", "prefill_layout", "decode_layout")
-            if getattr(gpus, name) != getattr(GpuOptions, name)
-        ]
+        # A node's flags are let pass, since their variables may be set for the sake of a node.
+        own = (name for name in vars(gpus) if name not in _ALSO_A_NODES)
+        given = [name for name in own if getattr(gpus, name) != getattr(GpuOptions, name)]
         why = "needs a model: baton simulate MODEL, where MODEL is a config.json, a folder or a hub name"
     if given:
         raise StartupError(f"--{given[0].replace('_', '-')} {why}.")
