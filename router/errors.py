@@ -52,3 +52,8 @@ def invalid(param: str, problem: str, code: str | None = None) -> ApiError:
 def failure(outcome: Outcome, message: str) -> ApiError:
     """The error for a request that the gateway refused or could not finish."""
     return ApiError(_STATUSES.get(outcome, 500), message or f"The request ended as {outcome}.", code=outcome.value)
+
+
+def router_fault() -> ApiError:
+    """For an exception that the router did not expect, and has logged."""
+    return ApiError(500, "The router failed on this request. Its log has the cause.")

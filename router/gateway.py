@@ -12,8 +12,11 @@ class Gateway(Protocol):
     def models(self) -> Mapping[str, Model]:
         """The models that ranks have described, by name. One stays listed while its ranks restart."""
 
-    def version_of(self, model: Model) -> Model:
-        """The model as one request sees it, if several sets of weights have shares of its traffic."""
+    def version_of(self, model: Model, affinity: str | None) -> Model:
+        """The model as one request sees it, if several sets of weights have shares of its traffic.
+
+        Requests with the same `affinity` get the same version, from any router.
+        """
 
     def card_ids(self) -> Collection[str]:
         """Of every version of every model."""

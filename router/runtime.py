@@ -172,8 +172,8 @@ class RouterRuntime:
     def models(self) -> Mapping[str, Model]:
         return self.dispatcher.registry.served
 
-    def version_of(self, model: Model) -> Model:
-        return self.dispatcher.version_of(model)
+    def version_of(self, model: Model, affinity: str | None) -> Model:
+        return self.dispatcher.version_of(model, affinity)
 
     def card_ids(self) -> Collection[str]:
         return {*self.dispatcher.registry.cards, *(model.card_id for model in self.models().values())}

@@ -2,33 +2,32 @@
 
 import asyncio
 import gc
-import logging
 import socket
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
 
 from adapter.auth import Keys
 from router.api.access import Access
 from router.api.app import make_app
+from router.api.drain import Drain
 from router.api.jobs import JOBS
-from router.api.lora_routes import LoraRoutes
-from router.api.operator_routes import OperatorRoutes
-from router.errors import ApiError
+from router.api.operator.loras import LoraRoutes
+from router.api.operator.ranks import RankRoutes
+from router.api.operator.watching import WatchRoutes
 from router.front_door.door import FrontDoor
-from router.observe.page.status import in_flight_of
+from router.observe.history import History
+from router.observe.metrics_page import MetricsPage
 from router.observe.request_log import RequestLog
+from router.observe.snapshots import Snapshots
 from router.ranks.discovery import Discovery
 from router.runtime import RouterRuntime
 from router.settings import RouterSettings
 from router.tenants.keyring import Keyring
 from router.watched_files import WatchedFiles
-from router.workers import WorkerChannel
-
-log = logging.getLogger("baton.router")
+from router.workers import WorkerChannel, Workers, in_flight_of
 
 
 class Router:
@@ -48,30 +47,33 @@ class Router:
         self._keyring = Keyring(settings.api_keys, settings.admin_key, has_file=bool(settings.tenants))
         self._door = FrontDoor(settings.http, metrics.dropped_connections)
         self._access = Access(self._keyring, self._door, metrics.limited)
-        self._files = []
-        if settings.tenants:
-            self._files.append(
-                WatchedFiles([settings.tenants], self._keyring.load, metrics.broken_files.labels("tenants"))
-            )
-        if settings.http.tls:
-            self._files.append(
-                WatchedFiles(settings.http.tls, self._door.load_certificate, metrics.broken_files.labels("tls"))
-            )
-        self._operator_routes = OperatorRoutes(
-            self.runtime, self._discovery, request_log, settings, keys, self._keyring, channel
-        )
-        self._open = 0
-        self._idle = asyncio.Event()
-        self._idle.set()
+        self._files = self._watch_files()
+        self._history = History(self.runtime.dispatcher)
+        snapshots = Snapshots(self.runtime.dispatcher, request_log, self._history, lambda: self._keyring.file)
+        self._workers = Workers(channel, snapshots.take, self._discovery.register)
+        self._drain = Drain()
+        metrics_page = MetricsPage(self.runtime, self._workers, settings)
+        self._operator_routes = [
+            *WatchRoutes(self.runtime.dispatcher.registry, self._workers, metrics_page, self._drain).routes(),
+            *RankRoutes(self.runtime, self._workers, settings, keys).routes(),
+            *LoraRoutes(self.runtime).routes(),
+        ]
+
+    def _watch_files(self) -> list[WatchedFiles]:
+        broken, files = self.runtime.dispatcher.metrics.broken_files, []
+        if tenants := self._settings.tenants:
+            files.append(WatchedFiles([tenants], self._keyring.load, broken.labels("tenants")))
+        if tls := self._settings.http.tls:
+            files.append(WatchedFiles(tls, self._door.load_certificate, broken.labels("tls")))
+        return files
 
     @asynccontextmanager
     async def serving(self, listener: socket.socket) -> AsyncIterator[None]:
         app = make_app(self.runtime, self._access, self._settings.http)
-        app.middlewares.append(self._count_open)
-        app.on_response_prepare.append(self._close_if_draining)
-        app.add_routes([*self._operator_routes.routes(), *LoraRoutes(self.runtime).routes()])
+        self._drain.install(app)
+        app.add_routes(self._operator_routes)
         runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=0.5)
-        services = self._discovery, self._operator_routes.workers, self._operator_routes.history
+        services = self._discovery, self._workers, self._history
         tasks = [asyncio.create_task(service.run()) for service in services]
         tasks += [asyncio.create_task(files.run()) for files in self._files]
         await runner.setup()
@@ -94,34 +96,13 @@ class Router:
             if self._tracing:
                 self._tracing.close()
 
-    @web.middleware
-    async def _count_open(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if not request.path.startswith("/v1/") or request.method != "POST":
-            return await handler(request)
-        if self._operator_routes.draining:
-            raise ApiError(503, "This router is shutting down. Retry, and another will answer.")
-        self._open += 1
-        self._idle.clear()
-        try:
-            return await handler(request)
-        finally:
-            self._open -= 1
-            if not self._open:
-                self._idle.set()
-
-    async def _close_if_draining(self, request: web.Request, response: web.StreamResponse) -> None:
-        """A kept-alive connection would bring each of the client's retries back to this draining router."""
-        if self._operator_routes.draining:
-            response.force_close()
-            response.headers["Connection"] = "close"  # aiohttp has already set this header
-
     async def until_ready(self) -> None:
         """Waits until every rank in the settings is ready for work."""
         await self._until_ranks_ready(len(self._settings.ranks))
 
     async def _adopt_known_ranks(self) -> None:
         """A restarted worker connects to the ranks that the other workers know, before it accepts a connection."""
-        if addresses := in_flight_of(await self._operator_routes.workers.gather("ranks")):
+        if addresses := in_flight_of(await self._workers.gather("ranks")):
             self._discovery.register(addresses)
             with suppress(TimeoutError):  # a rank may be draining, or die just now
                 await asyncio.wait_for(self._until_ranks_ready(len(addresses)), self._settings.dispatch.rank_timeout)
@@ -129,7 +110,7 @@ class Router:
     async def _adopt_known_tenants(self) -> None:
         """A worker that restarts while their file is broken takes its last good version from the others."""
         if self._settings.tenants and not self._keyring.file:
-            for snapshot in await self._operator_routes.workers.gather("tenants"):
+            for snapshot in await self._workers.gather("tenants"):
                 if snapshot.tenants:
                     self._keyring.load(snapshot.tenants)
 
@@ -149,7 +130,4 @@ class Router:
 
     async def drain(self) -> None:
         """Fails /ready, and waits until the open requests are answered or the grace period is over."""
-        self._operator_routes.draining = True
-        log.info("draining %d open requests", self._open)
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._idle.wait(), self._settings.grace_period)
+        await self._drain.run(self._settings.grace_period)

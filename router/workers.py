@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import socket
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from typing import Literal
@@ -28,6 +29,14 @@ class Snapshot(Struct, frozen=True, omit_defaults=True):
     records: list[Record] = []
     history: Slots = {}
     tenants: bytes = b""  # the last good version of their file
+
+
+def in_flight_of(snapshots: list[Snapshot]) -> Counter[str]:
+    """All the workers' tasks, by the address of each rank."""
+    total = Counter[str]()
+    for snapshot in snapshots:
+        total.update(snapshot.in_flight)
+    return total
 
 
 class Ask(Struct, frozen=True, tag=True):

@@ -26,6 +26,11 @@ def tenant_of(request: web.Request) -> Tenant:
     return caller.tenant if caller else Tenant()
 
 
+def viewer_of(request: web.Request) -> Tenant | None:
+    """None for an admin, who sees everything."""
+    return None if request[CALLER].is_admin else request[CALLER].tenant
+
+
 def require_admin(request: web.Request) -> None:
     if CALLER not in request:
         raise no_key()
@@ -68,8 +73,8 @@ class Access:
         quota = request[QUOTA]
         try:
             with request.setdefault(_COUNTED, ExitStack()) as counted:
-                quota.open(time.monotonic())
-                counted.callback(quota.close)
+                quota.admit(time.monotonic())
+                counted.enter_context(quota.held())
                 yield
         except Limited as refusal:
             self._limited.labels(quota.tenant.name, refusal.limit).inc()

@@ -26,6 +26,7 @@ from router.store.store import Store
 from router.tenant import Tenant
 
 _SMALL_BODY = 64 * 1024  # bytes; a body of this size tokenizes in some tens of milliseconds
+_CACHE_KEY_LENGTH = 1024  # characters of a `prompt_cache_key` that count, since it is hashed on the loop
 
 
 class Backend:
@@ -62,28 +63,40 @@ class Backend:
         return {name: model for name, model in self.gateway.models().items() if tenant.may_use(name)}
 
     def named(self, tenant: Tenant, name: str) -> Model:
-        models = self.models(tenant)
-        if not self.gateway.models():
+        if not (models := self.gateway.models()):
             raise ApiError(503, "No rank has offered a model yet. Start a node, or wait for /ready.", code="no_route")
-        if name not in models:
-            message = f"The model {name[:200]!r} is not served here. Served: {', '.join(sorted(models)) or 'none'}."
+        if name not in models or not tenant.may_use(name):
+            served = ", ".join(sorted(self.models(tenant))) or "none"
+            message = f"The model {name[:200]!r} is not served here. Served: {served}."
             raise ApiError(404, message, "model", "model_not_found")
         return models[name]
 
-    def find(self, client: Client, name: str | None, kind: Kind, weights: str | None = None) -> Model:
-        """The model of this name, or with no name the only one of its kind, where adapters yield to their base.
+    def find(
+        self, client: Client, name: str | None, kind: Kind, *, weights: str | None = None, cache_key: str | None = None
+    ) -> Model:
+        """The model of this name, or with no name the only one of its kind, as the version that is to serve it.
 
-        `weights` is the fingerprint of the version on which the work began, if another router began it.
+        `weights` is the fingerprint of the version on which the work began, if another router began it. A tenant's
+        requests with the same `cache_key` get the same version.
         """
-        models = self.models(client.tenant)
-        fitting = sorted(model.name for model in models.values() if kind_of(model.card) == kind)
-        defaults = [each for each in fitting if models[each].parent not in models]
-        if not name and self.gateway.models() and len(defaults) != 1:
-            raise invalid("model", f"must name a served {kind} model. Served: {', '.join(fitting) or 'none'}.")
-        model = self.named(client.tenant, name or "".join(defaults))
+        tenant = client.tenant
+        model = self.named(tenant, name or self._default_name(tenant, kind))
         if kind_of(model.card) != kind:
-            raise invalid("model", f"{name!r} is no {kind} model. Those served: {', '.join(fitting) or 'none'}.")
-        return self.gateway.version_of(structs.replace(model, fingerprint=weights) if weights else model)
+            raise invalid("model", f"{name!r} is no {kind} model. Those served: {self._list(tenant, kind)}.")
+        affinity = f"{tenant.name} {cache_key[:_CACHE_KEY_LENGTH]}" if cache_key else None
+        return self.gateway.version_of(structs.replace(model, fingerprint=weights) if weights else model, affinity)
+
+    def _default_name(self, tenant: Tenant, kind: Kind) -> str:
+        """Adapters yield to their base. It is empty if no model is known yet."""
+        models = self.models(tenant)
+        names = [name for name, model in models.items() if model.parent not in models and kind_of(model.card) == kind]
+        if len(names) != 1 and self.gateway.models():
+            raise invalid("model", f"must name a served {kind} model. Served: {self._list(tenant, kind)}.")
+        return names[0] if names else ""
+
+    def _list(self, tenant: Tenant, kind: Kind) -> str:
+        names = (name for name, model in self.models(tenant).items() if kind_of(model.card) == kind)
+        return ", ".join(sorted(names)) or "none"
 
     def check_room(self, client: Client, model: Model, priority: int) -> None:
         tenant = client.tenant

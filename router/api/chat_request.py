@@ -36,8 +36,8 @@ class ChatRequest(Struct):
     prompt_logprobs: int | None = None
 
     async def prepare(self, backend: Backend, client: Client, id: str, weights: str | None = None) -> PreparedChat:
-        """Does all that can refuse the request, but for submitting it. `weights` is as for `Backend.find`."""
-        model = backend.find(client, self.options.model, "text", weights)
+        """Renders and checks the request, short of submitting it. `weights` is as for `Backend.find`."""
+        model = self._model(backend, client, weights)
         backend.check_room(client, model, self.options.priority)
         text_model, pool, grammar = await backend.text_model(model), backend.pool_for(client), None
         pictures = await backend.pictures.read(client, model, self.chat.messages)
@@ -50,10 +50,14 @@ class ChatRequest(Struct):
 
     async def count_tokens(self, backend: Backend, client: Client) -> int:
         """Of the prompt, which may be longer than the model's context."""
-        model, pool = backend.find(client, self.options.model, "text"), backend.pool_for(client)
+        model, pool = self._model(backend, client), backend.pool_for(client)
         text_model = await backend.text_model(model)
         pictures = await backend.pictures.read(client, model, self.chat.messages)
         return len((await pool.admit(client, self._prompt, text_model, limits.TOKENIZE_TOKENS, pictures))[1])
+
+    def _model(self, backend: Backend, client: Client, weights: str | None = None) -> Model:
+        options = self.options
+        return backend.find(client, options.model, "text", weights=weights, cache_key=options.prompt_cache_key)
 
     def _prompt(
         self, model: TextModel, limit: int, pictures: PicturePrompt | None

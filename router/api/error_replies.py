@@ -9,7 +9,7 @@ from aiohttp import web
 from router.api.access import CALLER
 from router.api.anthropic_errors import error_fields, is_anthropic
 from router.api.client import origin_of
-from router.errors import ApiError
+from router.errors import ApiError, router_fault
 
 log = logging.getLogger("baton.router")
 
@@ -54,4 +54,4 @@ def _nearest_route(request: web.Request) -> str:
 
 def unexpected(error: Exception, http: web.Request) -> ApiError:
     log.error("A request failed in the router", exc_info=error, extra={"request_id": origin_of(http).id})
-    return ApiError(500, "The router failed on this request. Its log has the cause.")
+    return router_fault()

@@ -17,7 +17,7 @@ from aiohttp import web
 from router.api.access import Access
 from router.api.backend import Backend
 from router.api.client import Client
-from router.errors import ApiError, failure
+from router.errors import ApiError, failure, router_fault
 from router.ids import new_id
 from router.request import Origin, Refusal
 from router.store.entries import LEASE_SECONDS, Key
@@ -77,7 +77,7 @@ class Job(ABC, Generic[Ending]):
             error = raised
         except Exception:
             log.exception("The job %s failed in the router", self.key.id)
-            error = ApiError(500, "The router failed on this request. Its log has the cause.")
+            error = router_fault()
         passing = error.status in (429, 503) and time.time() - self._progressed_at < PATIENCE_SECONDS
         return None if passing else self._failure(error)
 
@@ -96,7 +96,7 @@ class Job(ABC, Generic[Ending]):
 
     @staticmethod
     @abstractmethod
-    def lines(base: str) -> list[str]:
+    def lease_names(base: str) -> list[str]:
         """The names under which a router that serves this model claims such jobs, as `Lease.model`."""
 
     @abstractmethod
@@ -146,8 +146,8 @@ class Jobs:
             try:
                 holder = new_id()
                 bases = {model.base for model in self._backend.gateway.models().values()}
-                lines = [line for base in bases for kind in self._kinds for line in kind.lines(base)]
-                for key in await self._store.claim(holder, lines, CLAIMED_AT_ONCE):
+                names = [name for base in bases for kind in self._kinds for name in kind.lease_names(base)]
+                for key in await self._store.claim(holder, names, CLAIMED_AT_ONCE):
                     kind = next(kind for kind in self._kinds if key.id.startswith(kind.id_prefix))
                     job = kind(self._backend, key, holder)
                     self.spawn(job, job.take_over(self._access))

@@ -64,7 +64,7 @@ class EventStream(Generic[T]):
         return self._items.popleft()
 
     async def pause(self, seconds: float) -> None:
-        """For a handler that polls. It too sends keep-alive comments."""
+        """Sleeps for a handler that polls, and sends a keep-alive comment if one is due."""
         await asyncio.sleep(seconds)
         if monotonic() >= self._comment_due:
             await self.send(_COMMENT)

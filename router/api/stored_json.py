@@ -1,4 +1,4 @@
-"""Reads the JSON of a stored response or video, unless a newer release wrote it."""
+"""The JSON of a stored response or video. What a newer release wrote is refused, and left as it is."""
 
 from typing import TypeVar
 
@@ -8,6 +8,8 @@ from msgspec import Raw, Struct
 from router.errors import ApiError
 
 T = TypeVar("T")
+
+encode = msgspec.json.encode
 
 
 class _Versioned(Struct):

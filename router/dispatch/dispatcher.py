@@ -56,8 +56,8 @@ class Dispatcher:
 
     # From clients.
 
-    def version_of(self, model: Model) -> Model:
-        return self._traffic.version_of(model, self.registry.pools_with(model.base, (), model.lora))
+    def version_of(self, model: Model, affinity: str | None = None) -> Model:
+        return self._traffic.version_of(model, self.registry.pools_with(model.base, (), model.lora), affinity)
 
     def check_room(self, model: str, tenant: Tenant, priority: int) -> None:
         if model in self.queues and self.queues[model].to_shed(tenant, priority, 0) is None:

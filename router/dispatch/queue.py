@@ -25,12 +25,13 @@ class Placement(Enum):
     """What came of trying to place a request."""
 
     GONE = auto()  # placed or ended
-    NO_ROOM = auto()  # those behind it wait too, but for a few small ones
+    NO_ROOM = auto()  # those behind it wait too, except a few small ones
     PASS = auto()  # it waits for something other than room, so others may pass it
     LATER = auto()  # the router has placed enough for one turn of its loop
 
 
 def size_of(requests: Sequence[Request]) -> int:
+    """What one HTTP request counts towards `MAX_BATCH_TOKENS`. A lone sequence is bounded by its place instead."""
     return sum(request.tokens + SEQUENCE_TOKENS for request in requests) if len(requests) > 1 else 0
 
 
@@ -47,8 +48,8 @@ class RequestQueue:
         self._queued: dict[Batch, None] = {}
         self._waiting: dict[RequestState, None] = {}
         self._passers: dict[RequestState, int] = {}  # they passed the blocked request, and hold so many tokens
-        self._tickets = itertools.count()
-        self._turns = 0  # since the last courtesy
+        self._tickets = itertools.count()  # a lower ticket has waited longer
+        self._turns = 0  # since a less urgent priority last had one
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -165,7 +166,7 @@ class RequestQueue:
                 self.blocked = state
                 self.stalled_since = now if self.stalled_since is None else self.stalled_since
                 return self._let_pass(state, place, now)
-            elif answer is Placement.NO_ROOM:  # a courtesy holds up nobody
+            elif answer is Placement.NO_ROOM:  # a less urgent request that got a courtesy turn blocks nobody
                 courteous, turns[level] = False, level.in_turn()
             elif answer is Placement.GONE and state in self._batches:
                 self._turns = self._turns + 1 if level is first and len(turns) > 1 else 0
@@ -216,6 +217,7 @@ def _size(batches: list[Batch]) -> int:
 
 
 def _room_for(state: RequestState) -> int:
+    """The tokens of cache that a rank needs to admit it."""
     work = state.work
     return state.request.tokens + (
         len(work.output) + min(work.max_tokens, RESERVE_TOKENS) if isinstance(work, TextWork) else 0

@@ -83,7 +83,8 @@ class RequestState:
         self.strikes = self.failures = 0
         self.output_at_failure = 0
         self.no_route_since: float | None = None
-        # An adapter is trained for one base. And a job that was taken over may have begun under another card.
+        # If its weights are gone, it may go on with others. Not with an adapter, which was trained for one base. Nor
+        # if it came with a fingerprint: another router began that job, perhaps with another tokenizer.
         self.may_leave_weights = not (request.lora or request.fingerprint)
         self.has_left_weights = False
 
@@ -119,7 +120,7 @@ class RequestState:
         self.request.fingerprint, self.request.version = rank.fingerprint, rank.version
 
     def leave_weights(self, now: float) -> None:
-        """Lets it go on with any that have its card. A text keeps its tokens, but an image's latents are of no use."""
+        """Lets it go on with any weights that have its card. A text keeps its tokens, and an image begins again."""
         request, self.has_left_weights = self.request, True
         request.fingerprint = request.checkpoint = self.no_route_since = None
         if not isinstance(request.work, TextWork):

@@ -35,18 +35,21 @@ class Traffic:
                 shares[fingerprint] = shares.get(fingerprint, 0) + percent * count / ranks.total()
         return {fingerprint: share for fingerprint, share in shares.items() if share}
 
-    def draw(self, pools: Iterable[Pool]) -> str | None:
-        shares = self.shares(pools)
-        return self._rng.choices(list(shares), list(shares.values()))[0] if shares else None
+    def draw(self, pools: Iterable[Pool], affinity: str | None = None) -> str | None:
+        """A fingerprint. An `affinity` seeds the draw, so all routers give it the same one with no table."""
+        if not (shares := self.shares(pools)):
+            return None
+        rng, fingerprints = random.Random(affinity) if affinity else self._rng, sorted(shares)
+        return rng.choices(fingerprints, [shares[each] for each in fingerprints])[0]
 
-    def version_of(self, model: Model, pools: list[Pool]) -> Model:
-        """The model as one request sees it. It is drawn this early since it may have its own tokenizer and template.
+    def version_of(self, model: Model, pools: list[Pool], affinity: str | None) -> Model:
+        """The model as one request sees it. A version is drawn this early since it may have its own tokenizer.
 
-        One that names its weights already keeps them, if they have a route.
+        A model that already has a fingerprint keeps it, if those weights have a route.
         """
         pools = [pool for pool in pools if pool.whole and kind_of(pool.card) == kind_of(model.card)]
         is_kept = any(pool.fingerprint == model.fingerprint for pool in pools)
-        if (fingerprint := model.fingerprint if is_kept else self.draw(pools)) is None:
+        if (fingerprint := model.fingerprint if is_kept else self.draw(pools, affinity)) is None:
             return model
         pool = max((pool for pool in pools if pool.fingerprint == fingerprint), key=len)
         if pool.card_id != model.card_id:

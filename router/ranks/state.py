@@ -90,6 +90,11 @@ class RankState:
         return "unusable" if self.problem else self.payload.state.value
 
     @property
+    def live(self) -> bool:
+        """It answers and this router can use it, though it may be draining."""
+        return self.lease is not None and not self.problem
+
+    @property
     def ready(self) -> bool:
         return self.lease is not None and not self.problem and self.payload.state is State.READY
 

@@ -22,7 +22,7 @@ class Key(Struct, frozen=True):
 
 class Lease(Struct, frozen=True):
     holder: str  # a secret that is new for each claim
-    model: str  # only routers that serve it will claim the entry
+    model: str  # a router claims only the entries of its own models; see `Job.lease_names`
 
 
 class DatabaseError(Exception):

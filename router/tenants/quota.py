@@ -25,11 +25,6 @@ class Quota:
         self._open = 0
         self._level = self._measured_at = 0.0
 
-    def open(self, now: float) -> None:
-        """Raises `Limited`, or counts a request until `close`."""
-        self.admit(now)
-        self._open += 1
-
     def admit(self, now: float) -> None:
         """Raises `Limited` unless there is room for one more request."""
         if (limit := self.tenant.max_requests) and self._open >= limit:
@@ -38,17 +33,14 @@ class Quota:
             )
         self.check(1, now)
 
-    def close(self) -> None:
-        self._open -= 1
-
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Counts a background response or a video, which has been admitted."""
+        """Counts an HTTP request or a job that has been admitted."""
         self._open += 1
         try:
             yield
         finally:
-            self.close()
+            self._open -= 1
 
     def check(self, tokens: int, now: float) -> None:
         if not (limit := self.tenant.tokens_per_minute):

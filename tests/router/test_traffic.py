@@ -24,6 +24,12 @@ def test_each_version_renders_with_its_own_template_and_replies_say_which_answer
             assert prompts == {(False, 1), (True, 3)}
             assert len({reply.system_fingerprint for reply in replies}) == 2
 
+            def versions_of(key):
+                turns = (create(model="chat", messages=MESSAGES, max_tokens=1, prompt_cache_key=key) for _ in range(4))
+                return "".join({"new" if reply.system_fingerprint.endswith("-v2") else "old" for reply in turns})
+
+            assert {versions_of(f"chat-{number}") for number in range(6)} == {"old", "new"}
+
             with toys.holding(*twins, after=2):
                 stream = create(model="twin", messages=MESSAGES, max_tokens=6, stream=True)
                 first = next(stream).system_fingerprint

@@ -42,6 +42,22 @@ def test_a_version_gets_its_share_whatever_its_ranks(cluster, percent, least, mo
 
 
 @scripted
+def test_conversations_keep_their_version_on_every_router_and_move_only_to_one_whose_share_grows(cluster):
+    yield from two_versions(cluster, traffic={"v2": 10})
+    for percent in (10, 50):
+        cluster.add_router(traffic={"v2": percent})
+    yield cluster.settled()
+
+    def on_the_new_version(dispatcher):
+        model = dispatcher.registry.served["text"]
+        return {key for key in range(1000) if dispatcher.version_of(model, f"chat-{key}").fingerprint == "weights-1"}
+
+    first, second, raised = (on_the_new_version(router.dispatcher) for router in cluster.routers)
+    assert first == second < raised
+    assert 75 <= len(first) <= 125 and 450 <= len(raised) <= 550
+
+
+@scripted
 def test_percentages_that_leave_no_rest_are_weights(cluster):
     yield from two_versions(cluster, traffic={"v2": 90, "v3": 30, "of-another-model": 50})
     cluster.add_rank("mixed", weights=2, version="v3")

@@ -53,7 +53,7 @@ class CompletionBody(TextBody, kw_only=True):
 async def complete(http: web.Request) -> web.StreamResponse:
     backend = http.app[BACKEND]
     body, client, id = await read_body(http, CompletionBody), client_of(http), f"cmpl-{new_id()}"
-    model = backend.find(client, body.model, "text")
+    model = backend.find(client, body.model, "text", cache_key=body.prompt_cache_key)
     backend.check_room(client, model, body.priority)
     text_model, grammar = await backend.text_model(model), None
     if answer := constraint_of(body):

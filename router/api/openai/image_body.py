@@ -7,7 +7,8 @@ from msgspec import Meta
 from adapter.card import ImageCard
 from adapter.work import ImageWork
 from router import limits
-from router.api.openai import pictures
+from router.api.body import Unsupported
+from router.api.openai import image_files
 from router.api.openai.diffusion_body import DiffusionBody, Percent, fit, require
 from router.errors import invalid
 from router.generate.seeds import seeds
@@ -17,7 +18,7 @@ _STEP_FACTORS = {"low": 0.5, "high": 1.5, "hd": 1.5, "xhigh": 2.0, "max": 2.0}  
 
 
 class ImageBody(DiffusionBody, kw_only=True):
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {
+    unsupported: ClassVar[Unsupported] = {
         "background": ("auto", "opaque"),
         "frame_count": (1, "1"),
         "generator_device": ("cpu",),
@@ -65,16 +66,16 @@ class ImageBody(DiffusionBody, kw_only=True):
 def _read_uploads(
     card: ImageCard, bounds: ImageLimits, size: tuple[int, int] | None, uploads: dict[str, bytes]
 ) -> tuple[tuple[int, int], dict[str, bytes]]:
-    image = pictures.decode(uploads["image"], "image")
+    image = image_files.decode(uploads["image"], "image")
     size = size or fit(card, bounds, image.width, image.height)
-    pixels = {"image": pictures.rgb(image, size)}
+    pixels = {"image": image_files.rgb(image, size)}
     if "mask" in uploads:
-        mask = pictures.decode(uploads["mask"], "mask")
+        mask = image_files.decode(uploads["mask"], "mask")
         if mask.size != image.size:
             raise invalid(
                 "mask", f"is {mask.width}x{mask.height}, but must match the image's {image.width}x{image.height}."
             )
-        pixels["mask"] = pictures.repaint(mask, size)
-    elif "mask" in card.options and pictures.is_transparent(image):
-        pixels["mask"] = pictures.repaint(image, size)
+        pixels["mask"] = image_files.repaint(mask, size)
+    elif "mask" in card.options and image_files.is_transparent(image):
+        pixels["mask"] = image_files.repaint(image, size)
     return size, pixels

@@ -17,7 +17,7 @@ from router.api.backend import BACKEND
 from router.api.body import json_reply
 from router.api.client import client_of
 from router.api.image_links import link_to
-from router.api.openai import pictures
+from router.api.openai import image_files
 from router.api.openai.image_body import ImageBody
 from router.api.sse import EventStream, named_event
 from router.api.submission import new_request, route_header, submitted
@@ -130,7 +130,7 @@ class ImageGeneration:
         return named_event(fields)
 
     def _file(self, picture: Picture) -> bytes:
-        return pictures.encode(picture, self._body.output_format, self._body.output_compression)
+        return image_files.encode(picture, self._body.output_format, self._body.output_compression)
 
     def _base64(self, picture: Picture) -> str:
         return base64.b64encode(self._file(picture)).decode()

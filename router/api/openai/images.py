@@ -11,9 +11,8 @@ from router.api.backend import BACKEND
 from router.api.body import check_fields, read_body
 from router.api.client import client_of
 from router.api.form import read_form
-from router.api.image_links import FILES as FILES
 from router.api.image_links import is_signed
-from router.api.openai import pictures
+from router.api.openai import image_files
 from router.api.openai.image_body import ImageBody
 from router.api.openai.image_generation import ImageGeneration
 from router.api.openapi import takes
@@ -56,4 +55,4 @@ async def fetch(http: web.Request) -> web.Response:
     file = await http.app[BACKEND].gateway.fetch_image(key) if _KEY.fullmatch(key) else None
     if file is None:
         raise ApiError(404, "There is no such image, or it has expired.", code="image_not_found")
-    return web.Response(body=file, content_type=pictures.media_type(file))
+    return web.Response(body=file, content_type=image_files.media_type(file))

@@ -2,6 +2,7 @@
 
 from aiohttp import web
 
+from router.api.image_links import FILES
 from router.api.openai import chat, completions, embeddings, images, models, tokens
 
 ROUTES = [
@@ -10,7 +11,7 @@ ROUTES = [
     web.post("/v1/embeddings", embeddings.embed),
     web.post("/v1/images/generations", images.generate),
     web.post("/v1/images/edits", images.edit),
-    web.get(images.FILES + "{key}", images.fetch),
+    web.get(FILES + "{key}", images.fetch),
     web.get("/v1/models", models.list_all),
     web.get("/v1/models/{name:.+}", models.retrieve),
     web.post("/tokenize", tokens.tokenize),

@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from router import limits
 from router.api.backend import BACKEND
-from router.api.body import Body, json_reply, read_body
+from router.api.body import Body, Unsupported, json_reply, read_body
 from router.api.client import Client, client_of, origin_of
 from router.api.openapi import takes
 from router.errors import invalid
@@ -20,7 +20,7 @@ from router.tenants.quota import Quota
 
 
 class TokenizeBody(Body, kw_only=True):
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {"chat_template": ()}
+    unsupported: ClassVar[Unsupported] = {"chat_template": ()}
 
     prompt: str | None = None
     messages: Messages | None = None

@@ -11,18 +11,22 @@ from router.api.access import Access
 from router.api.backend import Backend
 from router.api.client import Client
 from router.api.jobs import Job, Jobs
-from router.api.responses.record import Opening, Progress, Step, encode
+from router.api.responses.record import Opening, Progress, Step
 from router.api.responses.recorder import Recorder, failure_of
 from router.api.responses.restore import restore
 from router.api.responses.stored import StoredResponse
 from router.api.responses.writer import ID_PREFIX
+from router.api.stored_json import encode
 from router.errors import ApiError
 from router.generate.events import Delta, Event, Usage
 from router.store.entries import Key, Lease
 
 
-def _line_for(base: str, adapted: bool) -> str:
-    """A release with no adapters never takes their jobs, and an unloaded adapter's still end."""
+def _lease_name(base: str, adapted: bool) -> str:
+    """A router from before adapters doesn't look for the longer name, so it never runs such a job on the base.
+
+    The name leaves out which adapter, so that the job is still claimed, and ended, once that has been unloaded.
+    """
     return f"{base} with an adapter" if adapted else base
 
 
@@ -35,14 +39,14 @@ class ResponseJob(Job[Progress]):
         self._fingerprint: str | None = None
 
     @staticmethod
-    def lines(base: str) -> list[str]:
-        return [_line_for(base, adapted) for adapted in (False, True)]
+    def lease_names(base: str) -> list[str]:
+        return [_lease_name(base, adapted) for adapted in (False, True)]
 
     async def start(self, jobs: Jobs, client: Client, recorder: Recorder, opening: Opening) -> None:
         client.quota.check(recorder.generation.requests[0].tokens, time.monotonic())
         chunk = await self._backend.pool_for(client).run(client, encode, opening)
-        line = _line_for(recorder.model.base, bool(recorder.model.lora))
-        await self._store.create(self.key, [chunk], Lease(self.holder, line))
+        name = _lease_name(recorder.model.base, bool(recorder.model.lora))
+        await self._store.create(self.key, [chunk], Lease(self.holder, name))
         # A write that has timed out may still land. This first progress shows that the client got no error for it.
         # It names any version that was drawn, since the stored prompt is in that version's tokens.
         await self._store.append(self.key, self.holder, encode(Progress(fingerprint=recorder.model.fingerprint)))

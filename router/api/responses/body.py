@@ -85,7 +85,6 @@ class ResponsesBody(TextOptions, kw_only=True):
     # These are only repeated in the response.
     metadata: Metadata = {}
     max_tool_calls: Count | None = None  # of hosted tools
-    prompt_cache_key: str | None = None
     safety_identifier: str | None = None
     user: str | None = None
 

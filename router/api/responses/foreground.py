@@ -7,9 +7,10 @@ from router.api.backend import Backend
 from router.api.body import json_reply
 from router.api.client import Client
 from router.api.generation import Events, StreamWriter
-from router.api.responses.record import Opening, Progress, Step, encode
+from router.api.responses.record import Opening, Progress, Step
 from router.api.responses.recorder import Recorder, failure_of
 from router.api.responses.writer import ResponseWriter
+from router.api.stored_json import encode
 from router.errors import ApiError
 from router.generate.events import Delta, Usage
 from router.store.entries import Key

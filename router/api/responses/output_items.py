@@ -10,7 +10,7 @@ import orjson
 from router.api.responses.record import Json, Piece
 from router.api.responses.tools import CUSTOM_ARGUMENT
 
-Events = Iterator[tuple[str, Json]]  # each with its type, but for the leading "response."
+Events = Iterator[tuple[str, Json]]  # each with its type, without the leading "response."
 Logprobs = list[orjson.Fragment]
 
 

@@ -20,10 +20,10 @@ Json = dict[str, Any]
 Status = Literal["completed", "incomplete", "failed", "cancelled"]
 
 
-class Job(Struct):
+class Plan(Struct):
     """What another router needs to carry on with a background response."""
 
-    body: Raw  # the request, but for its input
+    body: Raw  # the request, without its input
     work: TextWork  # the exact prompt, seed and adapter: a template may print the date, and a name be reused
     needs: list[Ability]  # so that a router that lacks a newer one refuses the job, and doesn't drop a field of it
 
@@ -34,7 +34,7 @@ class Opening(Struct, kw_only=True):
     created_at: int
     settings: Json  # the request's fields that the response repeats
     conversation: Raw  # the input items, with all those of the previous responses before them
-    job: Raw = Raw(b"null")  # only a router that takes over decodes it
+    plan: Raw = msgspec.field(default=Raw(b"null"), name="job")  # only a router that takes over decodes it
 
     @property
     def is_background(self) -> bool:
@@ -77,10 +77,6 @@ class Progress(Struct, omit_defaults=True):
     at: float = msgspec.field(default_factory=time.time)
 
 
-def encode(chunk: Opening | Progress | Job) -> bytes:
-    return msgspec.json.encode(chunk)
-
-
 def decode_opening(chunk: bytes) -> Opening:
     return decode_versioned(chunk, Opening, VERSION)
 
@@ -89,5 +85,5 @@ def decode_progress(chunks: list[bytes]) -> list[Progress]:
     return [decode(chunk, Progress) for chunk in chunks]
 
 
-def decode_job(opening: Opening) -> Job:
-    return decode(opening.job, Job)
+def decode_plan(opening: Opening) -> Plan:
+    return decode(opening.plan, Plan)

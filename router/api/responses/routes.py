@@ -3,12 +3,10 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Annotated, Literal
 
-import msgspec
 import orjson
 from aiohttp import web
-from msgspec import Meta, Raw, Struct, structs
+from msgspec import Raw, Struct, structs
 
 from router.api.access import stop_counting
 from router.api.backend import BACKEND
@@ -17,6 +15,7 @@ from router.api.chat_request import ChatRequest
 from router.api.client import Client, client_of
 from router.api.hosted_tools import note_on_hosted
 from router.api.jobs import JOBS
+from router.api.listing import ListQuery, list_page
 from router.api.openapi import takes
 from router.api.responses.background import ResponseJob
 from router.api.responses.body import FIELD_NAMES, ResponsesBody
@@ -24,23 +23,18 @@ from router.api.responses.conversation import Conversation, gather
 from router.api.responses.follow import follow
 from router.api.responses.foreground import Foreground
 from router.api.responses.items import listed
-from router.api.responses.record import Ending, Job, Json, Opening, Progress, encode
+from router.api.responses.record import Ending, Json, Opening, Plan, Progress
 from router.api.responses.recorder import Recorder
 from router.api.responses.stored import StoredResponse, key_of, new_response_id, not_found, opened, work_on
 from router.api.responses.tools import Toolbox
 from router.api.responses.writer import ResponseWriter
+from router.api.stored_json import encode
 from router.errors import ApiError, invalid
 
 
 class RetrieveQuery(Struct):
     stream: bool = False
     starting_after: int = -1
-
-
-class ItemsQuery(Struct):
-    after: str | None = None
-    limit: Annotated[int, Meta(ge=1, le=100)] = 20
-    order: Literal["asc", "desc"] = "desc"
 
 
 @takes(ResponsesBody)
@@ -53,14 +47,12 @@ async def create(http: web.Request) -> web.StreamResponse:
     generation.notes |= note_on_hosted(toolbox.hosted, others=bool(toolbox.functions))
 
     def make_opening() -> Opening:
-        items, work = (
-            Raw(conversation.encode(id)),
-            structs.replace(generation.choices[0].work, lora=recorder.model.lora),
-        )
+        items = Raw(conversation.encode(id))
         opening = Opening(id=id, created_at=int(time.time()), settings=body.settings(model), conversation=items)
         if body.background:
-            rest = msgspec.json.encode(structs.replace(body, model=model, input=[]))
-            opening.job = Raw(encode(Job(Raw(rest), work, sorted(work.needs))))
+            work = structs.replace(generation.choices[0].work, lora=recorder.model.lora)
+            rest = encode(structs.replace(body, model=model, input=[]))
+            opening.plan = Raw(encode(Plan(Raw(rest), work, sorted(work.needs))))
         return opening
 
     opening = await backend.pool_for(client).run(client, make_opening)
@@ -113,7 +105,7 @@ async def delete(http: web.Request) -> web.Response:
 
 
 async def list_input(http: web.Request) -> web.Response:
-    query = check_part(dict(http.query), ItemsQuery, "")
+    query = check_part(dict(http.query), ListQuery, "")
 
     def page(stored: StoredResponse) -> Json:
         items = stored.input_items()[:: 1 if query.order == "asc" else -1]
@@ -121,9 +113,7 @@ async def list_input(http: web.Request) -> web.Response:
             if query.after not in (ids := [item["id"] for item in items]):
                 raise invalid("after", "names no input item of this response.")
             items = items[len(ids) - ids[::-1].index(query.after) :]  # the last, or a repeated id would page for ever
-        data = list(map(listed, items[: query.limit]))
-        ends = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
-        return {"object": "list", "data": data, **ends, "has_more": len(items) > len(data)}
+        return list_page(list(map(listed, items[: query.limit])), has_more=len(items) > query.limit)
 
     return await _reply(http, page)
 

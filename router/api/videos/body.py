@@ -9,7 +9,7 @@ from adapter import picture_files
 from adapter.card import ImageCard, VideoCard
 from adapter.work import MAX_FPS, Clip, ImageWork
 from router.api.body import Unsupported
-from router.api.openai import pictures
+from router.api.openai import image_files
 from router.api.openai.diffusion_body import DiffusionBody, Percent, Scale, fit
 from router.errors import invalid
 from router.generate.conversation import PicturePart
@@ -61,7 +61,7 @@ class VideoBody(DiffusionBody, kw_only=True):
         frames = self._frames(card.video, fps, settings.videos)
         image = None
         if file is not None:
-            image = pictures.decode(file, REFERENCE)
+            image = image_files.decode(file, REFERENCE)
         elif card.needs_image:
             raise invalid(REFERENCE, "is required: this model starts from a picture.", "missing_required_parameter")
         # With no size, a video has the model's usual area, in the shape of its picture.

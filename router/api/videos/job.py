@@ -15,9 +15,10 @@ from router.api.access import Access
 from router.api.backend import Backend
 from router.api.client import Client
 from router.api.jobs import Job, Jobs
+from router.api.stored_json import encode
 from router.api.submission import new_request, submitted
 from router.api.videos import record
-from router.api.videos.record import FIRST_PIECE, PIECE_BYTES, Opening, Place, Plan, State, StoredVideo, encode
+from router.api.videos.record import FIRST_PIECE, PIECE_BYTES, Opening, Place, Plan, State, StoredVideo
 from router.errors import ApiError, failure
 from router.request import End, Model, Request
 from router.store.entries import Key, Lease
@@ -43,8 +44,8 @@ class VideoJob(Job[State]):
         self._next_checkpoint_at = 0.0
 
     @staticmethod
-    def lines(base: str) -> list[str]:
-        return [f"{base} as video"]  # a release that has no videos never takes them
+    def lease_names(base: str) -> list[str]:
+        return [f"{base} as video"]  # a router from before videos doesn't look for this name
 
     async def start(self, jobs: Jobs, client: Client, model: Model, work: ImageWork, priority: int) -> StoredVideo:
         request, now = self._request(client, model, work, priority), time.time()
@@ -64,7 +65,7 @@ class VideoJob(Job[State]):
         )
         chunks = [b""] * FIRST_PIECE
         chunks[Place.OPENING], chunks[Place.IMAGE] = encode(opening), work.image or b""
-        await self._store.create(self.key, chunks, Lease(self.holder, *self.lines(model.base)))
+        await self._store.create(self.key, chunks, Lease(self.holder, *self.lease_names(model.base)))
         # A write that has timed out may still land. This first state shows that the client got no error for it.
         await self._put({Place.STATE: encode(self._state)})
         jobs.spawn(self, self.begin(client, self._make(client, request)))
@@ -79,7 +80,7 @@ class VideoJob(Job[State]):
         self._state = self._written = stored.state
         self._progressed_at, plan = stored.state.progressed_at, stored.plan
         with self._admitted(access, 0) as client:
-            model = self._backend.find(client, stored.opening.model, "video")
+            model = self._backend.find(client, stored.opening.model, "video", weights=stored.state.fingerprint)
             self._backend.check_room(client, model, plan.priority)  # before the large chunks are read in vain
             image = await self._read([Place.IMAGE])
             checkpoint = await self._read(range(*stored.state.checkpoint))

@@ -13,7 +13,6 @@ import time
 from enum import IntEnum
 from typing import Any, Literal
 
-import msgspec
 from msgspec import Raw, Struct
 
 from adapter.abilities import Ability
@@ -105,10 +104,6 @@ class StoredVideo(Struct):
             "fps": opening.fps,
             "seed": opening.seed,
         }
-
-
-def encode(chunk: Opening | State | Plan) -> bytes:
-    return msgspec.json.encode(chunk)
 
 
 def new_video_id() -> str:

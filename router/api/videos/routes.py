@@ -1,9 +1,9 @@
 """/v1/videos, and the routes of a stored video."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
 from aiohttp import web
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from adapter.card import ImageCard
 from router import limits
@@ -13,6 +13,7 @@ from router.api.body import check_fields, check_part, json_reply, read_body
 from router.api.client import client_of
 from router.api.form import read_form
 from router.api.jobs import JOBS
+from router.api.listing import ListQuery, list_page
 from router.api.openai.diffusion_body import require
 from router.api.openapi import takes
 from router.api.pictures import urls
@@ -25,12 +26,6 @@ from router.store.entries import Key
 
 _FORM = "multipart/form-data"
 _REFERENCE_URL = f"{REFERENCE}[image_url]"  # as the openai client flattens an object into a form
-
-
-class ListQuery(Struct):
-    after: str | None = None
-    limit: Annotated[int, Meta(ge=1, le=100)] = 20
-    order: Literal["asc", "desc"] = "desc"
 
 
 class ContentQuery(Struct):
@@ -85,8 +80,7 @@ async def list_all(http: web.Request) -> web.Response:
         videos += [video for id in ids if (video := await read_video(store, Key(tenant, id)))]
         after = ids[-1]
     data = [video.describe() for video in videos[: query.limit]]
-    ends = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
-    return json_reply({"object": "list", "data": data, **ends, "has_more": len(videos) > len(data)})
+    return json_reply(list_page(data, has_more=len(videos) > query.limit))
 
 
 async def delete(http: web.Request) -> web.Response:

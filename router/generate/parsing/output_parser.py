@@ -18,7 +18,7 @@ _STRAY_BRACES = re.compile(r"[\s}]*")
 
 
 class _Prose:
-    """Passes text on, but for the whitespace on either side of a tag."""
+    """Passes text on, without the whitespace on either side of a tag."""
 
     def __init__(self, write: Write) -> None:
         self._write = write

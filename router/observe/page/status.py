@@ -1,7 +1,6 @@
 """What the page polls: `GET /status`. Its shape is the page's own, and may change with it."""
 
 import time
-from collections import Counter
 from typing import Any
 
 from adapter.card import EncoderCard, TextCard, kind_of
@@ -12,7 +11,7 @@ from router.ranks.registry import RankRegistry
 from router.ranks.state import RankState
 from router.request import Model
 from router.tenant import Tenant
-from router.workers import Snapshot
+from router.workers import Snapshot, in_flight_of
 
 SETTLE_SECONDS = 0.5  # after a slot's end, every worker has recorded the slot within this time
 TIER_FIELDS = ("name", "size", "capacity", "speed", "problem")
@@ -44,13 +43,6 @@ def status(
 def visible_ranks(registry: RankRegistry, viewer: Tenant | None) -> list[RankState]:
     ranks = registry.ranks.values()
     return [rank for rank in ranks if viewer is None or viewer.may_use(rank.payload.model if rank.known else "")]
-
-
-def in_flight_of(snapshots: list[Snapshot]) -> Counter[str]:
-    total = Counter[str]()
-    for snapshot in snapshots:
-        total.update(snapshot.in_flight)
-    return total
 
 
 def _model(registry: RankRegistry, model: Model, snapshots: list[Snapshot]) -> dict[str, Any]:

@@ -104,7 +104,7 @@ class ScriptedGateway:
     def models(self) -> dict[str, Model]:
         return self.served
 
-    def version_of(self, model: Model) -> Model:
+    def version_of(self, model: Model, affinity: str | None) -> Model:
         return model
 
     def card_ids(self) -> set[str]:
