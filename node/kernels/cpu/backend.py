@@ -1,4 +1,4 @@
-"""The CPU back end. It checks every shape and index, since the C behind it trusts what it is given."""
+"""The CPU back end. Each operation becomes an `Op` for the C library, which runs it now or as part of a recording."""
 
 import ctypes
 import math
@@ -13,53 +13,27 @@ from torch import Tensor
 from node.cache.kv_cache import CacheShape, KvCache
 from node.cache.state_cache import StateCache
 from node.kernels import shapes
-from node.kernels.batch import Batch, DeviceTokens, pack_runs
+from node.kernels.batch import Batch, DeviceTokens
 from node.kernels.cpu.elementwise import make_batch_invariant
 from node.kernels.cpu.library import (
-    CACHE_FORMATS,
     FORMATS,
-    METHODS,
     Kind,
     Level,
     Library,
     LoraView,
-    MatrixView,
-    NormView,
     Op,
     Paging,
     Rows,
-    States,
     StripeView,
 )
 from node.kernels.cpu.lora import CurrentRows, PanelStack
-from node.kernels.cpu.packing import Arena, pack_matrix, pack_quantized, span_of
+from node.kernels.cpu.packing import Arena, pack_matrix, pack_quantized
+from node.kernels.cpu.views import PagedBatch, address_of, matrix_view, norm_view, rows_view, states_view
 from node.kernels.grouped import GroupedKernels
 from node.kernels.interface import CenteredNorm, Convolution, Matrix, Norm, Recurrence, Rotary
 from node.kernels.lora import LoraShape, LoraStack
 from node.kernels.stripe import Partial
 from node.weights.quantized import Quantized, Weight
-
-
-class PagedBatch:
-    """A batch and its cache as the C sees them, and the arrays that it points into."""
-
-    def __init__(self, batch: Batch, cache: KvCache) -> None:
-        if not cache.pages.is_cpu:
-            raise ValueError(f"The cache is on {cache.pages.device}, but the native kernels need it on the CPU.")
-        shape = cache.shape
-        self._spans, self._tables = batch.extents(shape.block_size), batch.tables(cache)
-        self.paging = Paging(
-            cache.pages.data_ptr(),
-            self._spans.ctypes.data,
-            self._tables.ctypes.data,
-            len(batch.spans),
-            CACHE_FORMATS[shape.dtype],
-            shape.kv_heads,
-            shape.head_dim,
-            shape.block_size,
-            cache.pages.stride(0),
-            shape.latent,
-        )
 
 
 class NativeKernels(GroupedKernels):
@@ -92,19 +66,19 @@ class NativeKernels(GroupedKernels):
         if tokens and not 0 <= min(tokens) <= max(tokens) < matrix.outputs:
             raise IndexError(f"Tokens run from {min(tokens)} to {max(tokens)}, but there are {matrix.outputs}.")
         ids = array("i", tokens)
-        rows, view = _rows(out, len(ids), matrix.inputs), _matrix(matrix, self._one_stream)
+        rows, view = rows_view(out, len(ids), matrix.inputs), matrix_view(matrix, self._one_stream)
         self._library.run(self._level, Op(Kind.EMBED, len(ids), out=rows, matrix=view, ids=ids.buffer_info()[0]))
 
     def normalize(self, x: Tensor, norm: Norm, out: Tensor) -> None:
         tokens, width = x.shape
-        rows = _rows(x, tokens, width), _rows(out, tokens, width)
-        self._submit(Op(Kind.NORMALIZE, tokens, *rows, _norm(norm, width), width=width))
+        rows = rows_view(x, tokens, width), rows_view(out, tokens, width)
+        self._submit(Op(Kind.NORMALIZE, tokens, *rows, norm_view(norm, width), width=width))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, *, norm: Norm | None = None, add: bool = False) -> None:
         shapes.check_single(matrix)
         tokens = x.shape[0]
-        rows = _rows(x, tokens, matrix.inputs), _rows(out, tokens, matrix.outputs)
-        op = Op(Kind.LINEAR, tokens, *rows, _norm(norm, matrix.inputs), _matrix(matrix, self._one_stream), add)
+        rows = rows_view(x, tokens, matrix.inputs), rows_view(out, tokens, matrix.outputs)
+        op = Op(Kind.LINEAR, tokens, *rows, norm_view(norm, matrix.inputs), matrix_view(matrix, self._one_stream), add)
         if matrix.lora:
             op.lora = self._lora(matrix, tokens)
         self._submit(op)
@@ -133,7 +107,7 @@ class NativeKernels(GroupedKernels):
         if (op := self._prepared.get(matrix)) is None:
             shapes.check_single(matrix)
             rows = Rows(None, matrix.inputs), Rows(None, matrix.outputs)
-            op = self._prepared[matrix] = Op(Kind.LINEAR, 0, *rows, matrix=_matrix(matrix, self._one_stream))
+            op = self._prepared[matrix] = Op(Kind.LINEAR, 0, *rows, matrix=matrix_view(matrix, self._one_stream))
         op.gelu = gelu
         if matrix.lora:
             op.lora = self._lora(matrix, x.numel() // matrix.inputs)
@@ -142,12 +116,14 @@ class NativeKernels(GroupedKernels):
     def normalized(self, x: Tensor, norm: Norm) -> Tensor:
         if (op := self._prepared.get(norm)) is None:
             rows = Rows(None, width := len(norm.weight))
-            op = self._prepared[norm] = Op(Kind.NORMALIZE, 0, rows, rows, _norm(norm, width), width=width)
+            op = self._prepared[norm] = Op(Kind.NORMALIZE, 0, rows, rows, norm_view(norm, width), width=width)
         return self._run_prepared(op, x, op.width, op.width)
 
     def layer_norm(self, x: Tensor, norm: CenteredNorm) -> Tensor:
         rows = Rows(None, width := len(norm.weight))
-        op = Op(Kind.LAYER_NORM, 0, rows, rows, _norm(norm, width), width=width, bias=_address(norm.bias, (width,)))
+        op = Op(
+            Kind.LAYER_NORM, 0, rows, rows, norm_view(norm, width), width=width, bias=address_of(norm.bias, (width,))
+        )
         return self._run_prepared(op, x, width, width)
 
     def _run_prepared(self, op: Op, x: Tensor, inputs: int, outputs: int) -> Tensor:
@@ -162,32 +138,38 @@ class NativeKernels(GroupedKernels):
     def grouped_linear(self, x: Tensor, stack: Matrix, groups: Tensor, out: Tensor) -> None:
         shapes.check_grouped(x, stack, groups, out)
         tokens, choices = groups.shape
-        rows = _rows(x, tokens, stack.inputs), _rows(out, tokens * choices, stack.outputs)
-        op = Op(Kind.LINEAR, tokens * choices, *rows, matrix=_matrix(stack, self._one_stream), choices=choices)
-        op.groups = _address(groups, (tokens, choices), torch.int64)
+        rows = rows_view(x, tokens, stack.inputs), rows_view(out, tokens * choices, stack.outputs)
+        op = Op(Kind.LINEAR, tokens * choices, *rows, matrix=matrix_view(stack, self._one_stream), choices=choices)
+        op.groups = address_of(groups, (tokens, choices), torch.int64)
         self._library.run(self._level, op)
 
     def convolve(self, x: Tensor, convolution: Convolution, out: Tensor, batch: Batch, cache: StateCache) -> None:
         shapes.check_convolve(x, convolution, out, len(batch), cache.shape)
         tokens, width = x.shape
-        op = Op(Kind.CONVOLVE, tokens, _rows(x, tokens, width), _rows(out, tokens, width), width=width)
-        op.weights = _address(convolution.weight, (cache.shape.rows + 1, width))
-        op.bias = _address(convolution.bias, (width,))
-        op.states, op.silu = _states(batch, cache), convolution.silu
+        op = Op(Kind.CONVOLVE, tokens, rows_view(x, tokens, width), rows_view(out, tokens, width), width=width)
+        op.weights = address_of(convolution.weight, (cache.shape.rows + 1, width))
+        op.bias = address_of(convolution.bias, (width,))
+        op.states, op.silu = states_view(batch, cache), convolution.silu
         self._library.run(self._level, op)
 
     def recur(self, inputs: Recurrence, out: Tensor, batch: Batch, cache: StateCache) -> None:
         shapes.check_recur(inputs, out, len(batch), cache.shape)
         tokens, shape, key_width = len(batch), cache.shape, inputs.key.shape[1]
         width, key_heads = shape.heads * shape.columns, key_width // shape.rows
-        op = Op(Kind.RECUR, tokens, _rows(inputs.query, tokens, key_width), _rows(out, tokens, width), heads=key_heads)
-        op.key, op.value = _rows(inputs.key, tokens, key_width), _rows(inputs.value, tokens, width)
+        op = Op(
+            Kind.RECUR,
+            tokens,
+            rows_view(inputs.query, tokens, key_width),
+            rows_view(out, tokens, width),
+            heads=key_heads,
+        )
+        op.key, op.value = rows_view(inputs.key, tokens, key_width), rows_view(inputs.value, tokens, width)
         decays = inputs.log_decay.shape[1]
-        op.log_decay, op.decay_per_row = _rows(inputs.log_decay, tokens, decays), decays > shape.heads
-        op.weights = _address(inputs.rates, (shape.heads, shape.rows, shape.columns))
+        op.log_decay, op.decay_per_row = rows_view(inputs.log_decay, tokens, decays), decays > shape.heads
+        op.weights = address_of(inputs.rates, (shape.heads, shape.rows, shape.columns))
         if inputs.beta is not None:
-            op.beta = _rows(inputs.beta, tokens, shape.heads)
-        op.states, op.normalize, op.scale = _states(batch, cache), inputs.normalize, inputs.scale
+            op.beta = rows_view(inputs.beta, tokens, shape.heads)
+        op.states, op.normalize, op.scale = states_view(batch, cache), inputs.normalize, inputs.scale
         self._library.run(self._level, op)
 
     def attend_into(
@@ -213,15 +195,20 @@ class NativeKernels(GroupedKernels):
         tokens, width, shape = len(batch), query.shape[1], cache.shape
         kv_width = shape.kv_heads * shape.head_dim
         heads = width // shape.head_dim
-        op = Op(Kind.ATTEND, tokens, _rows(query, tokens, width), _rows(out, tokens, heads * shape.value_dim))
-        op.key, op.value = _rows(key, tokens, kv_width), _rows(value, tokens, shape.kv_heads * shape.value_dim)
+        op = Op(Kind.ATTEND, tokens, rows_view(query, tokens, width), rows_view(out, tokens, heads * shape.value_dim))
+        op.key, op.value = rows_view(key, tokens, kv_width), rows_view(value, tokens, shape.kv_heads * shape.value_dim)
         op.layer, op.heads, op.window, op.scale = layer, heads, window or 0, scale
-        op.softcap, op.sinks, op.ahead = softcap or 0, _address(sinks, (heads,)), max(ahead, 0)
-        op.stripe = StripeView(*partial.stripe, _address(partial.lse, (tokens, heads))) if partial else StripeView(0, 1)
+        op.softcap, op.sinks, op.ahead = softcap or 0, address_of(sinks, (heads,)), max(ahead, 0)
+        op.stripe = (
+            StripeView(*partial.stripe, address_of(partial.lse, (tokens, heads))) if partial else StripeView(0, 1)
+        )
         if rotary:
-            op.cos_sin = _rows(rotary.cos_sin, rotary.cos_sin.shape[0], shape.head_dim)
+            op.cos_sin = rows_view(rotary.cos_sin, rotary.cos_sin.shape[0], shape.head_dim)
             op.positions = rotary.cos_sin.shape[0]
-            op.norm, op.key_norm = _norm(rotary.query_norm, shape.head_dim), _norm(rotary.key_norm, shape.head_dim)
+            op.norm, op.key_norm = (
+                norm_view(rotary.query_norm, shape.head_dim),
+                norm_view(rotary.key_norm, shape.head_dim),
+            )
         self._submit(op, batch.derived(PagedBatch, cache).paging)
 
     @contextmanager
@@ -258,45 +245,3 @@ class NativeKernels(GroupedKernels):
             self._library.run(self._level, op, paging)
         else:
             self._recording.append(op)
-
-
-def _states(batch: Batch, cache: StateCache) -> States:
-    if not cache.pages.is_cpu:
-        raise ValueError(f"The cache is on {cache.pages.device}, but the native kernels need it on the CPU.")
-    index, shape = batch.derived(pack_runs, len(cache.pages), cache.block_pages), cache.shape
-    pointers = cache.pages.data_ptr(), index.ctypes.data, cache.places.data_ptr()
-    return States(*pointers, len(batch.spans), cache.pages.stride(0), shape.heads, shape.rows, shape.columns)
-
-
-def _address(x: Tensor | None, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> int | None:
-    if x is None:
-        return None
-    if x.shape != shape or x.dtype != dtype or not x.is_cpu or not x.is_contiguous():
-        raise ValueError(f"Got {x.dtype} {list(x.shape)}. The native kernels need contiguous {dtype} {list(shape)}.")
-    return x.data_ptr()
-
-
-def _rows(x: Tensor, tokens: int, width: int) -> Rows:
-    if x.shape != (tokens, width) or x.dtype != torch.float32 or not x.is_cpu or (x.stride(1) != 1 and width > 1):
-        raise ValueError(
-            f"Got {x.dtype} {list(x.shape)} with strides {x.stride()} on {x.device}. "
-            f"The native kernels need float32 {[tokens, width]} with contiguous rows on the CPU."
-        )
-    return Rows(x.data_ptr(), x.stride(0))
-
-
-def _norm(norm: Norm | CenteredNorm | None, width: int) -> NormView:
-    return NormView() if norm is None else NormView(_address(norm.weight, (width,)), norm.eps)
-
-
-def _matrix(matrix: Matrix, one_stream: bool) -> MatrixView:
-    bias = None if matrix.bias is None else matrix.bias.data_ptr()
-    data = matrix.data
-    sizes = matrix.inputs, matrix.outputs, matrix.gated, matrix.count, data.nbytes // matrix.count, one_stream
-    if matrix.scheme is None:
-        return MatrixView(data.data_ptr(), bias, FORMATS[data.dtype], *sizes)
-    assert matrix.scales is not None
-    method, group, affine = matrix.scheme
-    codes = METHODS[method], span_of(group, matrix.inputs), affine, matrix.scales.item()
-    order = None if matrix.order is None else matrix.order.data_ptr()
-    return MatrixView(data.data_ptr(), bias, 0, *sizes, *codes, order)
