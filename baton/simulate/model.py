@@ -24,7 +24,7 @@ from node.weights.formats.gptq import AutoRound, Awq, Gptq
 from node.weights.formats.modelopt import ModelOpt
 from node.weights.formats.mxfp4 import Mxfp4
 from node.weights.formats.quantization_config import read_format
-from node.weights.locate import download_files
+from node.weights.hub import download_files
 
 SCALE_BITS = 0.5  # for each weight that is quantized in groups
 _FLAG_BITS = {"fp8": 8, "int8": 8 + SCALE_BITS, "int4": 4 + SCALE_BITS}
@@ -71,7 +71,7 @@ def read_sizes(folder: Path, settings: ModelSettings) -> ModelSizes:
     definition = read_definition(folder, settings)
     if not definition.has_head:
         raise StartupError(f"{folder} only embeds, and `baton simulate` plans for models that generate text.")
-    dtype = definition.dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    dtype = definition.dtype_for(settings)
     needs, text = dry_run(definition, WHOLE).needs, definition.config.get_text_config()
     layout = CacheLayout(needs, dtype, settings, definition.context_length)
 

@@ -78,17 +78,13 @@ def _load_component(folder: PipelineFolder, name: str, dtype: torch.dtype) -> An
     found = simple_get_class_obj(*folder.components[name])
     if not issubclass(found, torch.nn.Module):
         return found.from_pretrained(folder.path / name)
-    return found.from_pretrained(folder.path / name, dtype=dtype, variant=_variant(folder, name), use_safetensors=True)
+    return found.from_pretrained(folder.path / name, dtype=dtype, variant=folder.variant_of(name), use_safetensors=True)
 
 
 def _is_processor(folder: PipelineFolder, name: str) -> bool:
     """Whether it joins a tokenizer to an image processor, and so would ask for torchvision."""
     library, class_name = folder.components[name]
     return library == "transformers" and class_name.endswith("Processor") and "ImageProcessor" not in class_name
-
-
-def _variant(folder: PipelineFolder, name: str) -> str | None:
-    return folder.variant() if folder.variant() in folder.variants(name) else None
 
 
 def _needs(role: Role, component: str, family: type[Family]) -> bool:
@@ -127,7 +123,7 @@ def _transformers_class(folder: PipelineFolder, name: str) -> Any:
 
 def _load_checked(folder: PipelineFolder, name: str, model_class: Any, dtype: torch.dtype) -> Any:
     """transformers fills missing weights at random, and diffusers does not pass its report on."""
-    variant = _variant(folder, name)
+    variant = folder.variant_of(name)
     model, report = model_class.from_pretrained(
         folder.path / name, dtype=dtype, variant=variant, use_safetensors=True, output_loading_info=True
     )

@@ -31,31 +31,20 @@ class ImageRunner:
     def __init__(self, folder: Path, settings: ModelSettings, spec: WorkerSpec) -> None:
         source = PipelineFolder(folder)
         source.check(settings.trust_remote_code)
-        device = torch.device(spec.device)
+        device, family = torch.device(spec.device), family_of(source.class_name) if is_staged(source) else None
+        is_whole = family is None and _is_whole(source, spec.role)
+        dtype = choose_dtype(settings.dtype, device, family.half if family else torch.bfloat16)
+        self.packing = Packing(source, settings, spec.role, device, dtype)
         self.pipeline: StagedPipeline | ModularStages | WholePipeline
-        if is_staged(source):
-            family = family_of(source.class_name)
-            dtype = choose_dtype(settings.dtype, device, family.half)
-            self.packing = Packing(source, settings, spec.role, device, dtype)
+        if family:
             stages = load_stages(source, family, spec.role, device, dtype, self.packing)
             self.pipeline = StagedPipeline(stages, spec, settings.max_batch)
-        # What earlier releases ran whole on a mixed rank still runs so there, and keeps its card.
-        elif not (spec.role is Role.MIXED and runs_whole(source)) and modular_class(source):
+        elif is_whole:
+            self.pipeline = WholePipeline(load_whole(source, device, dtype, settings.trust_remote_code, self.packing))
+        else:
             from node.diffusion.modular import pipeline as modular  # slow to import, and few ranks need it
 
-            dtype = choose_dtype(settings.dtype, device, torch.bfloat16)
-            self.packing = Packing(source, settings, spec.role, device, dtype)
             self.pipeline = modular.ModularStages(source, spec.role, device, dtype, self.packing)
-        else:
-            check_class(source)
-            if spec.role is not Role.MIXED:
-                raise StartupError(
-                    f"This {source.class_name} is not split into stages, so it has no {spec.role} role. "
-                    "Serve it with --ranks mixed=1."
-                )
-            dtype = choose_dtype(settings.dtype, device, torch.bfloat16)
-            self.packing = Packing(source, settings, spec.role, device, dtype)
-            self.pipeline = WholePipeline(load_whole(source, device, dtype, settings.trust_remote_code, self.packing))
         self.card = self.pipeline.card
         self.dtype_name = str(dtype).removeprefix("torch.")
         self.summary = f"{self.pipeline.name}, {self.dtype_name}{self.packing.summary}"
@@ -91,3 +80,15 @@ class ImageRunner:
 
     def release(self, task: str) -> None:
         self.pipeline.release(task)
+
+
+def _is_whole(source: PipelineFolder, role: Role) -> bool:
+    """For a pipeline with no family: whether it runs as one call, or in modular blocks. Raises if it can do neither."""
+    if role is Role.MIXED and runs_whole(source):  # even if it has blocks, so that its card stays as it was released
+        return True
+    if modular_class(source):
+        return False
+    check_class(source)
+    raise StartupError(
+        f"This {source.class_name} is not split into stages, so it has no {role} role. Serve it with --ranks mixed=1."
+    )

@@ -125,9 +125,7 @@ def follow_image(boot: Boot) -> Callable[[Call], Done]:
 def _load(boot: Boot, spec: WorkerSpec) -> tuple[ImageRunner, _DenoiserShard]:
     folder, sharding = PipelineFolder(Path(boot.folder)), boot.settings.sharding
     folder.check(boot.settings.model.trust_remote_code)
-    if folder.own_code():
-        raise StartupError(f"A pipeline with its own code can't be sharded. Serve it without {sharding}.")
-    family = family_of(folder.class_name)
+    family = family_of(folder.class_name)  # the engine shards no pipeline that lacks one
     if sharding.cp > 1:
         if not getattr(getattr(diffusers, folder.components[family.denoiser_name][1]), "_cp_plan", None):
             raise StartupError(f"diffusers has no context parallelism for {family.name}. Use --cfg-parallel 2 instead.")

@@ -1,1 +1,1 @@
-"""The operations of a text step, with three back ends: CPU, GPU, and the reference in plain torch."""
+"""The operations that models compute with, in three back ends: CPU, GPU, and the reference in plain torch."""

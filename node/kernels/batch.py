@@ -11,7 +11,7 @@ from torch import Tensor
 
 from node.cache.kv_cache import KvCache
 from node.cache.tables import State
-from node.kernels.device import upload
+from node.kernels.device import upload, upload_indices
 from node.kernels.pictures import Slots
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ class DeviceTokens(list[int]):
 
 
 def token_ids(tokens: Sequence[int], device: torch.device) -> Tensor:
-    return tokens.ids if isinstance(tokens, DeviceTokens) else upload(np.array(tokens, np.int64), device)
+    return tokens.ids if isinstance(tokens, DeviceTokens) else upload_indices(tokens, device)
 
 
 class Batch:

@@ -1,10 +1,11 @@
 """Moves small tensors to and from a GPU without waiting for the work that is queued on it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 
@@ -16,6 +17,18 @@ def pinned(array: NDArray[Any], device: torch.device) -> Tensor:
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:
     return pinned(array, device).to(device, non_blocking=True)
+
+
+def upload_indices(numbers: ArrayLike, device: torch.device) -> Tensor:
+    """Int64, also if there are none."""
+    return upload(np.array(numbers, np.int64), device)
+
+
+def take_rows(x: Tensor, wanted: Sequence[int]) -> Tensor:
+    """A view if they are its first rows, as in a step that only decodes."""
+    if list(wanted) == list(range(len(wanted))):
+        return x[: len(wanted)]
+    return x[upload_indices(wanted, x.device)]
 
 
 def download(device: torch.device, *tensors: Tensor) -> Callable[[], list[Any]]:

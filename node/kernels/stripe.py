@@ -1,4 +1,4 @@
-"""The keys that one of --cp's workers holds: block i of every sequence belongs to stripe i % count."""
+"""The keys that one of --cp's workers holds: block i of every sequence belongs to stripe i % ways."""
 
 from typing import NamedTuple
 

@@ -45,14 +45,14 @@ class Budget:
         self._memory, self._activations = memory, activations
 
     def pages(self, proposer: ModelProposer | None = None) -> int:
-        """Those of `kv_blocks` if given. Else what fits beside the weights, up to a context for every slot.
+        """How many pages one holder gets: its share of --kv-blocks if that is given.
 
-        These are one holder's. `kv_blocks` counts the blocks of all.
+        Otherwise as many as fit beside the weights, up to a whole context for every slot.
         """
         model, settings, memory, activations = self._model, self._settings, self._memory, self._activations
         layout, tokens = model.cache_layout, settings.max_batch_tokens
         weight_bytes, page_bytes, holders = model.weight_bytes, layout.page_bytes, Holders.of(model.part.sharding)
-        if proposer:  # it is no wider than the target, and has one layer at work, and logits for a row's last token
+        if proposer:  # its activations are at most those of one of the target's layers, and a row of logits a request
             weight_bytes += proposer.weight_bytes
             page_bytes += holders.total * proposer.page_bytes  # the lead has the annex of every holder's pages
             activations += 4 * (

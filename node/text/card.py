@@ -8,9 +8,9 @@ from msgspec import Meta, Struct
 
 from adapter.card import TextCard
 from node.settings import ModelSettings, StartupError
-from node.text.models.model import Model, text_config
+from node.text.models.model import Model
 from node.text.tokenizer import Vocabulary, read_vocabulary
-from node.weights.config_files import Json, read_json, read_text
+from node.weights.config_files import Json, as_struct, read_json, read_text, text_config
 from node.weights.formats.choice import read_config
 from node.weights.formats.gguf.names import is_gguf
 from node.weights.sentence_modules import read_modules
@@ -72,7 +72,7 @@ def check_card(path: Path, config: Json, settings: ModelSettings, context_length
 
 
 def read_tokenizer(path: Path, settings: ModelSettings) -> str:
-    """As the card would have it."""
+    """The text of tokenizer.json, as the card would have it."""
     return _describe(path, read_config(path), settings, has_head=True).vocabulary.tokenizer
 
 
@@ -129,10 +129,7 @@ def _read_generation(folder: Path, config: Json) -> _Generation:
     values = read_json(path) if path.exists() else config  # older checkpoints keep these in config.json
     ends = (each.get("eos_token_id") for each in (values, config, text_config(config)))
     values = values | {"eos_token_id": next((end for end in ends if end is not None), None)}
-    try:
-        return msgspec.convert(values, _Generation, strict=False)
-    except msgspec.ValidationError as error:
-        raise StartupError(f"{path if path.exists() else folder / 'config.json'} has a bad value: {error}.") from error
+    return as_struct(values, _Generation, path if path.exists() else folder / "config.json")
 
 
 def _chat_template(folder: Path, options: Json) -> str | None:

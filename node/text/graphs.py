@@ -5,13 +5,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from node.cache.layout import Cache
 from node.kernels.batch import Batch
-from node.kernels.device import upload
+from node.kernels.device import take_rows
 from node.kernels.static_batch import Buffers, StaticBatch
 from node.settings import ModelSettings, StartupError
 from node.text.models.model import Model, served_length
@@ -33,6 +32,11 @@ class Size(NamedTuple):
     @property
     def prefills(self) -> bool:
         return self.tokens > self.rows
+
+
+class _Graph(NamedTuple):
+    batch: StaticBatch
+    replay: Replay
 
 
 class WaitsForDevice(Exception):
@@ -114,11 +118,11 @@ class GraphedModel:
     @torch.inference_mode()
     def __init__(self, model: Model, cache: Cache, context_length: int, sizes: list[Size], record: Record) -> None:
         self._model, self._cache, self._sizes = model, cache, sorted(sizes)
-        self._graphs: dict[Size, tuple[StaticBatch, Replay]] = {}
+        self._graphs: dict[Size, _Graph] = {}
         buffers = {prefills: Buffers() for prefills in (False, True)}
         for size in reversed(self._sizes):  # the largest allocates the memory, which the others reuse
             static = StaticBatch(*size, cache, context_length, buffers[size.prefills])
-            self._graphs[size] = static, record(partial(model.forward, static, cache, range(size.tokens)))
+            self._graphs[size] = _Graph(static, record(partial(model.forward, static, cache, range(size.tokens))))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
@@ -130,9 +134,6 @@ class GraphedModel:
     @torch.inference_mode()
     def forward(self, batch: Batch, cache: Cache, wanted: Sequence[int]) -> Tensor:
         size = self.size_for(batch)
-        if size is None or batch.pictures or cache is not self._cache or not self._graphs[size][0].load(batch):
+        if size is None or batch.pictures or cache is not self._cache or not self._graphs[size].batch.load(batch):
             return self._model.forward(batch, cache, wanted)
-        hidden = self._graphs[size][1]()
-        if list(wanted) == list(range(len(wanted))):
-            return hidden[: len(wanted)]
-        return hidden[upload(np.array(wanted), hidden.device)]
+        return take_rows(self._graphs[size].replay(), wanted)

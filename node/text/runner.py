@@ -20,7 +20,7 @@ from adapter.results import Embedding, Token
 from adapter.vision import PromptPicture
 from adapter.work import TextWork
 from node.kernels.batch import Batch, DeviceTokens
-from node.kernels.device import download, is_idle, upload
+from node.kernels.device import download, is_idle, upload, upload_indices
 from node.settings import ModelSettings
 from node.text.card import read_card
 from node.text.loading import LoadedModel
@@ -54,6 +54,32 @@ class _Scoring(Struct):
     targets: list[int]
     top: int
     result: RowResult
+
+
+class _Readout:
+    """What a step makes of its tokens' final hidden states: it samples from some, embeds some and scores some."""
+
+    def __init__(self, fed: list[_InputRow], batch: Batch) -> None:
+        self.draws: list[Draw] = []
+        self.embedded: list[RowResult] = []
+        self.scorings: list[_Scoring] = []
+        to_sample: list[int] = []
+        to_embed: list[int] = []
+        to_score: list[int] = []
+        for item, (first, length, start, _, _) in zip(fed, batch.spans, strict=True):
+            work = item.row.work
+            if item.draw is not None:
+                self.draws.append(item.draw)
+                to_sample += range(first + length - 1 - item.row.proposed, first + length)
+            elif item.row.last:
+                self.embedded.append(item.result)
+                to_embed.append(first + length - 1)
+            if work.prompt_logprobs is not None and (targets := work.prompt[start + 1 : start + length + 1]):
+                self.scorings.append(_Scoring(targets, work.prompt_logprobs, item.result))
+                to_score += range(first, first + len(targets))
+        self.wanted = to_sample + to_embed + to_score  # indices in the batch
+        self.counts = [len(to_sample), len(to_embed), len(to_score)]
+        self.only_samples = len(batch) == len(to_sample) == len(self.wanted)  # from every token, as in decode
 
 
 class TextRunner:
@@ -171,58 +197,51 @@ class TextRunner:
             stray = next(token for token in row.tokens if not 0 <= token < card.vocab_size)
             raise ValueError(f"The input holds token {stray}, but this model's run from 0 to {card.vocab_size - 1}.")
 
-    def _feed(self, fed: list[_InputRow]) -> list[Finish]:
+    def _batch_of(self, fed: list[_InputRow]) -> Batch:
         rows = ((item.tokens, item.row.start, *item.row.tables) for item in fed)
         batch = Batch(rows, [item.row.states for item in fed])
         batch.loras = [item.row.lora for item in fed]
         if self.pictures and any(item.row.work.pictures for item in fed):
             kernels = self.model.kernels
             self.pictures.format.add_to(batch, [item.row for item in fed], kernels.device, kernels.activation_dtype)
-        draws, embedded, scorings = list[Draw](), list[RowResult](), list[_Scoring]()
-        to_sample, to_embed, to_score = list[int](), list[int](), list[int]()  # indices in the batch
-        for item, (first, length, start, _, _) in zip(fed, batch.spans, strict=True):
-            work = item.row.work
-            if item.draw is not None:
-                draws.append(item.draw)
-                to_sample += range(first + length - 1 - item.row.proposed, first + length)
-            elif item.row.last:
-                embedded.append(item.result)
-                to_embed.append(first + length - 1)
-            if work.prompt_logprobs is not None and (targets := work.prompt[start + 1 : start + length + 1]):
-                scorings.append(_Scoring(targets, work.prompt_logprobs, item.result))
-                to_score += range(first, first + len(targets))
+        return batch
 
-        wanted, picks = to_sample + to_embed + to_score, self._sampler.picks
-        reads_hidden = self.proposer is not None and self.proposer.reads_hidden
-        only_decodes = len(batch) == len(to_sample) == len(wanted)
-        if only_decodes and isinstance(self.model, Decoder) and not (self._on_device or reads_hidden):
+    def _feed(self, fed: list[_InputRow]) -> list[Finish]:
+        batch = self._batch_of(fed)
+        readout = _Readout(fed, batch)
+        reads_hidden = self.proposer is not None and self.proposer.reads_hidden  # of every token
+        if readout.only_samples and isinstance(self.model, Decoder) and not (self._on_device or reads_hidden):
             logits = self.model.decode(batch, self.cache)
             self._show_proposer(fed, batch, None)
-            return [self._sampler.sample(logits, draws, on_device=False)]
-        if picks is not None and min(batch.tokens) < 0:
-            batch.tokens = DeviceTokens(fill_placeholders(upload(np.array(batch.tokens), picks.device), picks))
+            return [self._sampler.sample(logits, readout.draws, on_device=False)]
+
+        if (picks := self._sampler.picks) is not None and min(batch.tokens) < 0:
+            batch.tokens = DeviceTokens(fill_placeholders(upload_indices(batch.tokens, picks.device), picks))
 
         def read(hidden: Tensor) -> list[Finish]:
             self._show_proposer(fed, batch, hidden if reads_hidden else None)
-            if reads_hidden:
-                hidden = hidden[upload(np.array(wanted, np.int64), hidden.device)]
-            hidden = hidden[:, : self.model.hidden_size].contiguous()  # any further columns are for the proposer
-            sampled, embeddings, scored = hidden.split([len(to_sample), len(to_embed), len(to_score)])
-            finishes: list[Finish] = []
-            if scorings:
-                finishes.append(self._score_prompts(scored, scorings))
-            if embedded:
-                finishes.append(queue_embeddings(functional.normalize(embeddings.float(), dim=1), embedded))
-            if draws:
-                finishes.append(self._sampler.sample(self.model.logits(sampled), draws, on_device=self._on_device))
-            return finishes or [download(self.cache.device)]  # with nothing to read, still wait until the KV is written
+            return self._read(
+                hidden[upload_indices(readout.wanted, hidden.device)] if reads_hidden else hidden, readout
+            )
 
-        call = batch, self.cache, range(len(batch)) if reads_hidden else wanted
+        call = batch, self.cache, range(len(batch)) if reads_hidden else readout.wanted
         if self._stages == 1:
             return read(self.model.forward(*call))
         # The head is on the first pipeline stage, which launches other steps until this one comes back to it.
         arrival = cast(Pipelined, self.model).start(*call)
         return [lambda: [finish() for finish in read(arrival())]]
+
+    def _read(self, hidden: Tensor, readout: _Readout) -> list[Finish]:
+        """`hidden` has a row for each wanted token. Any columns beyond the model's width are for the proposer."""
+        sampled, embeddings, scored = hidden[:, : self.model.hidden_size].contiguous().split(readout.counts)
+        finishes: list[Finish] = []
+        if readout.scorings:
+            finishes.append(self._score_prompts(scored, readout.scorings))
+        if readout.embedded:
+            finishes.append(queue_embeddings(functional.normalize(embeddings.float(), dim=1), readout.embedded))
+        if readout.draws:
+            finishes.append(self._sampler.sample(self.model.logits(sampled), readout.draws, on_device=self._on_device))
+        return finishes or [download(self.cache.device)]  # with nothing to read, still wait until the KV is written
 
     def _show_proposer(self, fed: list[_InputRow], batch: Batch, hidden: Tensor | None) -> None:
         if self.proposer:

@@ -13,7 +13,7 @@ from node.cache.holders import Holders
 from node.cache.layout import Cache
 from node.cache.tables import State
 from node.kernels.batch import ELSEWHERE, Batch, DeviceTokens, Span
-from node.kernels.device import upload
+from node.kernels.device import take_rows, upload_indices
 from node.kernels.pictures import pictures_among
 from node.kernels.static_batch import StaticBatch
 from node.kernels.stripe import Stripe
@@ -64,10 +64,7 @@ class HolderModel:
             self._dispatch.capacity = len(own)
         with self._model.kernels.beside_torch():
             # Asked for fewer, a model may leave out its last layer's experts, for which the other holders wait.
-            hidden = self._model.forward(own, cache, range(len(own)))
-            if list(wanted) == list(range(len(wanted))):
-                return hidden[: len(wanted)]
-            return hidden[_index(wanted, hidden.device)]
+            return take_rows(self._model.forward(own, cache, range(len(own))), wanted)
 
 
 class WideModel:
@@ -94,7 +91,8 @@ class WideModel:
             replica = self._holders.replica(_page_of(span, cache))
             places += ((replica, lengths[replica] + token) for token in range(span.length))
             lengths[replica] += span.length
-            own_rows += [row] * (replica == self._replica)
+            if replica == self._replica:
+                own_rows.append(row)
         holders = [places[token][0] * stripes + places[token][1] % stripes for token in wanted]
         own_wanted = [
             places[token][1] // stripes for token, at in zip(wanted, holders, strict=True) if at == self._part.holder
@@ -123,7 +121,7 @@ class WideModel:
         if batch.pictures and not set(tokens).isdisjoint(batch.pictures[0].indices):
             own.pictures = pictures_among(*batch.pictures, tokens)
         if isinstance(batch.tokens, DeviceTokens):
-            own.tokens = DeviceTokens(batch.tokens.ids[_index(tokens, cache.device)])
+            own.tokens = DeviceTokens(batch.tokens.ids[upload_indices(tokens, cache.device)])
         return own
 
     def _own_tables(self, span: Span, cache: Cache) -> list[list[int]]:
@@ -155,7 +153,7 @@ class WideModel:
             elif len(theirs):
                 arrivals.append(dist.irecv(theirs, sender))
         next_row = [itertools.count(first) for first in (counts.cumsum() - counts).tolist()]
-        order = _index([next(next_row[holder]) for holder in holders], rows.device)
+        order = upload_indices([next(next_row[holder]) for holder in holders], rows.device)
 
         def wait() -> Tensor:
             for arrival in filter(None, arrivals):
@@ -173,7 +171,3 @@ def _page_of(span: Span, cache: Cache) -> int:
 def _idle_batch(cache: Cache) -> Batch:
     """A token of padding, with which a holder that has no request serves its experts to the others."""
     return Batch([([0], 0, *[[cache.spare]] * len(cache.layout.sections))], [ELSEWHERE])
-
-
-def _index(numbers: Sequence[int], device: torch.device) -> Tensor:
-    return upload(np.array(numbers, np.int64), device)

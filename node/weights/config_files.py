@@ -5,11 +5,15 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeVar
+
+import msgspec
 
 from node.settings import StartupError
 
+T = TypeVar("T")
 Json = dict[str, Any]
+Size = Annotated[int, msgspec.Meta(gt=0)]
 
 
 def read_text(path: Path) -> str:
@@ -34,8 +38,26 @@ def read_json(path: Path, *, optional: bool = False) -> Json:
     return value
 
 
+def as_struct(fields: Json, shape: type[T], path: Path) -> T:
+    """`path` is the file that holds the fields. A number may be written as a string."""
+    try:
+        return msgspec.convert(fields, shape, strict=False)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"{path} has a bad value: {error}.") from None
+
+
+def read_struct(path: Path, shape: type[T], *, optional: bool = False) -> T:
+    return as_struct(read_json(path, optional=optional), shape, path)
+
+
+def text_config(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The text model's part of a multimodal config.json, or else all of it."""
+    text = config.get("text_config")
+    return text if isinstance(text, dict) else config
+
+
 def is_quantized(config: Mapping[str, Any]) -> bool:
-    parts = (part for part in (config, config.get("text_config")) if isinstance(part, Mapping))
+    parts = config, text_config(config)
     return any(part.get("quantization_config") or part.get("compression_config") for part in parts)
 
 

@@ -11,7 +11,7 @@ from node.weights.config_files import read_json
 # diffusion_pytorch_model.fp16.safetensors, model.fp16-00001-of-00002.safetensors, model-00001-of-00002.safetensors
 _WEIGHTS = re.compile(r"[^.]+(?:\.(?P<variant>[^.-]+)(?:-\d+-of-\d+)?)?\.safetensors")
 _DENOISER = re.compile(r"unet|transformer(_\w+)?")
-_PICKLES = (".bin", ".ckpt", ".pt", ".pth")
+PICKLES = (".bin", ".ckpt", ".pt", ".pth")
 PIPELINE_INDEX = "model_index.json"
 PIPELINE_INDEXES = (PIPELINE_INDEX, "modular_model_index.json")  # a pipeline with no ordinary form has only the second
 
@@ -35,7 +35,7 @@ def components_of(index: dict[str, Any]) -> dict[str, tuple[str, str]]:
 
 def refuse_pickles(source: object, component: str, files: list[str]) -> None:
     """Unpickling can run code, and the fingerprint covers only safetensors."""
-    pickles = sorted(name for name in files if name.endswith(_PICKLES))
+    pickles = sorted(name for name in files if name.endswith(PICKLES))
     if pickles and not any(name.endswith(".safetensors") for name in files):
         raise StartupError(
             f"The {component} of {source} has only pickled weights ({pickles[0]}), and Baton loads only safetensors. "
@@ -74,8 +74,7 @@ class PipelineFolder:
 
     def weight_files(self, component: str) -> list[Path]:
         """Those of the variant that is loaded."""
-        variant = self.variant() if self.variant() in self.variants(component) else None
-        files = sorted((self.path / component).glob("*"))
+        variant, files = self.variant_of(component), sorted((self.path / component).glob("*"))
         return [file for file in files if (match := _WEIGHTS.fullmatch(file.name)) and match["variant"] == variant]
 
     def own_code(self) -> list[str]:
@@ -113,3 +112,7 @@ class PipelineFolder:
             if variants and None not in variants:
                 return next((each for each in ("fp16", "bf16") if each in variants), min(variants))
         return None
+
+    def variant_of(self, component: str) -> str | None:
+        """The pipeline's variant, if the component has it."""
+        return variant if (variant := self.variant()) in self.variants(component) else None

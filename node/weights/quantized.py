@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import cache
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -135,6 +135,12 @@ class Quantized:
 
 
 Weight = Tensor | Quantized
+_W = TypeVar("_W", bound=Weight)
+
+
+def narrowed(weight: _W, own: range | None, dim: int = 0) -> _W:
+    """None is the whole axis."""
+    return weight if own is None else cast(_W, weight.narrow(dim, own.start, len(own)))
 
 
 def dense(weight: Weight) -> Tensor:
@@ -193,7 +199,7 @@ def _order(weight: Quantized) -> Tensor:
 
 
 def _in_one_scheme(weights: Sequence[Weight]) -> list[Quantized]:
-    """None of them, if there is no such scheme."""
+    """The weights in one scheme that holds them all exactly. The list is empty if there is none."""
     parts = [weight for weight in weights if isinstance(weight, Quantized)]
     methods = {part.method for part in parts}
     if len(parts) < len(weights) or (len(methods) > 1 and not all(method.is_integer for method in methods)):

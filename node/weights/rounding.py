@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from node.weights.quantized import Method, Quantized, Weight, dense, warn_once
+from node.weights.quantized import Method, Quantized, Weight, dense, narrowed, warn_once
 
 GROUP = 32  # of the integer methods; FP8 has a scale for each row, which a GPU's scaled product needs
 _CHUNK = 2**16  # values at a time, whose copies stay in the CPU's cache
@@ -27,10 +27,10 @@ def quantize(weight: Tensor, method: Method) -> Quantized:
 def cut_inputs(weight: Weight, own: range) -> Weight:
     """A worker's share of a row-parallel layer."""
     try:
-        return weight.narrow(-1, own.start, len(own))
+        return narrowed(weight, own, -1)
     except ValueError as why:
         warn_once(f"--tp cuts through a layer's groups ({why}). Such layers are rounded to int8, which takes memory.")
-        return quantize(dense(weight).narrow(-1, own.start, len(own)), Method.INT8)
+        return quantize(narrowed(dense(weight), own, -1), Method.INT8)
 
 
 def _over(values: Tensor, scale: Tensor) -> Tensor:

@@ -5,20 +5,28 @@ from pathlib import Path
 
 from node.settings import StartupError
 from node.weights.formats.choice import open_source
-from node.weights.quantized import Weight, copied, join_rows
+from node.weights.quantized import Weight, copied, join_rows, narrowed
 from node.weights.rounding import cut_inputs
-from node.weights.source import AGAIN
+from node.weights.source import AGAIN, Source
 
 
 class TensorFiles:
-    def __init__(self, folder: Path, *, sliced: bool, before_cut: Callable[[Weight], Weight] = lambda x: x) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        *,
+        sliced: bool,
+        before_cut: Callable[[Weight], Weight] = lambda x: x,
+        source: Source | None = None,
+    ) -> None:
         """`sliced` says that most tensors will be taken in part, as by a worker of a sharded rank.
 
         `before_cut` gets a weight's whole rows, before its `columns` are taken.
+        `source` is for a folder whose files are not named as transformers names them.
         """
         self._sliced, self._before_cut = sliced, before_cut
         self._folder = folder
-        self._unread = open_source(folder, sliced=sliced)
+        self._unread = open_source(folder, sliced=sliced) if source is None else source
 
     def __contains__(self, name: str) -> bool:
         return name in self._unread
@@ -42,11 +50,11 @@ class TensorFiles:
             raise StartupError(
                 f"{name} in {stored.path} has shape {stored.shape}, but the config implies {shape}. {AGAIN}"
             )
-        weight = _narrow(stored.read(), 0, experts)
+        weight = narrowed(stored.read(), experts)
         if columns is not None:
             weight = cut_inputs(self._before_cut(weight), columns)
         row_axis = max(len(shape) - 2, 0)
-        pieces = [_narrow(weight, row_axis, each) for each in ([rows] if isinstance(rows, range | None) else rows)]
+        pieces = [narrowed(weight, each, row_axis) for each in ([rows] if isinstance(rows, range | None) else rows)]
         return copied(pieces[0]) if self._sliced and len(pieces) == 1 else join_rows(pieces)
 
     def skip(self, *prefixes: str) -> None:
@@ -62,7 +70,3 @@ class TensorFiles:
                 f"{self._folder} holds {len(left)} tensors that its config does not explain, such as {left[0]}. "
                 "Check that the config belongs to these weights."
             )
-
-
-def _narrow(weight: Weight, axis: int, part: range | None) -> Weight:
-    return weight if part is None else weight.narrow(axis, part.start, len(part))

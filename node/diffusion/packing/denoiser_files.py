@@ -8,13 +8,12 @@ from accelerate.utils import set_module_tensor_to_device
 from torch import Tensor, nn
 
 from node.diffusion.packing.outline import block_linears, outline, stays_float32
-from node.settings import StartupError
 from node.weights.formats.format import Format, to_source
 from node.weights.formats.quantization_config import read_format
 from node.weights.formats.safetensors_files import read_shards
 from node.weights.pipeline_folder import PipelineFolder
 from node.weights.quantized import Weight, dense
-from node.weights.source import AGAIN
+from node.weights.tensor_files import TensorFiles
 
 Pack = Callable[[str, Weight, Tensor | None], nn.Module]  # takes a linear layer's path, its weight and its bias
 
@@ -27,14 +26,10 @@ def read_denoiser(folder: PipelineFolder, name: str, dtype: torch.dtype, pack: P
     """Each layer of its blocks is packed as soon as it is read, so the 16-bit model is never in memory whole."""
     model, format, where = outline(folder, name), format_of(folder, name), folder.path / name
     source = to_source(read_shards(where, folder.weight_files(name), {}, sliced=False), format)
-    expected = model.state_dict()
+    files, expected = TensorFiles(where, sliced=False, source=source), model.state_dict()
 
     def take(key: str) -> Weight:
-        if (stored := source.pop(key, None)) is None:
-            raise StartupError(f"{where} lacks the tensor {key}, which its config calls for. {AGAIN}")
-        if stored.shape != (shape := tuple(expected.pop(key).shape)):
-            raise StartupError(f"{key} in {stored.path} has shape {stored.shape}, but the config implies {shape}.")
-        return stored.read()
+        return files.take(key, *expected.pop(key).shape)
 
     for path in block_linears(model):
         bias = dense(take(f"{path}.bias")) if f"{path}.bias" in expected else None
@@ -43,6 +38,6 @@ def read_denoiser(folder: PipelineFolder, name: str, dtype: torch.dtype, pack: P
         own_dtype = torch.float32 if stays_float32(model, key) else dtype
         set_module_tensor_to_device(model, key, "cpu", dense(take(key)), own_dtype)
     # diffusers passes over tensors that a model has no place for. In a quantized file, one may be a scale.
-    if format and (left := sorted(key for key, stored in source.items() if not stored.spare)):
-        raise StartupError(f"{where} holds {len(left)} tensors that its config does not explain, such as {left[0]}.")
+    if format:
+        files.check_all_taken()
     return model.eval()

@@ -27,17 +27,6 @@ def add_updates(x: Tensor, stack: LoraStack, lora_rows: LoraRows, out: Tensor) -
     )
     ends = shape.starts[1:] + shape.starts[-1:] * (3 - layers)
     programs.expand[count, layers, -(-max(shape.widths) // OUTPUT_BLOCK)](
-        low,
-        stack.b,
-        stack.ranks,
-        stack.scales,
-        bands,
-        *rows(out),
-        splits,
-        *ends,
-        *sizes,
-        BAND,
-        RANKS,
-        OUTPUT_BLOCK,
-        dot,
-    )
+        low, stack.b, stack.ranks, stack.scales, bands, *rows(out), splits, *ends, *sizes,
+        BAND, RANKS, OUTPUT_BLOCK, dot,
+    )  # fmt: skip

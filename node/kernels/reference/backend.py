@@ -1,4 +1,4 @@
-"""Every operation in plain torch, for any device. Tests hold the other back ends to these."""
+"""The reference back end. It has the operations that keep no state; the others have files beside it."""
 
 from collections.abc import Sequence
 

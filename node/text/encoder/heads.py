@@ -11,9 +11,9 @@ from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAtte
 
 from node.kernels.interface import CenteredNorm
 from node.linear.packer import Packer
-from node.text.encoder.recipe import Size, read_options
 from node.text.layers.linear import Linear
 from node.text.models.transformers.definition import Unsupported
+from node.weights.config_files import Size, read_struct
 from node.weights.quantized import dense
 from node.weights.sentence_modules import Module
 from node.weights.tensor_files import TensorFiles
@@ -39,7 +39,7 @@ def load_layer(module: Module, width: int, packer: Packer) -> tuple[Layer, int]:
         place = kernels.device, kernels.activation_dtype
         return partial(kernels.layer_norm, norm=CenteredNorm(weight.to(*place), bias.to(*place), 1e-5)), width
 
-    config = read_options(module.folder / "config.json", _Dense, optional=False)
+    config = read_struct(module.folder / "config.json", _Dense)
     outputs, activation = config.out_features, _activation(config.activation_function)
 
     def load(name: str, has_bias: bool) -> Layer:

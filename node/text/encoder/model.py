@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from node.kernels.choice import choose_kernels
-from node.kernels.device import upload
+from node.kernels.device import upload_indices
 from node.linear.packer import Packer
 from node.process.machine import return_freed_memory
 from node.settings import ModelSettings
@@ -18,13 +18,11 @@ from node.text.encoder.heads import Layer, load_layer, split_off_head
 from node.text.encoder.linear import Focus
 from node.text.encoder.pooling import POOLINGS
 from node.text.encoder.swap import EncoderSwap
+from node.text.models.transformers.comparison import compare, trial_tokens
 from node.text.models.transformers.deferred import read_in_place
 from node.text.models.transformers.definition import Unsupported
 from node.text.models.transformers.hooks import install_hooks
-from node.text.models.transformers.model import compare
 from node.weights.formats.choice import open_source
-
-_CHECKED_TOKENS = 12
 
 
 class Text(NamedTuple):
@@ -39,7 +37,7 @@ class Encoder:
     def __init__(self, definition: EncoderDefinition, settings: ModelSettings, device: str, *, typed: bool) -> None:
         """`typed` says that the model is told which text of a pair each token belongs to."""
         self._definition, self._typed = definition, typed and getattr(definition.config, "type_vocab_size", 0) > 1
-        self.dtype: torch.dtype = definition.dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
+        self.dtype = definition.dtype_for(settings)
         self.kernels = choose_kernels(settings.kernels, device, self.dtype)
         model = definition.load(open_source(definition.folder, sliced=False), self.dtype)
         self._trunk = model.base_model
@@ -49,13 +47,9 @@ class Encoder:
         self._focus = Focus()
         packer = Packer(self.kernels, settings.quantization)
         self.methods = packer.methods
-        try:
+        with definition.refusing("Baton's"):
             self._swap(model, packer)
             self._switch_to_packing(model)
-        except Unsupported as why:
-            raise definition.refusal(why) from None
-        except (TypeError, ValueError, LookupError, AttributeError, RuntimeError) as error:
-            raise definition.refusal(f"its layers fail on Baton's, with {error!r}") from error
         return_freed_memory()
 
     @torch.inference_mode()
@@ -104,7 +98,7 @@ class Encoder:
         return {"token_type_ids": self._upload(np.concatenate(types))[None]}
 
     def _upload(self, numbers: Any) -> Tensor:
-        return upload(np.array(numbers, np.int64), self.kernels.device)
+        return upload_indices(numbers, self.kernels.device)
 
     def _swap(self, model: Any, packer: Packer) -> None:
         recipe = self._definition.recipe
@@ -125,8 +119,8 @@ class Encoder:
     @torch.inference_mode()
     def _switch_to_packing(self, model: Any) -> None:
         """Installs the hooks, and checks that a text behind another gives what it gave alone, on its own attention."""
-        count = min(_CHECKED_TOKENS, self._definition.context_length)
-        text = Text([(7919 * index + 13) % min(self.vocab_size, 10_000) for index in range(count)], count // 2)
+        tokens = trial_tokens(self.vocab_size, self._definition.context_length)
+        text = Text(tokens, len(tokens) // 2)
         with self.kernels.beside_torch():
             own = self._alone(self._trunk, text)[0][0]
             if self._definition.recipe.classifies:

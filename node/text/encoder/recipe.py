@@ -2,20 +2,15 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, TypeVar
 
-import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from node.settings import StartupError
 from node.text.encoder.pooling import POOLINGS
 from node.text.models.transformers.definition import Unsupported
 from node.weights.checkpoint import Checkpoint
-from node.weights.config_files import Json, read_json
+from node.weights.config_files import Json, Size, read_struct
 from node.weights.sentence_modules import Module, read_modules
-
-T = TypeVar("T")
-Size = Annotated[int, Meta(gt=0)]
 
 _TRUNKS = "Model", "ForMaskedLM", "ForPreTraining"  # classes that add nothing, or a head that only training uses
 
@@ -54,7 +49,7 @@ class Recipe:
 
 def read_recipe(folder: Path, config: Json) -> Recipe:
     """As sentence-transformers would load the checkpoint. `config` is the model's. It needs no weights."""
-    options = read_options(folder / "config_sentence_transformers.json", _ModelOptions)
+    options = read_struct(folder / "config_sentence_transformers.json", _ModelOptions, optional=True)
     prompt = options.prompts.get(options.default_prompt_name or "") or ""
     architecture = (config.get("architectures") or ["Model"])[0]
     modules = read_modules(folder)[1:]  # the first is the model itself
@@ -70,16 +65,9 @@ def read_recipe(folder: Path, config: Json) -> Recipe:
         pooling = ["mean"]
     else:
         raise Unsupported(f"its architecture is {architecture}, which gives neither an embedding nor a score")
-    text = read_options(folder / "sentence_bert_config.json", TextOptions)
+    text = read_struct(folder / "sentence_bert_config.json", TextOptions, optional=True)
     sigmoid = scores and _has_sigmoid(options, config)
     return Recipe(text, prompt, pooling, classifies, modules[1:], options.truncate_dim, scores, sigmoid)
-
-
-def read_options(path: Path, shape: type[T], *, optional: bool = True) -> T:
-    try:
-        return msgspec.convert(read_json(path, optional=optional), shape, strict=False)
-    except msgspec.ValidationError as error:
-        raise StartupError(f"{path} has a bad value: {error}.") from error
 
 
 def _pooling(modules: list[Module], prompt: str) -> list[str]:

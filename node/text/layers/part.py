@@ -90,7 +90,7 @@ class Part:
         return _share(count, self.sharding.tp, self.tp_rank)
 
     def channels(self, count: int) -> range:
-        """Of an MLP."""
+        """This worker's share of an MLP's channels."""
         return _aligned_share(count, self.sharding.tp, self.tp_rank)
 
     def heads(self, count: int, kv_count: int) -> tuple[range, range]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from node.kernels.device import upload
+from node.kernels.device import upload_indices
 
 
 class Channels:
@@ -41,7 +41,7 @@ class Channels:
 
     def _index(self, device: torch.device) -> Tensor:
         if device not in self._indices:
-            self._indices[device] = upload(np.array(self.own, np.int64), device)
+            self._indices[device] = upload_indices(self.own, device)
         return self._indices[device]
 
 

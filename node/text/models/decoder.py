@@ -6,14 +6,13 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from node.cache.layout import Cache, CacheLayout, KvShape
 from node.kernels.batch import Batch
 from node.kernels.choice import choose_kernels
-from node.kernels.device import upload
+from node.kernels.device import upload_indices
 from node.kernels.interface import Rotary
 from node.linear.packer import Packer
 from node.settings import ModelSettings
@@ -101,7 +100,7 @@ class Decoder:
         state, weights = self._begin(batch), self._weights
         all_wanted = weights.norm is None or wanted == list(range(tokens))
         if self._taps and not all_wanted:
-            return self.forward(batch, cache, range(tokens))[upload(np.array(wanted, np.int64), self.device)]
+            return self.forward(batch, cache, range(tokens))[upload_indices(wanted, self.device)]
         last = weights.layers[-1]
 
         def run_layers(first: int, end: int) -> None:
@@ -125,7 +124,7 @@ class Decoder:
         final = state.hidden.new_empty(len(wanted), self.hidden_size)
         if wanted:
             if not all_wanted:  # the other tokens were needed only for their KV, so they skip the last MLP
-                rows, whole = upload(np.array(wanted), self.device), state
+                rows, whole = upload_indices(wanted, self.device), state
                 state = state.first(len(wanted)) if len(wanted) <= tokens else self._activations(len(wanted))
                 state = state._replace(hidden=whole.hidden[rows], attended=whole.attended[rows])
                 self.kernels.use_loras(batch, wanted)

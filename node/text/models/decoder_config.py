@@ -1,17 +1,15 @@
 """Reads a Llama-like config.json, old or new, and refuses whatever Baton's decoder would not compute exactly."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from node.settings import Sharding, StartupError
 from node.text.layers.experts import check_experts
 from node.text.layers.rope import RopeConfig
-from node.weights.config_files import unstated_dtype
-
-Size = Annotated[int, Meta(gt=0)]
+from node.weights.config_files import Size, unstated_dtype
 
 # By model type: the stem of its class names, and what transformers assumes for a field that the config leaves out.
 _QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "num_key_value_heads": 32}

@@ -95,9 +95,3 @@ def _check_basics(folder: Path, config: Json, settings: ModelSettings) -> None:
     read_format(folder, config)
     if settings.block_size <= 0 or settings.block_size % TILE:
         raise StartupError(f"The block size is {settings.block_size}. Use a positive multiple of {TILE}.")
-
-
-def text_config(config: Json) -> Json:
-    """The text model's part of a multimodal config.json, or else all of it."""
-    text = config.get("text_config")
-    return text if isinstance(text, dict) else config

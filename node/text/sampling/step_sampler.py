@@ -240,7 +240,7 @@ def has_triton(kernels: Kernels) -> bool:
 
 
 def _pick_on_cpu(logits: Tensor, samplings: Sequence[Sampling], indices: Sequence[int]) -> tuple[Tensor, Tensor]:
-    """As `pick_on_device`, but with 0 for any greatest logit that is finite."""
+    """As `pick_on_device`. Callers only ask whether a greatest logit is finite, so 0 stands for any that is."""
     tokens = pick_tokens(logits, samplings, indices)
     peaks = [logits[i].max().item() if token is None else 0.0 for i, token in enumerate(tokens)]
     return torch.from_numpy(np.array([token or 0 for token in tokens])), torch.from_numpy(np.array(peaks))

@@ -110,7 +110,8 @@ class DraftProposer(ModelProposer):
             budget, first = budget - count, max(text.computed - self.max_depth, 0) // size
             text.computed += count
             self._names.update((table[at], text.hashes.digests[at]) for at in range(first, text.computed // size))
-            ready += [index] * (wanted and count == missing)
+            if wanted and count == missing:
+                ready.append(index)
         if not rows:
             return [], None
         batch = Batch(rows)

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from node.cache.layout import Cache, CacheLayout, KvShape
 from node.kernels.batch import Batch
-from node.kernels.device import upload
+from node.kernels.device import upload_indices
 from node.kernels.interface import Norm, Rotary
 from node.linear.packer import Packer
 from node.settings import ModelSettings, StartupError
@@ -91,7 +90,7 @@ class EagleHead:
             return hidden[:0]
         output = (states if self._options.norm_before_residual else hidden).clone(memory_format=torch.contiguous_format)
         if len(wanted) < len(batch):
-            rows = upload(np.array(wanted), hidden.device)
+            rows = upload_indices(wanted, hidden.device)
             output, attended = output[rows], attended[rows]
         self._output.into(attended, output, add=True)
         self._gate_up.into(

@@ -7,13 +7,12 @@ For each further token, the head's own output stands in for the hidden state.
 from collections.abc import Sequence
 from typing import Any, Protocol, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from node.cache.layout import Cache, CacheLayout
 from node.kernels.batch import Batch, DeviceTokens, token_ids
-from node.kernels.device import upload
+from node.kernels.device import upload_indices
 from node.kernels.interface import Kernels
 from node.settings import ModelSettings
 from node.text.graphs import MOST_TOKENS, with_graphs
@@ -96,7 +95,8 @@ class HeadProposer(ModelProposer):
         size, count = self._settings.block_size, len(batch)
         pages = [row.tables[0][max(row.start - 1, 0) // size] for row in rows]
         hidden = [self._hidden, self.annex.hidden[self._index(pages)].to(self._hidden.dtype)]
-        # The two lists of indices are into `hidden`, and into the batch's tokens followed by `later`.
+        # `hidden_at` indexes the rows of `hidden`, joined. `token_at` indexes the batch's tokens followed by `later`,
+        # which holds the first token of each unfinished prompt's next chunk.
         own_rows, hidden_at, token_at, later = [], list[int](), list[int](), list[int]()
         for number, (row, (first, length, start, *_)) in enumerate(zip(rows, batch.spans, strict=True)):
             before = count + number
@@ -129,7 +129,7 @@ class HeadProposer(ModelProposer):
         self.annex.hidden[self._index(list(latest))] = self._hidden[self._index(list(latest.values()))].float()
 
     def _index(self, numbers: list[int]) -> Tensor:
-        return upload(np.array(numbers, np.int64), self._kernels.device)
+        return upload_indices(numbers, self._kernels.device)
 
 
 def _token_at(row: Row, position: int) -> int:

@@ -50,7 +50,8 @@ class ModelProposer(Proposer):
                 if math.isfinite(confidence):
                     proposal.tokens.append(token)
                     proposal.confidences.append(confidence)
-                    kept += [row] * (stem.wants_more(proposal.confidences) and self._reaches(stem, proposal))
+                    if stem.wants_more(proposal.confidences) and self._reaches(stem, proposal):
+                        kept.append(row)
             if not kept:
                 return proposals
             growing = [growing[row] for row in kept]

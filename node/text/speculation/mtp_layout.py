@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from node.text.models.model import text_config
+from node.weights.config_files import text_config
 from node.weights.formats.choice import open_source, read_config
 
 _QWEN = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")

@@ -24,7 +24,8 @@ class Planner:
         if not in_flight:
             return False
         step, policy = in_flight[-1], self._policy
-        # Where a row goes on depends on how much of it is accepted. And a proposer's model would wait for both steps.
+        # A row's next position depends on how many of its proposals are accepted, so it can't be scheduled yet. And a
+        # proposer's model would queue on the device behind the next step.
         self._holding = any(row.proposed or (row.depth and policy.runs_model) for row in step.rows)
         if not self._holding and any(row.depth for row in step.rows):
             # The proposals at hand are a token behind, but they show whether the next ones are worth waiting for.
@@ -38,7 +39,7 @@ class Planner:
         step.held, self._holding = self._holding and not overlaps, False
         rows = self._decode_rows(step)
         if not rows or not step.rows[-1].last or (room := self._room(step)) <= 0:
-            return  # a prompt that does not end here has taken all the time that the streams allow
+            return  # if the last row is an unfinished prompt, it has used up the step's budget of time
         live = [(row, task) for row in rows if not (task := self._tasks[row.task]).ended]
         offers = [] if overlaps else [(row, task, task.proposal) for row, task in live if task.proposal]
         counts = self._policy.choose([proposal for _, _, proposal in offers], len(rows), room) if offers else []

@@ -74,7 +74,7 @@ class PictureQueue:
         self._end(task)
 
     def lacking(self, task: Task, after: int = 0) -> list[PromptPicture]:
-        """Of its pictures that reach past this many tokens, each once. It first takes those that are cached."""
+        """The task's pictures that end after this many tokens and are still to be encoded. It holds the cached ones."""
         lacking = {}
         for picture in _work(task).pictures:
             if picture.end <= after or picture.digest in self._held.get(task, ()):
@@ -135,7 +135,7 @@ class PictureQueue:
 
 
 def check_pictures(work: TextWork) -> str | None:
-    """Why they can't be this prompt's, if so."""
+    """What is wrong with the work's pictures, if anything."""
     fit = all(0 <= picture.start < picture.end <= len(work.prompt) for picture in work.pictures)
     return None if fit else "a picture lies outside the prompt"
 

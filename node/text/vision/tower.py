@@ -20,7 +20,7 @@ from node.settings import ModelSettings
 from node.text.layers.linear import Linear
 from node.text.models.transformers.deferred import read, read_dense, read_in_place
 from node.text.models.transformers.definition import Unsupported, read_definition
-from node.text.models.transformers.packed_weight import PackedWeight
+from node.text.models.transformers.packed_weight import PackedWeight, set_weight
 from node.weights.checkpoint import PROCESSOR_FILES
 from node.weights.config_files import read_json
 from node.weights.formats.choice import open_source
@@ -52,7 +52,7 @@ class Tower:
 
     def __init__(self, folder: Path, settings: ModelSettings, device: str) -> None:
         definition = read_definition(folder, settings)
-        self.dtype: torch.dtype = definition.dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
+        self.dtype = definition.dtype_for(settings)
         self.kernels = choose_kernels(settings.kernels, device, self.dtype)
         self._processor, self._options = load_processor(folder, remote=settings.trust_remote_code), settings.processor
         if unknown := sorted(self._options.keys() - self._processor.image_processor.valid_kwargs.__annotations__):
@@ -117,8 +117,7 @@ class Tower:
             if type(module) is nn.Linear:
                 bias = None if module.bias is None else read_dense(module.bias)
                 vars(module)["forward"] = layer = Linear(kernels, packer.unchanged(read(module.weight), bias))
-                del module.weight
-                vars(module)["weight"] = PackedWeight(layer)
+                set_weight(module, PackedWeight(layer))
         read_in_place(modules)
         for tower in towers:
             tower.to(kernels.device, torch.float32 if kernels.activation_dtype == torch.float32 else None)

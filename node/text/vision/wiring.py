@@ -19,7 +19,7 @@ _UNDERSTOOD = ("inputs_embeds", "position_ids", "attention_mask", "per_layer_inp
 
 
 def try_tower(tower: Tower) -> tuple[Wiring, float]:
-    """And the tokens that it encodes in a second. Raises `Unsupported`."""
+    """Gives its wiring, and the tokens that it encodes in a second. Raises `Unsupported`."""
     processed = tower.process(Image.linear_gradient("L").convert("RGB").resize(TRIAL_SIZE))
     if tower.kernels.device.type == "cpu":
         call, seconds = _run_shortened(tower, processed)

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 from msgspec import Struct
 from torch import Tensor
 
+from node.weights.config_files import Size
 from node.weights.formats.codes import (
     PER_CHANNEL,
     PER_TENSOR,
@@ -22,7 +23,7 @@ from node.weights.formats.codes import (
     unpack,
     words_for,
 )
-from node.weights.formats.format import SCALES, Found, Size, Tensors, misfit
+from node.weights.formats.format import SCALES, Found, Tensors, misfit
 from node.weights.formats.safetensors_files import FLOATS, Raw
 from node.weights.quantized import Method, Quantized
 
@@ -109,9 +110,8 @@ class _Weights(Struct, frozen=True):
         codes, bits = layer.codes.read(), self.num_bits
         if layer.codes.dtype == "I32":
             return centred(unpack(codes, bits, layer.shape[-1]), bits)
-        if layer.codes.dtype == "I8" and not -(2 ** (bits - 1)) <= int(codes.min()) <= int(codes.max()) < 2 ** (
-            bits - 1
-        ):
+        half = 2 ** (bits - 1)
+        if layer.codes.dtype == "I8" and not -half <= int(codes.min()) <= int(codes.max()) < half:
             raise ValueError(f"its codes do not fit in {bits} bits")
         return unpack(codes, 4) if self.method is Method.FP4 else codes
 

@@ -3,16 +3,13 @@
 import re
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated, NamedTuple, Protocol
-
-from msgspec import Meta
+from typing import NamedTuple, Protocol
 
 from node.settings import StartupError
 from node.weights.formats.safetensors_files import FLOATS, Raw
 from node.weights.quantized import Quantized
 from node.weights.source import AGAIN, Source, Stored
 
-Size = Annotated[int, Meta(gt=0)]
 SCALES = (*FLOATS, "F8_E4M3", "F8_E8M0", "U8")
 
 # Calibrated for activations and for the KV cache. Baton scales activations within each token, as it meets them.

@@ -5,8 +5,9 @@ from typing import Literal
 
 from msgspec import Struct
 
+from node.weights.config_files import Size
 from node.weights.formats.codes import PER_CHANNEL, PER_TENSOR, Block, scaled
-from node.weights.formats.format import SCALES, Found, Size, Tensors, misfit
+from node.weights.formats.format import SCALES, Found, Tensors, misfit
 from node.weights.quantized import Method
 
 DEFAULT_BLOCK = Block(128, 128)

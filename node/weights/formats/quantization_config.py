@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 
 from node.settings import StartupError
-from node.weights.config_files import Json, read_json
+from node.weights.config_files import Json, read_json, text_config
 from node.weights.formats.compressed_tensors import CompressedTensors
 from node.weights.formats.format import Format
 from node.weights.formats.fp8 import Fp8
@@ -27,16 +27,15 @@ _FORMATS: dict[str, type[Format]] = {
 
 def read_format(folder: Path, config: Json) -> Format | None:
     """None if it is not quantized. Raises StartupError for a scheme that Baton can't read."""
-    path, text = folder / "config.json", config.get("text_config")
+    path = folder / "config.json"
     given = config.get("quantization_config") or config.get("compression_config")  # compressed-tensors' first name
-    given = given or (text.get("quantization_config") if isinstance(text, dict) else None)
+    given = given or text_config(config).get("quantization_config")
     if not given and (beside := read_json(folder / "hf_quant_config.json", optional=True)):
         path, given = folder / "hf_quant_config.json", beside.get("quantization", beside)
     if not given and not config.get("quantization"):
         return None
-    method = (
-        given.get("quant_method", "modelopt" if "quant_algo" in given else None) if isinstance(given, dict) else None
-    )
+    fields = given if isinstance(given, dict) else {}
+    method = fields.get("quant_method", "modelopt" if "quant_algo" in fields else None)
     if method is None:
         method = "MLX" if config.get("quantization") else "a method that it does not name"
     if (kind := _FORMATS.get(str(method).lower())) is None:

@@ -6,16 +6,14 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Annotated
 
-import msgspec
 from msgspec import Meta, Struct
 
 from node.settings import StartupError
-from node.weights.config_files import Json, read_json
+from node.weights.config_files import Json, Size, as_struct, read_json
 
 CONFIG = "adapter_config.json"
 _MERGE = "Merge it into its base with peft's merge_and_unload, and serve the result as a model."
 
-Rank = Annotated[int, Meta(gt=0)]
 Alpha = Annotated[float, Meta(ge=-1e9, le=1e9)]
 
 # Fields that change what an adapter computes, if they are set.
@@ -39,10 +37,10 @@ _PLAIN_INITS = "gaussian", "eva", "orthogonal", "mica", "nora"
 class LoraConfig(Struct, frozen=True):
     """The defaults are peft's."""
 
-    r: Rank = 8
+    r: Size = 8
     lora_alpha: Alpha = 8
     use_rslora: bool = False
-    rank_pattern: dict[str, Rank] = {}
+    rank_pattern: dict[str, Size] = {}
     alpha_pattern: dict[str, Alpha] = {}
     target_modules: list[str] | str = []
     exclude_modules: list[str] | str = []
@@ -88,16 +86,13 @@ def lora_config(fields: Json, path: Path) -> LoraConfig:
     """`path` is the file that holds the fields."""
     fields = {name: value for name, value in fields.items() if value is not None}
     _refuse_features(fields)
-    try:
-        config = msgspec.convert(fields, LoraConfig, strict=False)
-        for pattern in (*config.rank_pattern, *config.alpha_pattern):
+    config = as_struct(fields, LoraConfig, path)
+    for pattern in (*config.rank_pattern, *config.alpha_pattern):
+        try:
             _ending(pattern)
-    except msgspec.ValidationError as error:
-        raise StartupError(f"{path} has a bad value: {error}.") from None
-    except re.error as error:
-        raise StartupError(
-            f"{path} has the pattern {pattern!r}, which is no regular expression: {error.msg}."
-        ) from None
+        except re.error as error:
+            why = f"which is no regular expression: {error.msg}"
+            raise StartupError(f"{path} has the pattern {pattern!r}, {why}.") from None
     if isinstance(init := config.init_lora_weights, str) and init.lower() not in (*_PLAIN_INITS, "true", "false"):
         raise StartupError(
             f"Its init_lora_weights is {init!r}, which changes the base's weights too. Convert it to a plain adapter "

@@ -7,13 +7,14 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from node.settings import LoraSettings, StartupError
-from node.weights.locate import download_files
+from node.weights.hub import download_files
 from node.weights.lora.config import CONFIG
+from node.weights.paths import exists, expanded
+from node.weights.pipeline_folder import PICKLES
 
 WEIGHTS = "adapter_model.safetensors"
 _DIFFUSERS_WEIGHTS = "pytorch_lora_weights.safetensors"
 _WHOLE_MODEL = re.compile(r"(model|diffusion_pytorch_model|consolidated)\b")
-_PICKLES = (".bin", ".ckpt", ".pt", ".pth")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:/([^@]*))?(?:@(\w[\w./-]*))?")
 _NOISE_LEVEL = re.compile(r"(?<![a-z])(high|low)(?:noise)?(?![a-z])")
 
@@ -25,13 +26,13 @@ class Located(NamedTuple):
 
     @property
     def is_peft(self) -> bool:
-        return self.files[0].name == WEIGHTS and _exists(self.folder / CONFIG)
+        return self.files[0].name == WEIGHTS and exists(self.folder / CONFIG)
 
 
 def locate_lora(source: str) -> Located:
     """For a source that the node's operator gave: a folder, a file, or OWNER/NAME[/PATH][@REVISION]."""
-    path = Path(os.path.expanduser(source))  # noqa: PTH111  Path's own raises for an unknown user
-    if not _exists(path) and (match := _HUB_NAME.fullmatch(source)):
+    path = expanded(source)
+    if not exists(path) and (match := _HUB_NAME.fullmatch(source)):
         return _download(*match.groups())
     return _at(_folder_of(path.absolute()))
 
@@ -40,7 +41,7 @@ def locate_allowed_lora(source: str, settings: LoraSettings) -> Located:
     """For a source that came in a request. A refusal tells nothing of what lies outside the allowed places."""
     allowed = [Path(folder).resolve() for folder in settings.folders]
     for path in (_folder_of(folder / source) for folder in allowed):  # an absolute source stays as it is
-        if _lies_in(allowed, path) and (_exists(path) or Path(source).is_absolute()):
+        if _lies_in(allowed, path) and (exists(path) or Path(source).is_absolute()):
             located = _at(path)
             if not all(_lies_in(allowed, file) for file in (located.folder / CONFIG, *located.files)):
                 raise StartupError(f"The files in {located.folder} are links that lead out of every --lora-dir.")
@@ -64,10 +65,6 @@ def check_is_peft(located: Located) -> None:
     """A text model takes no other kind."""
     if not located.is_peft:
         raise StartupError(f"{located.source} has no {CONFIG} and {WEIGHTS}, so it is not an adapter that peft saved.")
-
-
-def _exists(path: Path) -> bool:
-    return os.access(path, os.F_OK)  # Path.exists raises for a name that is too long, or a folder that is closed
 
 
 def _lies_in(folders: list[Path], path: Path) -> bool:
@@ -114,7 +111,7 @@ def _weights_among(where: str, names: list[str]) -> list[str]:
         pickled = " Pickled weights can run code, so Baton never loads them. Save them again as safetensors."
         raise StartupError(
             f"{where} has no {WEIGHTS}, nor any other adapter's safetensors."
-            + pickled * any(name.endswith(_PICKLES) for name in names)
+            + pickled * any(name.endswith(PICKLES) for name in names)
         )
     is_pair = len(found) == 2 and "high" in found[0].lower() and list(map(is_for_low_noise, found)) == [False, True]
     if len(found) > 1 and not is_pair:

@@ -9,7 +9,8 @@ from safetensors.numpy import save_file
 from node.diffusion.families import is_staged
 from node.settings import StartupError
 from node.weights.checkpoint import Checkpoint
-from node.weights.locate import files_to_fetch, locate
+from node.weights.download import files_to_fetch
+from node.weights.locate import locate
 from node.weights.pipeline_folder import PipelineFolder
 
 WEIGHTS = {"a": np.arange(10_000, dtype=np.float32), "b": np.ones(3, np.float32)}
@@ -128,3 +129,9 @@ def test_only_a_known_pipeline_without_its_own_code_is_staged(tmp_path):
         found.append(is_staged(PipelineFolder(tmp_path)))
     (tmp_path / "unet/own.py").touch()
     assert [*found, is_staged(PipelineFolder(tmp_path))] == [False, False, True, False]
+
+
+@pytest.mark.parametrize("source", ["~no-such-user/model", "~no-such-user/model:Q8_0", "./" + "x" * 300])
+def test_a_path_that_the_system_cannot_look_up_is_no_folder(source):
+    with pytest.raises(StartupError, match="There is no folder"):
+        locate(source, None, with_code=False)

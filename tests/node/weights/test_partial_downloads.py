@@ -77,6 +77,6 @@ def test_without_the_hub_a_half_cached_model_is_refused_with_what_it_lacks(tmp_p
 def test_the_list_of_files_alone_can_refuse_a_model(monkeypatch, files, cause):
     info = SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in files])
     monkeypatch.setattr(huggingface_hub, "model_info", lambda *args, **options: info)
-    monkeypatch.delattr("node.weights.locate._downloading")
+    monkeypatch.delattr("node.weights.hub.downloading")
     with pytest.raises(StartupError, match=cause):
         locate("org/model", None, with_code=False)

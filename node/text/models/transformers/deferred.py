@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from node.weights.quantized import MIN_GROUP, Quantized, Weight, dense, join_rows, stack
+from node.weights.quantized import MIN_GROUP, Quantized, Weight, dense, join_rows, narrowed, stack
 from node.weights.source import Stored
 
 aten = torch.ops.aten
@@ -43,7 +43,7 @@ class Deferred(Tensor):
 
 def defer(stored: Stored, dtype: torch.dtype) -> Tensor:
     def whole(held: range | None) -> Weight:
-        return stored.read_some(held) if held and stored.read_some else _pick(stored.read(), held)
+        return stored.read_some(held) if held and stored.read_some else narrowed(stored.read(), held)
 
     if stored.transposed:
         return Deferred(stored.shape, dtype, lambda held: _transpose(whole(held)), whole)
@@ -53,7 +53,7 @@ def defer(stored: Stored, dtype: torch.dtype) -> Tensor:
 def read(tensor: Tensor, held: range | None = None) -> Weight:
     """Of a stack, only the matrices `held` are read. A tensor that is in memory already is given as it is."""
     if not isinstance(tensor, Deferred):
-        return _pick(tensor, held)
+        return narrowed(tensor, held)
     weight = tensor.reader(held)
     return weight.to(tensor.dtype) if isinstance(weight, Tensor) else weight
 
@@ -75,12 +75,8 @@ def read_in_place(modules: Iterable[nn.Module], chosen: Callable[[Tensor], bool]
                     tensors[name] = done[tensor]
 
 
-def _pick(weight: Weight, held: range | None) -> Weight:
-    return weight if held is None else weight.narrow(0, held.start, len(held))
-
-
 def _of_whole(read_whole: Callable[[], Weight]) -> Reader:
-    return lambda held: _pick(read_whole(), held)
+    return lambda held: narrowed(read_whole(), held)
 
 
 def _transpose(weight: Weight) -> Weight:

@@ -1,7 +1,8 @@
 """Finds transformers' class for a checkpoint, and builds it: empty from the config, or with its weights."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ _RECURRENT_LENGTH = 2**17  # for a state-space model, which has no limit of its 
 _SPARSE_KEYS = "index_topk", "index_topk_blocks", "indexer_budget"
 _BUFFERS = ".inv_freq", ".masked_bias", ".attn.bias", ".attention.bias"  # constants that old checkpoints saved
 _HEADS = "CausalLM", "LMHeadModel", "ConditionalGeneration"
+# What a model's own code raises when it gets something that it does not expect.
+MODEL_ERRORS = TypeError, ValueError, LookupError, AttributeError, RuntimeError
 
 
 class Unsupported(Exception):
@@ -40,14 +43,25 @@ class Definition:
     def has_head(self) -> bool:
         return self.auto is not transformers.AutoModel
 
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.config.dtype if self.config.dtype in (torch.bfloat16, torch.float16) else torch.float32
+    def dtype_for(self, settings: ModelSettings) -> torch.dtype:
+        own = self.config.dtype if self.config.dtype in (torch.bfloat16, torch.float16) else torch.float32
+        dtype: torch.dtype = own if settings.dtype == "auto" else getattr(torch, settings.dtype)
+        return dtype
 
     def refusal(self, why: object) -> StartupError:
         built_in = self.remote and self.config.model_type in transformers.CONFIG_MAPPING
         hint = "; transformers also defines this model, so try without --trust-remote-code" if built_in else ""
         return refusal(self.folder, self.config.model_type, f"{why}{hint}")
+
+    @contextmanager
+    def refusing(self, tried_on: str) -> Iterator[None]:
+        """For running the model's own code on something of Baton's. Its failure becomes a StartupError."""
+        try:
+            yield
+        except Unsupported as why:
+            raise self.refusal(why) from None
+        except MODEL_ERRORS as error:
+            raise self.refusal(f"its layers fail on {tried_on}, with {error!r}") from error
 
     def build_empty(self) -> Any:
         """On the meta device, where tensors have a shape and no memory."""

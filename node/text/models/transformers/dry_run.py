@@ -4,7 +4,7 @@ The model is built without its weights, and Baton's layers are replaced by cheap
 result still depends on its neighbours, the model mixes tokens in a way that Baton has not caught.
 """
 
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -68,8 +68,11 @@ def _dry_run(definition: Definition, part: Part, traces: bool) -> Plan:
         raise Unsupported(f"--ep {sharding.ep} is more than its {experts} experts; --ep {fitting} would work")
     check_experts(experts, sharding)
     stage = plan_stages(survey, sharding.pp)[part.stage] if sharding.pp > 1 else None
-    with suppress(*[Exception] * traces):  # a family's own code may not run on fewer heads, whatever its plan says
+    try:
         return _worker_plan(definition, survey, part, stage, narrows=True, traces=traces)
+    except Exception:  # a family's own code may not run on fewer heads, whatever its plan says
+        if not traces:
+            raise
     return _worker_plan(definition, survey, part, stage, narrows=False, traces=True)
 
 

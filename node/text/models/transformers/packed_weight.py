@@ -52,3 +52,8 @@ class PackedWeight:
         out = torch.empty(ids.numel(), self._layer.matrix.inputs, dtype=self.dtype, device=self.device)
         self._layer.into(DeviceTokens(ids.flatten()), out)
         return out.view(*ids.shape, -1)
+
+
+def set_weight(module: Any, weight: PackedWeight) -> None:
+    del module.weight  # torch lets only a parameter replace a parameter
+    module.weight = weight

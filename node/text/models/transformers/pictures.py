@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from node.kernels.batch import Batch, pack_rotary_positions
-from node.kernels.device import upload
+from node.kernels.device import upload_indices
 
 
 @contextmanager
@@ -20,13 +20,13 @@ def trunk_inputs(trunk: Any, batch: Batch, device: torch.device) -> Iterator[tup
         yield positions, {}
         return
     slots, features = batch.pictures
-    wiring, indices = slots.wiring, upload(np.array(slots.indices, np.int64), device)
+    wiring, indices = slots.wiring, upload_indices(slots.indices, device)
     embeddings, *deep = features.split(wiring.width, dim=1)
     arguments: dict[str, Any] = {wiring.deep_argument: deep} if deep else {}
     if wiring.mask_argument:
         arguments[wiring.mask_argument] = torch.zeros_like(positions, dtype=torch.bool).index_fill(0, indices, 1)[None]
     if wiring.axes:
-        positions = upload(np.array(slots.positions, np.int64), device)
+        positions = upload_indices(slots.positions, device)
 
     def place(_: Any, __: Any, looked_up: Tensor) -> Tensor:
         return looked_up.index_copy(1, indices, embeddings[None].to(looked_up.dtype))

@@ -5,7 +5,7 @@ from contextlib import suppress
 import torch
 from torch import nn
 
-from node.text.models.transformers.definition import Unsupported
+from node.text.models.transformers.definition import MODEL_ERRORS, Unsupported
 from node.text.models.transformers.stages import Form, Stage, StagePlan
 from node.text.models.transformers.stand_ins import DryPass
 from node.text.models.transformers.survey import POSITIONS, TOKEN_IDS, Survey
@@ -33,7 +33,7 @@ def plan_stages(survey: Survey, count: int) -> list[StagePlan]:
     tables = {path: Form(survey.outputs[path]) for path in vocabulary_tables(survey.trunk) if path in survey.outputs}
     for carries_tables in (False, True):
         plans = [StagePlan(stack, run, forms, tables, carries_tables) for run in _runs(len(layers), starts, count)]
-        with suppress(TypeError, ValueError, LookupError, AttributeError, RuntimeError):  # of the model's own code
+        with suppress(*MODEL_ERRORS):
             if _computes_the_same(survey, plans):
                 return plans
     raise Unsupported(f"its layers pass more to each other than their outputs, {_INSTEAD}")

@@ -72,9 +72,8 @@ def is_silu_gate(activation: Any, width: int) -> bool:
 
 def is_gated_mlp(module: nn.Module) -> bool:
     """Whether it computes down(silu(gate(x)) * up(x)). A copy with other projections shows it."""
-    if not all(type(getattr(module, name, None)) is nn.Linear for name in _PROJECTIONS) or not _takes_one_tensor(
-        module
-    ):
+    has_projections = all(type(getattr(module, name, None)) is nn.Linear for name in _PROJECTIONS)
+    if not (has_projections and _takes_one_tensor(module)):
         return False
     if any(not name.startswith(_PROJECTIONS) for name, _ in module.named_parameters()):
         return False

@@ -89,7 +89,7 @@ class Stage:
         self._sent: list[Tensor] = []  # the same, as columns
 
     def install(self, trunk: nn.Module) -> ExitStack:
-        """Closing the result would undo it."""
+        """Replaces the modules of other stages. Closing the returned stack puts them back."""
         plan, undo = self._plan, ExitStack()
         stack: Any = trunk.get_submodule(plan.stack)
         for number, layer in enumerate(list(stack)):

@@ -5,35 +5,32 @@ hold and what they compute, never by their family. Whatever is not recognized st
 Each matrix is read from the checkpoint just before it is packed, so that only one is ever held unpacked.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from node.kernels.interface import ExpertStacks, Matrix, Norm
+from node.kernels.interface import Matrix, Norm
 from node.linear.lora.targets import Module
 from node.linear.packer import Packer
 from node.text.layers.attention import Latent
-from node.text.layers.experts import Experts, Mlp
+from node.text.layers.experts import Mlp
 from node.text.layers.linear import Absent, Embedding, GatheredLinear, Linear, RowLinear, SpreadLinear
 from node.text.layers.norm import GatedRmsNorm, RmsNorm
 from node.text.layers.part import Part
 from node.text.layers.shares import Channels
 from node.text.models.transformers import probes
 from node.text.models.transformers.deferred import read, read_dense, read_in_place
-from node.text.models.transformers.definition import Unsupported
 from node.text.models.transformers.hooks import keep_latent
-from node.text.models.transformers.packed_weight import PackedWeight
+from node.text.models.transformers.packed_weight import PackedWeight, set_weight
 from node.text.models.transformers.splits import COLWISE, GATHERED, ROWWISE, SPREAD, Splits
-from node.weights.quantized import Weight, copied, join_rows, join_stacks, map_rows
+from node.text.models.transformers.swap_experts import is_experts, linear_routers, swap_experts
+from node.weights.quantized import join_rows, map_rows, narrowed
 from node.weights.rounding import cut_inputs
-
-AnyWeight = TypeVar("AnyWeight", bound=Weight)
-_LOTS = 8  # a worker that keeps only some channels of its experts reads them in so many lots, and cuts each at once
 
 
 class Swap:
@@ -52,7 +49,7 @@ class Swap:
         read_in_place([*trunk.modules(), *filter(None, [head])], lambda tensor: tensor.dim() < 2)
         if self._part.first:
             self._vocabulary(trunk, head)
-        self._unchanged |= _routers(trunk)
+        self._unchanged |= linear_routers(trunk)
         self._paths = {module: path for path, module in trunk.named_modules()}
         styles, heads = self._splits.styles, self._splits.heads
         for path, module in trunk.named_modules():
@@ -60,15 +57,18 @@ class Swap:
                 continue
             for name, vector in list(module.named_parameters(recurse=False)):
                 if styles.get(f"{path}.{name}") == COLWISE:  # a value for each head, such as its attention sink
-                    setattr(module, name, nn.Parameter(_cut(read_dense(vector), self._part.share(len(vector))), False))
-            narrowed = any(styles.get(f"{path}.{name}") == COLWISE for name in module._modules)
-            if narrowed and path in heads and hasattr(module, "num_key_value_groups"):
+                    setattr(
+                        module, name, nn.Parameter(narrowed(read_dense(vector), self._part.share(len(vector))), False)
+                    )
+            has_own_heads = any(styles.get(f"{path}.{name}") == COLWISE for name in module._modules)
+            if has_own_heads and path in heads and hasattr(module, "num_key_value_groups"):
                 # With fewer KV heads than workers, each worker has a replica of one, which all its queries read.
                 module.num_key_value_groups = min(module.num_key_value_groups, len(heads[path]))
             if probes.is_linear(module):
                 self._linear(module, path)
-            elif hasattr(module, "has_gate"):  # it offers transformers' ExpertsInterface
-                self._experts(module, trunk.get_submodule(path.rpartition(".")[0]))
+            elif is_experts(module):
+                parent = trunk.get_submodule(path.rpartition(".")[0])
+                self.experts = swap_experts(module, parent, self._packer, self._part)
             elif hasattr(module, "expand_kv"):
                 self._latent(module, heads.get(path))
             elif hasattr(module, "rope_type"):
@@ -90,18 +90,18 @@ class Swap:
         tied = head is not None and head.weight is table.weight and getattr(head, "bias", None) is None
         for module in vocabulary_tables(trunk).values():
             size = len(module.weight)
-            matrices[module] = self._packer.vocabulary(_cut(read(module.weight), self._part.share(size)))
+            matrices[module] = self._packer.vocabulary(narrowed(read(module.weight), self._part.share(size)))
             embedding = Embedding(self._kernels, matrices[module], self._part, size)
-            _set_weight(module, PackedWeight(embedding))
+            set_weight(module, PackedWeight(embedding))
             self.embedding = embedding if module is table else self.embedding
         if type(head) is nn.Linear:
             own = self._part.share(head.out_features)
-            bias = _cut_bias(head.bias, own)
-            matrix = matrices[table] if tied else self._packer.vocabulary(_cut(read(head.weight), own), bias)
+            bias = None if head.bias is None else narrowed(head.bias, own)
+            matrix = matrices[table] if tied else self._packer.vocabulary(narrowed(read(head.weight), own), bias)
             self._install(head, GatheredLinear(self._kernels, matrix, self._part, head.out_features))
 
     def _linear(self, module: Any, path: str) -> None:
-        weight, part = module.weight.mT if isinstance(module, Conv1D) else module.weight, self._part
+        weight, part = _weight_of(module), self._part
         style, (outputs, inputs) = self._splits.styles.get(path), weight.shape
         if style == ROWWISE:
             return self._install(module, self._row_linear(module, self._splits.own.get(path, part.channels(inputs))))
@@ -119,7 +119,7 @@ class Swap:
         return self._install(module, layer)
 
     def _row_linear(self, module: Any, columns: Sequence[int]) -> RowLinear | Absent:
-        weight = module.weight.mT if isinstance(module, Conv1D) else module.weight
+        weight = _weight_of(module)
         if not columns:
             return Absent(self._kernels, self._part, len(weight), summed=True)
         own = range(columns[0], columns[-1] + 1)
@@ -131,13 +131,15 @@ class Swap:
     def _adaptable(self, matrix: Matrix, *fused: Any, **own: Any) -> Matrix:
         if fused[0] not in self._paths:
             return matrix
-        outputs, inputs = (fused[0].weight.mT if isinstance(fused[0], Conv1D) else fused[0].weight).shape
+        outputs, inputs = _weight_of(fused[0]).shape
         return self._packer.adaptable(matrix, *(Module(self._paths[each], outputs, inputs, **own) for each in fused))
 
     def _mlp(self, module: Any) -> None:
         gate, up, own = module.gate_proj, module.up_proj, self._part.channels(module.up_proj.out_features)
-        bias = None if up.bias is None else torch.cat([_cut(gate.bias, own), _cut(up.bias, own)])
-        matrix = self._packer.layer(join_rows([_cut(read(each.weight), own) for each in (gate, up)]), bias, gated=True)
+        bias = None if up.bias is None else torch.cat([narrowed(gate.bias, own), narrowed(up.bias, own)])
+        matrix = self._packer.layer(
+            join_rows([narrowed(read(each.weight), own) for each in (gate, up)]), bias, gated=True
+        )
         matrix = self._adaptable(matrix, gate, up, rows=own)
         module.forward = mlp = Mlp(
             Linear(self._kernels, matrix), cast(RowLinear, self._row_linear(module.down_proj, own))
@@ -145,84 +147,30 @@ class Swap:
         self._install(gate, mlp.gate_up, up)
         self._install(module.down_proj, mlp.down)
 
-    def _experts(self, module: Any, parent: nn.Module) -> None:
-        post_norm, sharding = (
-            module._apply_post_expert_norm if module.has_post_expert_norm else None,
-            self._part.sharding,
-        )
-        if post_norm and sharding.ep < sharding.tp:
-            raise Unsupported(f"it normalizes each expert's output, so experts must stay whole; use --ep {sharding.tp}")
-        name = "gate_up_proj" if module.has_gate else "up_proj"
-        up, down = (_take(module, each) for each in (name, "down_proj"))
-        up, down = (up.mT, down.mT) if module.is_transposed else (up, down)
-        self.experts, _, width = down.shape
-        held, channels = self._part.experts(self.experts), self._part.expert_channels(width)
-
-        def own_rows(stack: Tensor) -> Tensor:
-            halves = (2, width) if module.has_gate and module.is_concatenated else (1, width)
-            by_channel: Tensor = stack.unflatten(1, (*halves, -1))
-            return _cut(by_channel, channels, 2).flatten(1, 3)
-
-        # Copies, since a view would keep the file mapped for as long as a failed probe's traceback keeps this frame.
-        up_bias = own_rows(read_dense(_take(module, f"{name}_bias"), held).clone()) if module.has_bias else None
-        down_bias = read_dense(_take(module, "down_proj_bias"), held).clone() if module.has_bias else None
-        activation = module._apply_gate if module.has_gate else module.act_fn
-        gated = module.has_gate and probes.is_silu_gate(activation, 2 * width)
-
-        def own_part(stack: Tensor, cut: Callable[[Weight], Weight]) -> Weight:
-            if len(channels) == width:
-                return cut(read(stack, held))
-            step = -(-len(held) // _LOTS)
-            return join_stacks([copied(cut(read(stack, held[at : at + step]))) for at in range(0, len(held), step)])
-
-        stacks = (
-            self._packer.layer(own_part(up, partial(map_rows, change=own_rows)), up_bias, gated=gated),
-            self._packer.layer(
-                own_part(down, lambda weight: cut_inputs(self._packer.rounded(weight), channels)),
-                None if channels.start else down_bias,
-            ),
-        )
-        own = ExpertStacks(*stacks, None if gated else activation, post_norm, held.start)
-        module.forward = Experts(self._kernels, self._part, own, self.experts)
-        # A router multiplies by a weight of its own. torch's product would round differently in each size of batch,
-        # which matters on a CPU. In 16 bits it stays, since some routers ask for float32.
-        if self._kernels.activation_dtype != torch.float32:
-            return
-        for router in parent.children():
-            weight = getattr(router, "weight", None)
-            if type(router) is not nn.Linear and isinstance(weight, Tensor) and weight.shape[:-1] == (self.experts,):
-                _set_weight(router, PackedWeight(Linear(self._kernels, self._packer.unchanged(read(weight)))))
-
     def _latent(self, module: Any, heads: range | None) -> None:
         """Its keys' half is multiplied from the other side, across any groups, so it is dequantized. It is small."""
         self._unchanged.add(module.kv_b_proj)
         del self._paths[module.kv_b_proj]  # steps never call it, so an adapter there would have no effect
         sizes = module.qk_nope_head_dim, module.v_head_dim
         by_head = read_dense(module.kv_b_proj.weight).unflatten(0, (-1, sum(sizes)))
-        keys, values = (by_head if heads is None else _cut(by_head, heads)).split(sizes, dim=1)
+        keys, values = narrowed(by_head, heads).split(sizes, dim=1)
         pack = self._packer.unchanged
         keep_latent(module, Latent(self._kernels, pack(keys.mT), pack(values)) if len(keys) else None)
 
     def _install(self, module: Any, layer: Linear | Absent, *fused: nn.Module) -> None:
         module.forward = layer
         for each in (module, *fused):
-            _set_weight(each, PackedWeight(layer))
+            set_weight(each, PackedWeight(layer))
             self._done.add(each)
 
     def _on_device(self, norm: Norm) -> Norm:
         return replace(norm, weight=norm.weight.to(self._kernels.device))
 
 
-def _routers(trunk: nn.Module) -> set[nn.Module]:
-    """The linear layers beside a stack of experts that give a score for each."""
-    return {
-        module
-        for block in trunk.modules()
-        for experts in block.children()
-        if hasattr(experts, "has_gate")
-        for module in block.modules()
-        if isinstance(module, nn.Linear) and module.out_features == len(experts.get_parameter("down_proj"))
-    }
+def _weight_of(linear: Any) -> Tensor:
+    """[outputs, inputs]. GPT-2's layers keep theirs transposed."""
+    weight: Tensor = linear.weight
+    return weight.mT if isinstance(linear, Conv1D) else weight
 
 
 def vocabulary_tables(trunk: Any) -> dict[str, Any]:
@@ -260,22 +208,3 @@ def _direct(module: nn.Module) -> nn.Module | _Direct:
     direct = _Direct(module.forward)
     direct.module = module
     return direct
-
-
-def _cut(x: AnyWeight, own: range, dim: int = 0) -> AnyWeight:
-    return cast(AnyWeight, x.narrow(dim, own.start, len(own)))
-
-
-def _cut_bias(bias: Tensor | None, own: range) -> Tensor | None:
-    return None if bias is None else _cut(bias, own)
-
-
-def _take(module: nn.Module, name: str) -> Tensor:
-    tensor: Tensor = getattr(module, name)
-    delattr(module, name)
-    return tensor
-
-
-def _set_weight(module: Any, weight: PackedWeight) -> None:
-    del module.weight
-    module.weight = weight

@@ -16,6 +16,7 @@ from node.text.layers.shares import Heads
 from node.text.models.transformers.split_pass import Cut
 from node.text.models.transformers.splits import COLWISE, GATHERED, ROWWISE, SPREAD, Splits
 from node.text.models.transformers.survey import Survey
+from node.text.models.transformers.swap_experts import is_experts
 from node.text.models.transformers.tracing import Demand, Trace
 
 
@@ -66,7 +67,7 @@ class TensorPlan:
             return False
         if any(f"{path}.".startswith(f"{mixer}.") or mixer.startswith(f"{path}.") or not path for mixer in mixers):
             return False
-        has_experts = any(hasattr(each, "has_gate") for each in module.modules())
+        has_experts = any(map(is_experts, module.modules()))
         # A pair of low rank is too small to be worth a collective.
         return not has_experts and all(2 * each.matrix.outputs > each.matrix.inputs for each in linears[:1])
 

@@ -41,7 +41,7 @@ class Node:
     heads: tuple[int, int] | None = None  # of attention or a recurrence: its heads, and those of its keys
 
     def share_of(self, part: Part) -> Share:
-        """Unless what follows it says otherwise."""
+        """The worker's even share of its heads or channels. `Trace.demand` may find that it needs another."""
         if self.heads:
             own, keys = part.heads(*self.heads)
             return Heads(own, self.heads[0], keys, self.heads[1])
