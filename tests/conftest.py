@@ -16,7 +16,10 @@ _DATA = tempfile.TemporaryDirectory()  # keeps the routers that tests start out 
 os.environ["XDG_DATA_HOME"] = _DATA.name
 
 SHARE_A_CLUSTER = ("tests/adapter", "tests/helm")  # folders whose files share servers that are slow to start
-SLOW = ("tests/benchmarks", "tests/census", "tests/helm", "tests/system")  # first, so that the workers end together
+SLOW = (  # first, so that the workers end together
+    *("tests/benchmarks", "tests/census", "tests/helm", "tests/system"),
+    *("tests/router/observe/test_page.py", "tests/scripted/test_schedules.py"),
+)
 
 
 def pytest_addoption(parser):
