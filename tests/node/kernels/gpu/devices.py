@@ -10,6 +10,9 @@ if sys.platform != "linux":
 
 from node.kernels.gpu.backend import TritonKernels
 from node.kernels.gpu.launch import Gpu
+from tests.node.kernels.gpu.interpreter import speed_up_interpreter
+
+speed_up_interpreter()
 
 # The interpreter's bfloat16 arithmetic is wrong, so only a GPU checks that.
 VARIANTS = [
