@@ -5,6 +5,7 @@ import signal
 import stat
 
 from tests.processes import serve, until
+from tests.released import released_files
 from tests.system.calls import stream, together
 
 FIRST, SECOND, THIRD = ([(index * step) % 230 + 3 for index in range(700)] for step in (37, 41, 43))
@@ -80,3 +81,13 @@ def test_a_prefix_comes_back_from_host_memory_and_then_from_files_on_a_rank_of_a
         assert tokens == first
         assert hits["files"] >= WHOLE_BLOCKS - 64
         server.until_idle()
+
+
+def test_the_files_of_a_release_give_hits_after_an_upgrade(tiny, tmp_path):
+    released = {"cwd": released_files("bb28f90", tmp_path), "env": {"PYTHONPATH": str(tmp_path)}}
+    with serve(tiny, *FLAGS, "--kv-dir", tmp_path / "kv", **released) as server:
+        tokens, _ = ask(server.started(), FIRST)
+        server.process.send_signal(signal.SIGTERM)
+        assert server.wait() == 0
+    with serve(tiny, *FLAGS, "--kv-dir", tmp_path / "kv") as server:
+        assert ask(server.started(), FIRST) == (tokens, {"files": WHOLE_BLOCKS})

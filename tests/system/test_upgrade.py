@@ -24,16 +24,21 @@ from tests.released import released_files
 from tests.system.calls import draw, stream, together
 from tests.system.test_sharding import PROMPTS, unsharded
 
-RELEASE = "882137e"
+RELEASE = "882137e"  # the first, which differs most from today's code
+LATER_RELEASES = [*(pytest.param(commit, marks=pytest.mark.sweep) for commit in ("2ecb2bc", "c1b57ec")), "bb28f90"]
 VERSIONS = ("released", "current")
 PROMPT = "Once upon a time " * 10  # long enough for prefix hints
+
+
+def running_the_code_in(folder):
+    return {"cwd": folder, "env": {"PYTHONPATH": str(folder)}}
 
 
 @pytest.fixture(scope="module")
 def run_as(tmp_path_factory):
     """By version, the options that make a command run that version's code."""
     folder = released_files(RELEASE, tmp_path_factory.mktemp("released"))
-    return {"released": {"cwd": folder, "env": {"PYTHONPATH": str(folder)}}, "current": {}}
+    return {"released": running_the_code_in(folder), "current": {}}
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +79,22 @@ def test_a_text_is_the_same_in_every_mix_of_versions(run_as, text_ranks, expecte
         assert server.metric("baton_cached_prompt_tokens_total") > 0
         assert server.metric("baton_retries_total") == 0
         server.until_idle()
+
+
+@pytest.mark.parametrize("commit", LATER_RELEASES)
+def test_a_later_release_hands_off_to_todays_ranks_and_back_under_either_router(
+    text_ranks, expected, tiny, tmp_path, commit
+):
+    released = running_the_code_in(released_files(commit, tmp_path))
+    flags = "--served-model-name", "tiny", "--kernels", "torch", "--kv-blocks", 256
+    with node(tiny, "prefill=1,decode=1", *flags, **released) as old:
+        prefill, decode = (SimpleNamespace(addresses=[address]) for address in old.started().addresses)
+        pairs = [prefill, text_ranks["current", "decode"]], [text_ranks["current", "prefill"], decode]
+        for ranks, front in zip(pairs, ({}, released), strict=True):
+            with router(ranks, "--split", "always", **front) as server:
+                assert stream(server.started().until_ranks(2), PROMPT) == expected
+                assert (server.metric("baton_handoff_seconds_count"), server.metric("baton_retries_total")) == (1, 0)
+                server.until_idle()
 
 
 def test_released_routers_and_ranks_work_with_ranks_of_replicas_and_stripes(run_as, text_ranks, tiny):
