@@ -9,7 +9,9 @@ from tests.scripted import schedules
 from tests.scripted.runtime import Cluster
 
 
-@pytest.mark.parametrize("first", range(0, 400, 50))
+@pytest.mark.parametrize(
+    "first", [pytest.param(first, marks=[pytest.mark.sweep] * (first >= 250)) for first in range(0, 400, 50)]
+)
 def test_random_schedules_pass(first):
     for seed in range(first, first + 50):
         schedules.run(seed)

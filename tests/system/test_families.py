@@ -12,6 +12,8 @@ from tests.system.calls import later, stream, together
 from tests.system.test_sharding import split
 
 FLAGS = ("--model-impl", "transformers", "--max-batch-tokens", 48)
+# Each has the kinds of cache and of layer of a family that CI runs here, and the census checks its tokens.
+SWEPT = {"qwen3_5_text", "qwen3_next", "gemma2", "glm4_moe", "minimax_m2", "ministral3"}
 
 
 def greedy(server, model, prompt, count=12):
@@ -22,7 +24,9 @@ def greedy(server, model, prompt, count=12):
     return tokens
 
 
-@pytest.mark.parametrize("model_type", DEPLOYED)
+@pytest.mark.parametrize(
+    "model_type", [pytest.param(name, marks=[pytest.mark.sweep] * (name in SWEPT)) for name in DEPLOYED]
+)
 def test_a_family_is_right_when_split_after_a_cache_hit_and_after_a_kill(tmp_path, faults, model_type):
     model = save_small(tmp_path, model_type)
     flags = ("--served-model-name", "tiny", "--ranks", "prefill=1,decode=1", "--split", "always", *FLAGS)
