@@ -1,5 +1,6 @@
 """Runs a model on real processes, over gloo, and compares their logits and caches with the unsharded model's."""
 
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -98,6 +99,7 @@ def unsharded(cache, pages):
 
 def _work(worker, meeting, jobs, patience):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    gc.freeze()  # or each full collection would walk, and so copy, all that the fork server imported
     torch.set_num_threads(1)
     world = {"rank": worker, "world_size": jobs[0].sharding.workers, "timeout": timedelta(seconds=patience)}
     dist.init_process_group("gloo", f"file://{meeting}/rendezvous", **world)
