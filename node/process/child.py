@@ -148,7 +148,8 @@ def describe_exit(code: int) -> str:
     if code >= 0:
         return f"exit code {code}"
     hint = ", which is what the kernel sends when memory runs out" if code == -signal.SIGKILL else ""
-    return f"exit code {code}: signal {signal.Signals(-code).name}{hint}"
+    names = {each.value: each.name for each in signal.Signals}  # most real-time signals have none
+    return f"exit code {code}: signal {names.get(-code, -code)}{hint}"
 
 
 def _prctl(option: int, value: int) -> None:

@@ -1,4 +1,5 @@
 import asyncio
+import signal
 import socket
 from unittest.mock import Mock
 
@@ -17,3 +18,9 @@ def test_a_child_that_a_hung_disk_keeps_alive_does_not_keep_its_parent(monkeypat
         asyncio.run(stop())
     process.kill.assert_called_once()
     assert "after SIGKILL" in caplog.text
+
+
+def test_a_death_by_a_signal_that_has_no_name_is_described_too():
+    """An error here would end the rank's supervisor, and the rank would never be restarted."""
+    assert child.describe_exit(-signal.SIGSEGV) == "exit code -11: signal SIGSEGV"
+    assert child.describe_exit(-40) == "exit code -40: signal 40"
