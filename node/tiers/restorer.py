@@ -3,6 +3,8 @@
 A restore is a pull: the task is `PULLING`, and holds a slot and its pages. Each block joins the prefix cache as it
 arrives, and at the end the task starts from its longest hit, like any other. So a restore that fails, or that takes
 too long, costs only what had not come yet. Files are read into host memory, so a hung disk holds none of the cache.
+
+A block's way is: `unread` in a file, `ready` in host memory, loaded into the cache. One read and one load run at once.
 """
 
 from collections import Counter, deque
@@ -15,17 +17,16 @@ from node.handoff.state import OVERDUE_SECONDS
 from node.scheduling.task import Phase
 from node.text.scheduler import TextScheduler
 from node.text.task import TextTask
-from node.tiers.folder import LOOKUP_SECONDS, FolderTier, Start
+from node.tiers.folder import FolderTier, Start
 from node.tiers.host import Entry, HostTier
-from node.tiers.jobs import Fault, Load, Lookup, Read
+from node.tiers.jobs import Fault, Load, Read
+from node.tiers.lookups import Lookups
+from node.tiers.plan import plan_restore
 from node.tiers.saver import Savers
 from node.tiers.tier import Name, Tier
 
 MAX_ATTEMPTS = 3  # after a bad file, a task may still find an earlier checkpoint
 MIN_PATIENCE_SECONDS = 1.0  # a restore may take this long, or as long as computing would
-LOOKUP_SHARE = 0.1  # a lookup may take this share of the time to compute what it could find,
-QUICK_LOOKUP_SECONDS = 0.05  # or this long
-LOOKUP_RETRY_SECONDS = 10.0  # after which a slow lookup no longer counts
 
 
 @dataclass(eq=False)
@@ -42,18 +43,6 @@ class _Restore:
     given_up: bool = False
 
 
-class _Anywhere:
-    """The keys of the blocks that a task could get."""
-
-    def __init__(self, task: TextTask, tiers: list[Tier]) -> None:
-        self._cache, self._tiers = task.cache.pool.prefix_cache, tiers
-        self._block_pages = tiers[0].geometry.block_pages
-
-    def __contains__(self, key: object) -> bool:
-        assert isinstance(key, tuple)
-        return key in self._cache or not self._block_pages[key[0]] or any(key in tier for tier in self._tiers)
-
-
 class Restorer:
     def __init__(
         self, scheduler: TextScheduler, host: HostTier, folder: FolderTier | None, savers: Savers, start: Start
@@ -62,18 +51,17 @@ class Restorer:
         self._scheduler, self._host, self._folder, self._savers, self._start = scheduler, host, folder, savers, start
         self._geometry = host.geometry
         self._attempts: dict[TextTask, int] = {}  # of each task that it has seen
-        self._lookups: dict[TextTask, Lookup] = {}
-        self._last_lookup: Lookup | None = None
+        self._lookups = Lookups(host, folder, self._looked_up)
         self._restores: dict[TextTask, _Restore] = {}
         self._reading: tuple[_Restore, Read] | None = None
         self._loading: tuple[_Restore, Load] | None = None
 
-    # From the scheduler.
+    # From admission, whose `Restorer` protocol says what these mean.
 
     def takes(self, task: TextTask) -> bool:
         if task not in self._attempts:
             self._attempts[task] = 0
-            self._look_up(task)
+            self._lookups.begin(task, self._prefill_speed, self.now)
         return task in self._lookups or self._begin(task)
 
     def is_saving_for(self, task: TextTask) -> bool:
@@ -82,99 +70,50 @@ class Restorer:
 
     def forget(self, task: TextTask) -> None:
         self._attempts.pop(task, None)
-        self._lookups.pop(task, None)
+        self._lookups.forget(task)
         if restore := self._restores.pop(task, None):
             self._give_up(restore)
 
-    # Lookups.
+    # Beginnings.
 
-    def _look_up(self, task: TextTask) -> None:
-        folder, cache, size = self._folder, task.cache, self._scheduler.identity.block_size
-        blocks = task.max_cached_tokens // size
-        tokens = blocks * size - task.cache_hit()
-        if not folder or not folder.readable or not tokens or self._lookups_are_too_slow(tokens):
-            return
-        digests, first = cache.digests[:blocks], cache.shared_prefix(task.max_cached_tokens) // size
-        indices = range(first, blocks) if self._geometry.block_pages[0] else ()
-        lacking = [index for index in indices if (0, digests[index]) not in self._host]
-        if not lacking and cache.resumes_anywhere:
-            return
-        lookup = self._lookups[task] = Lookup(self._geometry.groups, size, digests, lacking)
-
-        def found() -> None:
-            self._last_lookup = lookup
-            if not lookup.stale:
-                folder.forget(lookup.absent)
-                folder.learn(lookup.found)
-            if self._lookups.get(task) is lookup:
-                self._looked_up(task)
-
-        folder.start(lookup, found)
-
-    def _lookups_are_too_slow(self, tokens: int) -> bool:
-        if (last := self._last_lookup) is None or self.now - last.began > LOOKUP_RETRY_SECONDS:
-            return False
-        return last.seconds > max(QUICK_LOOKUP_SECONDS, LOOKUP_SHARE * self._compute_seconds(tokens))
+    @property
+    def _prefill_speed(self) -> float:
+        return self._scheduler.speeds[Stage.PREFILL]
 
     def _looked_up(self, task: TextTask) -> None:
-        del self._lookups[task]
         if not task.ended and not self._begin(task) and task.phase is Phase.PULLING:
             self._scheduler.admission.resume(task)
 
-    # Planning.
-
-    def _compute_seconds(self, tokens: int) -> float:
-        return tokens / self._scheduler.speeds[Stage.PREFILL]
-
-    def _plan(self, task: TextTask, hit: int) -> tuple[int, dict[Name, Tier | None]]:
-        """The hit that saves the most time, and where each of its blocks is. One that takes no pages is nowhere."""
-        best: tuple[int, dict[Name, Tier | None]] = hit, {}
-        most_saved, geometry, cache = 0.0, self._geometry, task.cache.pool.prefix_cache
-        choices: list[list[Tier]] = [[self._host], *([[self._host, self._folder]] if self._folder else [])]
-        for tiers in choices:
-            longer = task.cache.longest_hit(task.max_cached_tokens, _Anywhere(task, tiers))
-            if longer <= best[0]:
-                continue
-            names = (Name(*key, end) for key, end in task.cache.needed(longer).items() if key not in cache)
-            sources = {name: next((tier for tier in tiers if name.key in tier), None) for name in names}
-            sizes = {tier: geometry.size(name for name in sources if sources[name] is tier) for tier in tiers}
-            seconds = sum(tier.report().seconds(size) for tier, size in sizes.items() if size)
-            if (saved := self._compute_seconds(longer - hit) - seconds) > most_saved:
-                best, most_saved = (longer, sources), saved
-        return best
-
     def _begin(self, task: TextTask) -> bool:
         """Whether the task's prefix is on its way, or soon will be."""
-        scheduler, host = self._scheduler, self._host
+        host = self._host
         if self._attempts[task] >= MAX_ATTEMPTS:
             return False
-        hit = task.cache_hit()
-        longer, sources = self._plan(task, hit)
-        if not sources:
+        if (plan := plan_restore(task, host, self._folder, self._prefill_speed)) is None:
             return False
         waits = task.phase is Phase.WAITING
-        if waits and any(not other.blocks.keys().isdisjoint(sources) for other in self._restores.values()):
-            return True
+        if waits and any(not other.blocks.keys().isdisjoint(plan.sources) for other in self._restores.values()):
+            return True  # another task is restoring some of the same blocks
         # Pinned first, or the blocks that make way for them could push them out of host memory.
-        ready: deque[tuple[Entry, Tier]] = deque(
-            (host.pin(name.key), host) for name in sources if sources[name] is host
-        )
+        ready = deque[tuple[Entry, Tier]]((host.pin(name.key), host) for name in plan.blocks_in(host))
         postponed = waits and self.is_saving_for(task)
-        blocks = None if postponed else scheduler.admission.admit_restore(task, longer)
+        blocks = None if postponed else self._scheduler.admission.admit_restore(task, plan.target)
         if blocks is None:
             for entry, _ in reversed(ready):
                 host.unpin(entry)
             return postponed
-        deadline = self.now + max(self._compute_seconds(longer - hit), MIN_PATIENCE_SECONDS)
-        unread = deque(name for name, tier in sources.items() if tier and tier is not host)
-        restore = _Restore(
-            task, deadline, {name: blocks[name.key] for name in sources}, unread, ready, longer - hit, hit
+        restore = self._restores[task] = _Restore(
+            task,
+            deadline=self.now + max(plan.gain / self._prefill_speed, MIN_PATIENCE_SECONDS),
+            blocks={name: blocks[name.key] for name in plan.sources},
+            unread=deque(plan.blocks_in(self._folder) if self._folder else ()),
+            ready=ready,
+            gain=plan.gain,
+            hit=plan.hit,
         )
-        self._restores[task] = restore
         self._attempts[task] += 1
-        for name in [name for name, tier in sources.items() if tier is None]:
+        for name in plan.blocks_in(None):
             self._arrived(restore, name)
-        self._update_backlogs()
         self._end_if_over(restore)
         return True
 
@@ -242,7 +181,7 @@ class Restorer:
             tokens = restore.gain  # with windows or states, a part of the restore is of no use
             if restore.task.cache.resumes_anywhere:
                 tokens += restore.hit - (restore.unread[0].end - self._geometry.identity.block_size)
-            if self._geometry.size(restore.unread) / folder.speed > self._compute_seconds(tokens):
+            if self._geometry.size(restore.unread) / folder.speed > tokens / self._prefill_speed:
                 restore.unread.clear()
                 self._end_if_over(restore)
 
@@ -292,14 +231,9 @@ class Restorer:
     def _end_if_over(self, restore: _Restore) -> None:
         task, scheduler = restore.task, self._scheduler
         self._update_backlogs()
-        is_read = not restore.unread and not self._awaits_read(restore)
-        if (
-            self._restores.get(task) is not restore
-            or task.ended
-            or task.copies_in_flight
-            or restore.ready
-            or not is_read
-        ):
+        if self._restores.get(task) is not restore or task.ended:
+            return
+        if restore.unread or self._awaits_read(restore) or restore.ready or task.copies_in_flight:
             return
         del self._restores[task]
         gain = min(max(task.cache_hit() - restore.hit, 0), restore.gain)
@@ -323,8 +257,7 @@ class Restorer:
             )
 
     def tick(self) -> None:
-        for task in [task for task, lookup in self._lookups.items() if self.now - lookup.began > LOOKUP_SECONDS]:
-            self._looked_up(task)
+        self._lookups.tick(self.now)
         if self._loading:
             restore, load = self._loading
             restore.task.copy_is_overdue = restore.task.ended and self.now - load.began > OVERDUE_SECONDS
