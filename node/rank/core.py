@@ -25,6 +25,7 @@ from adapter.messages import (
 from adapter.payload import Payload, State
 from node import logs
 from node.handoff.state import HandoffState
+from node.rank.leases import Leases
 from node.rank.lora_catalog import LoraCatalog
 from node.scheduling.lease import Lease
 from node.scheduling.lora_slots import LoraSlot
@@ -44,14 +45,12 @@ class RankCore:
         self.scheduler, self.tiers = scheduler, tiers
         self.catalog = catalog or LoraCatalog()
         self.handoff = HandoffState(scheduler)
-        self.leases: dict[str, Lease] = {}  # oldest first
+        self.leases = Leases(self.catalog)
         self.draining = False
         self.step_is_hung = False  # the watchdog says so
         self.to_probe: list[Source] = []  # for whoever drives the core to measure, and pass to `probed`
         self._probing: set[str] = set()  # rank ids
         self._blocked_for = self._ticked_at = self._prefill_load = 0.0
-        self._leases_granted = 0
-        self._replies: list[tuple[Peer, Reply]] = []
         self._resets: list[tuple[Peer, str]] = []  # commands to answer, once the files are gone
 
     @property
@@ -96,22 +95,20 @@ class RankCore:
         if lease and (claim.abandon or claim.sent > lease.received):
             self._revoke(lease)
             lease = None
-        # A router that can't name an adapter in an image's work would list it, and get the base's images for it.
+        # A router that is too old to send adapters with image work gets no catalog. It would offer them as models, and
+        # serve the base model's images under their names.
         version = None if self.catalog.of_pipeline and not claim.pipeline_loras else claim.catalog_version
         if lease is None:
-            version = None if version is None else 0  # the router's may be that of an earlier boot
-            self._leases_granted += 1
-            lease_id = f"{self.scheduler.identity.boot_id}-{self._leases_granted}"
-            lease = self.leases[lease_id] = Lease(lease_id, peer, now, hints=self.scheduler.hints())
-            lease.tier_hints = self.tiers.hints() if self.tiers else {}
+            version = None if version is None else 0  # the router's catalog may be from an earlier boot
+            lease = self.leases.grant(self.scheduler.identity.boot_id, peer, now)
+            lease.hints, lease.tier_hints = self.scheduler.hints(), self.tiers.hints() if self.tiers else {}
         lease.renew(peer, now)
         lease.wants_lead, lease.wants_room = claim.wants_lead, claim.wants_room
         lease.push_interval, lease.checked_at, lease.catalog_version = claim.push_interval, now, version
         if lease.id == claim.lease and lease.lora_turn != claim.lora_turn:  # a new lease may never be taken up
             lease.lora_turn = claim.lora_turn
-            for other in self.leases.values():
-                other.payload_due = True
-        self._report(lease, task_id, self.payload())
+            self.leases.push_payload()
+        self.leases.report(lease, self.payload(), task_id)
 
     def on_dispatch(self, peer: Peer, dispatch: Dispatch, now: float) -> None:
         lease = self.leases.get(dispatch.lease)
@@ -158,8 +155,7 @@ class RankCore:
         if measured:
             speed, transport = measured
             self.handoff.pull_speeds.probed(source.rank_id, transport, speed, now)
-            for lease in self.leases.values():
-                lease.payload_due = True
+            self.leases.push_payload()
 
     def on_reset(self, peer: Peer, command: ResetPrefixCache) -> None:
         self.reset_prefix_cache(every_model=command.every_model)
@@ -169,13 +165,11 @@ class RankCore:
         self.scheduler.reset_prefix_cache()
         if self.tiers:
             self.tiers.reset(every_model)
-        for lease in self.leases.values():
-            lease.payload_due = True  # the evicted hints go with it
+        self.leases.push_payload()
 
     def change_catalog(self, lora: Lora) -> bool:
         if changed := self.catalog.apply(lora):
-            for lease in self.leases.values():
-                lease.payload_due = True  # the catalog goes with it
+            self.leases.push_payload()
         return changed
 
     def paged_in(self, slot: LoraSlot, problem: str | None) -> None:
@@ -184,8 +178,8 @@ class RankCore:
         for task in self.scheduler.live_tasks() if problem else ():
             if task.lora is slot:
                 self.scheduler.give_back(task, Reason.ERROR, f"its adapter could not be paged in: {problem}")
-        for lease in self.leases.values():
-            lease.payload_due |= not slot.holders
+        if not slot.holders:
+            self.leases.push_payload()
 
     # From the clock and the engine.
 
@@ -212,7 +206,7 @@ class RankCore:
         return wanted and bool(holders) and all(task.ended and task.copies_in_flight for task in holders)
 
     def _revoke(self, lease: Lease) -> None:
-        del self.leases[lease.id]
+        self.leases.remove(lease)
         for task in self.scheduler.live_tasks():
             if task.lease is lease:
                 self.scheduler.abort(task)
@@ -225,8 +219,7 @@ class RankCore:
         for task in list(self.scheduler.waiting.values()):
             if task.order.source is None:
                 self.scheduler.give_back(task, Reason.DRAINING)
-        for lease in self.leases.values():
-            lease.payload_due = True
+        self.leases.push_payload()
 
     @property
     def is_drained(self) -> bool:
@@ -242,12 +235,7 @@ class RankCore:
     @property
     def push_interval(self) -> float | None:
         """How often to call `flush` even without a change, since the last change may have been too early to push."""
-        intervals = (
-            lease.push_interval
-            for lease in self.leases.values()
-            if self.scheduler.tasks or (lease.last_payload and lease.last_payload.busy)
-        )
-        return min(filter(None, intervals), default=None)
+        return self.leases.push_interval(busy=bool(self.scheduler.tasks))
 
     def flush(self, now: float) -> list[tuple[Peer, Reply]]:
         """What to send on the control socket, in order. What the handoff needs done is left in `handoff.effects`."""
@@ -255,50 +243,21 @@ class RankCore:
             self.tiers.advance(now)
         self.handoff.answer_pulls()
         self._share_hints()
-        payload = None
-        if any(lease.payload_due for lease in self.leases.values()):
-            # Routers with a queue hear first, or the router whose request has ended would always fill its place.
-            for lease in self.leases.values():
-                if lease.wants_room and not lease.payload_due:
-                    self._report(lease, None, payload := payload or self.payload())
-        for lease in self.leases.values():
-            if lease.push_interval and now >= lease.checked_at + lease.push_interval:
-                lease.checked_at = now
-                lease.payload_due |= lease.is_outdated(payload := payload or self.payload())
-            if lease.payload_due:
-                lease.checked_at = now
-                self._report(lease, None, payload := payload or self.payload())
-            elif lease.events:
-                self._report(lease, None, None)
+        replies = self.leases.flush(now, self.payload)
         if self._resets:
-            self._answer_resets()  # behind the reports that tell routers of it
-        replies, self._replies = self._replies, []
+            replies += self._answer_resets()  # behind the reports that tell routers of it
         return replies
 
-    def _answer_resets(self) -> None:
+    def _answer_resets(self) -> list[tuple[Peer, Reply]]:
         folder = self.tiers and self.tiers.folder
         error = f"could not delete its files: {folder.clear_failure}" if folder and folder.clear_failure else None
-        if error or not (folder and folder.clearing):
-            self._replies += ((peer, Reply(task_id, not error, error)) for peer, task_id in self._resets)
-            self._resets = []
+        if not error and folder and folder.clearing:
+            return []
+        resets, self._resets = self._resets, []
+        return [(peer, Reply(task_id, not error, error)) for peer, task_id in resets]
 
     def _share_hints(self) -> None:
-        changes = self.scheduler.take_hint_changes()
-        for lease in self.leases.values():
-            lease.hints |= changes
-        for tier, there in self.tiers.take_hint_changes().items() if self.tiers else ():
-            for lease in self.leases.values():
-                lease.tier_hints.setdefault(tier, {}).update(there)
-
-    def _report(self, lease: Lease, task_id: str | None, payload: Payload | None) -> None:
-        lead = lease.wants_lead and lease is next(other for other in self.leases.values() if other.wants_lead)
-        report = lease.report(payload, lead, polled=task_id is not None)
-        if lease.catalog_version is not None and lease.catalog_version < self.catalog.version:
-            report, lease.catalog_version = (
-                structs.replace(report, catalog=self.catalog.message()),
-                self.catalog.version,
-            )
-        self._replies.append((lease.peer, Reply(task_id, report=report)))
+        self.leases.add_hints(self.scheduler.take_hint_changes(), self.tiers.take_hint_changes() if self.tiers else {})
 
 
 def _log_task(order: Submit, identity: Payload) -> None:

@@ -8,6 +8,7 @@ from msgspec import structs
 from adapter.lora import MAX_LORAS, Lora, Turn
 from adapter.messages import Claim, LoadLora, Reply, Submit, UnloadLora
 from adapter.work import TextWork
+from node.rank.core import RankCore
 from node.rank.lora_catalog import MAX_RETIRED, LoraCatalog
 from node.scheduling.lora_slots import LoraSlots
 from router.ranks.loras import RETRY_SECONDS
@@ -21,7 +22,8 @@ def add_rank(cluster, role, names="ab", *, lora_slots=2, **options):
     rank = cluster.add_rank(role, **options)
     rank.scheduler.identity = structs.replace(rank.scheduler.identity, max_loras=lora_slots)
     rank.scheduler.loras = LoraSlots(lora_slots)
-    rank.core.catalog = LoraCatalog([Lora(name, name.upper(), "flag") for name in names], takes_loads=True)
+    catalog = LoraCatalog([Lora(name, name.upper(), "flag") for name in names], takes_loads=True)
+    rank.core = RankCore(rank.scheduler, catalog, rank.core.tiers)
     rank.paged, rank.unreadable, rank.asked, in_slots = [], set(), [], {}
     paged_in, run_row, receive = rank.core.paged_in, rank.device._run_row, rank.receive
 
@@ -294,7 +296,8 @@ def test_loads_lapse_when_the_nodes_are_replaced_by_ones_that_take_none(cluster)
     change(old, Lora("a", "A2", "folder", 1)), change(old, Lora("new", "N", "folder", 2))
     yield has(cluster, old, "new", "N")
     old.kill()
-    add_rank(cluster, "mixed", name=old.id).core.catalog = LoraCatalog([Lora("a", "A3", "flag")])
+    new = add_rank(cluster, "mixed", name=old.id)
+    new.core = RankCore(new.scheduler, LoraCatalog([Lora("a", "A3", "flag")]))
     yield cluster.settled()
     assert served(cluster.router) == {"a": "A3"}
 
