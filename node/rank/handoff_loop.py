@@ -1,50 +1,35 @@
 """A rank's handoff thread: it serves the handoff socket, dials other ranks, and has their blocks copied."""
 
-import logging
 import secrets
 import time
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, NoReturn
 
 import zmq
 from msgspec import structs
 
-from adapter.addresses import address_of, split_address
 from adapter.auth import Keys
-from adapter.handoff import Answer, Ask, AskTrial, Chunk, Edges, Fetch, Fetched, Pull, Shard, TransferRequest
+from adapter.handoff import Ask, AskTrial, Chunk, Edges, Fetch, Fetched, Pull, Shard, TransferRequest
 from adapter.messages import Source
 from adapter.server import Server
 from adapter.sockets import dial
-from adapter.wire import BadMessage, Decoder, encode
+from adapter.wire import Decoder, encode
 from node.cache.holders import Holders
 from node.handoff import probe
 from node.handoff.assembler import Assembler
 from node.handoff.fetches import Fetches, Outcome
-from node.handoff.state import CHUNK_SECONDS, SILENCE_SECONDS, Copy, SendAnswer, SendAsk
+from node.handoff.state import SILENCE_SECONDS, Copy, SendAnswer, SendAsk
 from node.handoff.store import Store
 from node.handoff.transfer_worker import TransferWorker
-from node.handoff.transports.transport import IDLE_SECONDS
 from node.process.mailbox import Mailbox
 from node.rank.locked_core import LockedCore
+from node.rank.senders import Senders
 from node.settings import RankSettings
 
-log = logging.getLogger("baton.handoff")
-_decode, _decode_fetched = Decoder[Answer](Answer), Decoder[Fetched](Fetched)
-
-MAX_CHUNK_BYTES = 2**30
-REMEMBERED_SOURCES = 256
-
-
-@dataclass
-class _Connection:
-    dealer: zmq.Socket[bytes]
-    used: float
-    unanswered_since: float | None = None
+_decode_fetched = Decoder[Fetched](Fetched)
 
 
 class _AwaitedCopy(NamedTuple):
@@ -90,11 +75,10 @@ class HandoffLoop:
             self._transfer_worker.assembler = assembler
             self._trial = structs.replace(self._trial, chunk=assembler.offer(self._trial.chunk))
         self._awaited_copies = Mailbox[_AwaitedCopy]()
-        self._chunk_bytes: dict[str, int] = {}  # by the source's boot id, oldest first
         self._fetches = Fetches[Copy | _AwaitedCopy](1 + len(followers))
         self._fetched = Mailbox[Fetched]()
-        self._connections: dict[tuple[str, str], _Connection] = {}  # by the peer's address and boot id
         self._poller = zmq.Poller()
+        self._senders = Senders(server.context, self._poller, keys)
         self._fresh: deque[int] = deque()  # blocks to fault in while idle, which takes longer than to copy them
 
     def measure(self, address: str, encrypted: bool) -> probe.Speed | None:
@@ -119,14 +103,14 @@ class HandoffLoop:
             self._poller.register(watched, zmq.POLLIN)
         while True:
             commits = self._fresh and not self._fetches
-            ready = dict(self._poller.poll(0 if commits else 1000 if self._connections or self._fetches else None))
+            ready = dict(self._poller.poll(0 if commits else 1000 if self._senders or self._fetches else None))
             if commits and self._store and not ready:
                 self._store.pages.commit(self._fresh.popleft())
             if self._server.socket in ready:
                 self._serve()
-            for connection in self._connections.values():
-                if connection.dealer in ready:
-                    self._listen(connection)
+            for answer in self._senders.answers(ready):
+                with self._locked.acquire() as (core, now):
+                    core.handoff.on_answer(answer, None, now)
             for follower in self._followers:
                 if follower in ready:
                     self._on_fetched(_decode_fetched(follower.recv_multipart()[1]))
@@ -155,6 +139,7 @@ class HandoffLoop:
                     core.handoff.on_ask(peer, self._bounded(message), now)
 
     def _bounded(self, ask: Ask) -> Ask:
+        """A head's annex rides in the chunk's own message, which limits the chunk."""
         if not (isinstance(ask, Pull) and self._store and self._store.annex):
             return ask
         return structs.replace(ask, chunk_bytes=min(ask.chunk_bytes, self._store.annex.most_pages * self._page_bytes))
@@ -178,29 +163,7 @@ class HandoffLoop:
     def _ask(self, effect: SendAsk) -> None:
         if self._store:
             self._fresh += self._store.pages.fresh(self._store.own_pages(effect.awaited))
-        try:
-            connection = self._connect(effect.source)
-        except (zmq.ZMQError, ValueError) as error:  # the task then times out, as if the sender were silent
-            return log.warning("can't dial rank %s: %s", effect.source.rank_id, error)
-        connection.used = time.monotonic()
-        connection.unanswered_since = connection.unanswered_since or connection.used
-        ask = effect.ask
-        if isinstance(ask, Pull):
-            ask = structs.replace(ask, inline=False, chunk_bytes=self._chunk_bytes.get(ask.boot_id, 0))
-        with suppress(zmq.Again):
-            connection.dealer.send_multipart((b"", encode(ask)), zmq.NOBLOCK)
-
-    def _listen(self, connection: _Connection) -> None:
-        connection.used, connection.unanswered_since = time.monotonic(), None
-        try:
-            frames = connection.dealer.recv_multipart(zmq.NOBLOCK, copy=False)[1:]  # past the delimiter
-            answer = _decode(frames[0].bytes if frames else b"")
-        except zmq.Again:
-            return  # the poller woke for a message that ZMQ then dropped
-        except BadMessage as error:
-            return log.warning("dropped a malformed answer to a pull: %r", str(error))
-        with self._locked.acquire() as (core, now):
-            core.handoff.on_answer(answer, None, now)
+        self._senders.ask(effect.source, effect.ask)
 
     def _fetch(self, copy: Copy | _AwaitedCopy) -> None:
         source = _source_of(copy)
@@ -216,45 +179,18 @@ class HandoffLoop:
         if not (ended := self._fetches.on_fetched(fetched, time.monotonic())):
             return
         copy, outcome = ended
-        self._size_chunks(_source_of(copy).boot_id, len(copy.into) * self._page_bytes, outcome)
+        self._senders.copied(_source_of(copy), len(copy.into) * self._page_bytes, outcome)
         if isinstance(copy, _AwaitedCopy):
             return copy.outcome.set_result(outcome)
         with self._locked.acquire() as (core, now):
             core.handoff.copied(copy, outcome.transport, now, outcome.seconds)
 
-    def _size_chunks(self, boot_id: str, size: int, outcome: Outcome) -> None:
-        self._chunk_bytes.pop(boot_id, None)
-        if outcome.transport:
-            self._chunk_bytes[boot_id] = min(int(CHUNK_SECONDS * size / outcome.seconds), MAX_CHUNK_BYTES)
-        if len(self._chunk_bytes) > REMEMBERED_SOURCES:
-            del self._chunk_bytes[next(iter(self._chunk_bytes))]
-
-    def _connect(self, source: Source) -> _Connection:
-        key = source.address, source.boot_id
-        if key not in self._connections:
-            for old in [old for old in self._connections if old[0] == source.address]:
-                self._close(old)
-            address = address_of(*split_address(source.address))
-            dealer = dial(self._server.context, address, self._keys if source.encrypted else None)
-            self._poller.register(dealer, zmq.POLLIN)
-            self._connections[key] = _Connection(dealer, time.monotonic())
-        return self._connections[key]
-
     def _prune(self) -> None:
-        """Closes idle connections, and silent ones: TCP may be slow to notice that a partition has healed."""
-        now = time.monotonic()
-        for key, connection in list(self._connections.items()):
-            if now - connection.used > IDLE_SECONDS or now - (connection.unanswered_since or now) > SILENCE_SECONDS:
-                self._close(key)
+        self._senders.prune(now := time.monotonic())
         if stalled := [copy for copy in self._fetches.stalled(now) if isinstance(copy, Copy)]:
             with self._locked.acquire() as (core, _):
                 for copy in stalled:
                     core.handoff.stalled(copy)
-
-    def _close(self, key: tuple[str, str]) -> None:
-        connection = self._connections.pop(key)
-        self._poller.unregister(connection.dealer)
-        connection.dealer.close()
 
 
 def _source_of(copy: Copy | _AwaitedCopy) -> Source:
