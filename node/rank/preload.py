@@ -9,7 +9,7 @@ from node.process.messages import Preload
 from node.settings import StartupError
 from node.weights.checkpoint import Checkpoint
 
-_RANK = ("node.rank.control_loop", "node.rank.handoff_loop", "node.rank.step_loop", "node.rank.follower")
+_RANK = ("node.rank.lead", "node.rank.follower")
 # transformers and diffusers import their parts on first use. These take seconds, and every model needs them.
 _TRANSFORMERS = (
     "transformers.modeling_layers",

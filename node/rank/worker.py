@@ -14,12 +14,8 @@ from typing import TYPE_CHECKING, NoReturn
 
 from msgspec import structs
 
-from adapter.auth import Keys
-from adapter.card import TextCard
-from adapter.messages import Command
 from adapter.payload import Payload, Process
 from adapter.roles import Role
-from adapter.server import Server
 from node.logs import start_logging
 from node.process.child import Channel
 from node.process.fork_server import serve_forks
@@ -148,47 +144,13 @@ def _freeze_gc() -> None:
 
 def _lead(boot: Boot, engine: Channel[ToRank]) -> tuple[Callable[[], None], Loops]:
     loaded = _load(boot, lambda doing: engine.send(Progress(doing)))
+
+    from node.rank.lead import build_loops
+
     _freeze_gc()
-
-    from adapter.handoff import Ask, TransferRequest
-    from node.rank.boot.tiers import open_disk, open_tiers
-    from node.rank.control_loop import ControlLoop
-    from node.rank.core import RankCore
-    from node.rank.handoff_loop import HandoffLoop
-    from node.rank.locked_core import LockedCore
-    from node.rank.lora_catalog import LoraCatalog
-    from node.rank.lora_loader import LoraLoader
-    from node.rank.step_loop import StepLoop
-    from node.rank.tier_loops import TierLoops
-    from node.rank.watchdog import Watchdog
-
-    settings, group = boot.settings, boot.group
-    keys = Keys(settings.secret) if settings.secret else None
-    handoff_keys = keys if settings.handoff_encryption else None
-    library, of_pipeline = loaded.loras, not isinstance(loaded.card, TextCard)
-    catalog = (
-        LoraCatalog(library.from_flags, takes_loads=library.settings.takes_loads, of_pipeline=of_pipeline)
-        if library
-        else None
-    )
-    tiers, host_memory = (settings.tiers and open_tiers(boot, loaded, settings.tiers)) or (None, None)
-    locked = LockedCore(RankCore(loaded.scheduler, catalog, tiers), loaded.prepare)
-    loras = LoraLoader(locked, library) if library else None
-    handoff = Server[Ask | TransferRequest](boot.handoff_fd, handoff_keys, Ask | TransferRequest)
-    followers = [(joined.address, joined.shard) for joined in loaded.followers if joined.shard]
-    handoff_loop = HandoffLoop(locked, handoff, loaded.store, keys, settings, followers, group.key if group else None)
-    server = Server[Command](boot.control_fd, keys, Command)
-    watchdog = Watchdog(settings, computes_on_this_thread=boot.spec.device == "cpu" and not group)
-    probed = settings.transport if loaded.store else "tcp"  # an image rank's tensors go in its messages
-    control = ControlLoop(
-        locked, server, engine, loaded.card, watchdog, handoff_keys, handoff_loop.measure, probed, loras, loaded.expand
-    )
-    loops: Loops = {"control": control.run, "handoff": handoff_loop.run}
-    if settings.tiers and tiers and host_memory:
-        disk = open_disk(boot, tiers, host_memory, settings.tiers)
-        loops |= TierLoops(locked, tiers, host_memory, handoff_loop, disk).loops
-    engine.send(Ready(loaded.summary + (f", {settings.sharding}" if group else "")))
-    return StepLoop(locked, loaded.runner).run, loops
+    loops = build_loops(boot, engine, loaded)
+    engine.send(Ready(loaded.summary + (f", {boot.settings.sharding}" if boot.group else "")))
+    return loops
 
 
 def _follow(boot: Boot, engine: Channel[ToRank]) -> tuple[Callable[[], None], Loops]:
