@@ -126,7 +126,8 @@ def opening(args: argparse.Namespace) -> None:
                 payload = server.started().ranks()[0]["payload"]
                 return time.perf_counter() - began, msgspec.convert(payload, Payload)
 
-        geometry = geometry_of_files(start(Path(scratch, "warm-up"))[1], locate(model, None, with_code=False))
+        identity = start(Path(scratch, "warm-up"))[1]
+        geometry = geometry_of_files(identity, locate(model, None, with_code=False).checksum())
         for blocks in (0, args.blocks, 10 * args.blocks):
             folder = Path(scratch, str(blocks))
             disk, digests = Disk(TierSettings(folder=str(folder)), geometry, None), []

@@ -16,6 +16,7 @@ from node.engine.launchers.launcher import Launcher
 from node.engine.launchers.local import LocalLauncher
 from node.engine.speculation import check_speculation
 from node.engine.supervisor import Supervisor
+from node.engine.weight_checksum import WeightChecksum
 from node.engine.worker_specs import plan_ray_workers, plan_workers
 from node.process.fork_server import ForkServer
 from node.process.listeners import bind, bind_each
@@ -53,6 +54,7 @@ class Engine:
         self.control_ports: list[int] = [listener.getsockname()[1] for listener in control]
         handoff_ports = iter(_handoff_ports(settings, specs))
         self._forks = ForkServer(Preload(str(checkpoint.folder), settings.rank)) if _worth_forking(specs) else None
+        self._checksum = WeightChecksum(checkpoint)
         node_id = secrets.token_hex(3)
         self.ranks = [
             Supervisor(
@@ -80,7 +82,7 @@ class Engine:
             return RayLauncher(self.settings, control, handoff_ports)
         handoffs = [bind(self.settings.host, port, "--handoff-ports") for port in handoff_ports]
         self._listeners += handoffs
-        return LocalLauncher(control, handoffs, self._forks)
+        return LocalLauncher(control, handoffs, self._forks, self._checksum)
 
     @property
     def addresses(self) -> list[str]:

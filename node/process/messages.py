@@ -32,6 +32,7 @@ class Boot(Struct, frozen=True, tag=True):
     restarted: bool = False  # the rank has been up before
     # The launcher fills in the rest.
     boot_id: str = ""
+    checksum: str = ""  # of the weights, for the lead of a rank with --kv-dir
     control_fd: int = -1  # listening sockets
     handoff_fd: int = -1
     handoff_port: int = 0

@@ -80,16 +80,16 @@ class Checkpoint:
         return sorted(path for folder in folders for path in folder.glob(pattern))
 
     @property
-    def _weight_files(self) -> list[Path]:
+    def weight_files(self) -> list[Path]:
         return shards_of(self.folder) if is_gguf(self.folder) else self._files("*.safetensors")
 
     @property
     def weight_bytes(self) -> int:
-        return sum(path.stat().st_size for path in self._weight_files)
+        return sum(path.stat().st_size for path in self.weight_files)
 
     def checksum(self) -> str:
         """Covers every byte of the weights, so it shows an edit of a few rows too, and may read gigabytes."""
-        return xxhash.xxh3_128_hexdigest(" ".join(map(_checksum, self._weight_files)).encode())
+        return xxhash.xxh3_128_hexdigest(" ".join(map(_checksum, self.weight_files)).encode())
 
     def fingerprint(self) -> str:
         """Covers the configs and a sample of every tensor, which tells fine-tunes apart without reading gigabytes."""

@@ -11,6 +11,7 @@ from msgspec import Struct
 from adapter.auth import is_loopback
 from adapter.wire import Decoder, encode
 from node.engine.launchers.launcher import Listener, WorkerSite
+from node.engine.weight_checksum import WeightChecksum, needs_checksum
 from node.process.child import Channel
 from node.process.listeners import bind
 from node.process.machine import survey
@@ -74,10 +75,12 @@ def _site(handshake: Handshake) -> WorkerSite:
 
     leads = {name: listener() for name in ("control", "calls", "rendezvous") if handshake.lead}
     checkpoint = locate_with_draft(settings)
+    checks = handshake.lead and needs_checksum(settings.rank, handshake.spec)  # this host's files, not the engine's
     return WorkerSite(
         spec=_spec(handshake.spec, settings),
         folder=str(checkpoint.folder),
         draft_folder=str(checkpoint.draft.folder) if checkpoint.draft else None,
+        checksum=WeightChecksum(checkpoint).read() if checks else "",
         host=host,
         advertise_host=advertise_host,
         group_host=host,

@@ -52,6 +52,7 @@ class WorkerSite(Struct, frozen=True, kw_only=True):
     spec: WorkerSpec
     folder: str
     draft_folder: str | None = None
+    checksum: str = ""  # as in `Boot`
     host: str  # the address that its handoff socket is bound to
     advertise_host: str | None
     group_host: str  # the address for its connections to the rank's other workers
@@ -77,6 +78,7 @@ def assign(boot: Boot, sites: Sequence[WorkerSite]) -> list[Boot]:
             boot_id=boot_id,
             folder=site.folder,
             draft_folder=site.draft_folder,
+            checksum=site.checksum,
             spec=site.spec,
             settings=structs.replace(boot.settings, model=model, advertise_host=site.advertise_host),
             host=site.host,

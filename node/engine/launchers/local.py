@@ -9,6 +9,7 @@ from msgspec import structs
 
 from adapter.sockets import listen
 from node.engine.launchers.launcher import Listener, WorkerSite, assign
+from node.engine.weight_checksum import WeightChecksum, needs_checksum
 from node.process.child import Child
 from node.process.fork_server import ForkServer
 from node.process.messages import Boot, ToEngine
@@ -18,8 +19,14 @@ _LISTENERS = ("handoff", "control", "calls", "rendezvous")
 
 
 class LocalLauncher:
-    def __init__(self, control: socket.socket, handoffs: Sequence[socket.socket], forks: ForkServer | None) -> None:
-        self._control, self._handoffs, self._forks = control, handoffs, forks
+    def __init__(
+        self,
+        control: socket.socket,
+        handoffs: Sequence[socket.socket],
+        forks: ForkServer | None,
+        checksum: WeightChecksum,
+    ) -> None:
+        self._control, self._handoffs, self._forks, self._checksum = control, handoffs, forks, checksum
         self._children: list[Child[ToEngine]] = []
 
     async def launch(self, boot: Boot, progress: Callable[[str], None]) -> Sequence[Child[ToEngine]]:
@@ -36,6 +43,9 @@ class LocalLauncher:
             for spec, handoff in zip((boot.spec, *boot.spec.followers), self._handoffs, strict=True)
         )
         lead = structs.replace(lead, control=Listener.of(self._control))
+        if needs_checksum(boot.settings, boot.spec):
+            progress("checksumming weights")
+            lead = structs.replace(lead, checksum=await self._checksum.read_off_loop())
         with ExitStack() as opened:
             if followers:
                 calls, rendezvous = (Listener.of(opened.enter_context(listen(_LOOPBACK, 0))) for _ in range(2))

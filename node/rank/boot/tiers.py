@@ -1,7 +1,5 @@
 """Sets up a text rank's tiers. It leaves --kv-dir alone, so a large or hung folder doesn't delay the rank."""
 
-from pathlib import Path
-
 from msgspec import structs
 
 from adapter.payload import Payload
@@ -13,7 +11,6 @@ from node.tiers.disk import Disk
 from node.tiers.memory import HostMemory
 from node.tiers.state import Tiers
 from node.tiers.tier import Geometry
-from node.weights.checkpoint import Checkpoint
 
 
 def open_tiers(boot: Boot, loaded: Loaded, settings: TierSettings) -> tuple[Tiers, HostMemory] | None:
@@ -36,9 +33,10 @@ def open_tiers(boot: Boot, loaded: Loaded, settings: TierSettings) -> tuple[Tier
 def open_disk(boot: Boot, tiers: Tiers, memory: HostMemory, settings: TierSettings) -> Disk | None:
     if not settings.folder:
         return None
-    return Disk(settings, geometry_of_files(tiers.host.geometry.identity, Checkpoint(Path(boot.folder))), memory)
+    assert boot.checksum
+    return Disk(settings, geometry_of_files(tiers.host.geometry.identity, boot.checksum), memory)
 
 
-def geometry_of_files(identity: Payload, checkpoint: Checkpoint) -> Geometry:
+def geometry_of_files(identity: Payload, checksum: str) -> Geometry:
     """Files outlive an edit of the weights, which the payload's fingerprint may miss, so theirs covers every byte."""
-    return Geometry(structs.replace(identity, fingerprint=f"{identity.fingerprint}:{checkpoint.checksum()}"))
+    return Geometry(structs.replace(identity, fingerprint=f"{identity.fingerprint}:{checksum}"))
