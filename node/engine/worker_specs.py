@@ -68,7 +68,7 @@ def _size(role: Role, workers: int) -> int:
 
 def _roles(settings: NodeSettings, checkpoint: Checkpoint, max_ranks: int, cpu_memory: int) -> tuple[Role, ...]:
     """`max_ranks` is how many ranks can have devices of their own. `cpu_memory` is 0 unless they run on this CPU."""
-    model, sharding = settings.rank.model, settings.rank.sharding
+    model = settings.rank.model
     roles = settings.roles or _default_roles(checkpoint, settings, max_ranks, cpu_memory)
     allowed = [stage.role for stage in (IMAGE_STAGES if checkpoint.is_diffusion else TEXT_STAGES)] + [Role.MIXED]
     if checkpoint.has_tower and model.pictures:
@@ -78,6 +78,14 @@ def _roles(settings: NodeSettings, checkpoint: Checkpoint, max_ranks: int, cpu_m
     kind = "an image" if checkpoint.is_diffusion else "a text"
     if wrong := [role for role in roles if role not in allowed]:
         raise StartupError(f"{settings.source} is {kind} model, whose roles are {', '.join(allowed)}; not {wrong[0]}.")
+    _check_flags(settings, checkpoint, kind)
+    # An encoder has one stage, so a rank that was told to decode would never get work.
+    return (Role.MIXED,) * len(roles) if checkpoint.is_encoder else roles
+
+
+def _check_flags(settings: NodeSettings, checkpoint: Checkpoint, kind: str) -> None:
+    """Refuses the flags for sharding and for the cache that this kind of model has no use for."""
+    model, sharding = settings.rank.model, settings.rank.sharding
     text_only = sharding.tp * sharding.pp * sharding.dp_attention * sharding.moe_dp
     if (text_only if checkpoint.is_diffusion else sharding.cfg_parallel) > 1:
         flags = "--cfg-parallel and --cp" if checkpoint.is_diffusion else "--tp, --pp, --ep, --dp-attention and --cp"
@@ -91,8 +99,6 @@ def _roles(settings: NodeSettings, checkpoint: Checkpoint, max_ranks: int, cpu_m
         raise StartupError(f"{settings.source} keeps no KV cache, so {flag} has nothing to store. Leave it out.")
     if checkpoint.is_encoder and sharding.workers > 1:
         raise StartupError(f"{settings.source} is an encoder, which is not sharded. Leave out {sharding}.")
-    # An encoder has one stage, so a rank that was told to decode would never get work.
-    return (Role.MIXED,) * len(roles) if checkpoint.is_encoder else roles
 
 
 def _assign_devices(

@@ -57,7 +57,8 @@ class Lead:
             for peer, message in self._server.receive():
                 if isinstance(message, Done) and peer in self._peers:
                     self._ended[peer] += 1
-                    refusals += [f"worker {self._peers[peer].worker}: {message.refusal}"] * bool(message.refusal)
+                    if message.refusal:
+                        refusals.append(f"worker {self._peers[peer].worker}: {message.refusal}")
                     if message.expert_tokens:
                         self.expert_tokens[self._peers[peer].worker] = message.expert_tokens
         if refusals:

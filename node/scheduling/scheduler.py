@@ -1,4 +1,4 @@
-"""What the text and diffusion schedulers share: the table of tasks, the steps in flight, and how a task ends."""
+"""What every scheduler has: the table of tasks, the steps in flight, and how a task ends."""
 
 from abc import ABC, abstractmethod
 from collections import Counter, deque

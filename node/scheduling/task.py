@@ -38,9 +38,8 @@ class Task:
         self.steps_in_flight = 0
         self.copies_in_flight = 0
         self.copy_is_overdue = False  # it has ended, and a copy may keep its blocks for ever
-
-        self.preparing = False  # it waits for its grammar to be compiled, or for a mask that came too late for its step
-        self.preparation: object = order.work  # what the runner is to prepare: this for a grammar, or else a picture
+        self.preparing = False  # it waits for the runner to compile its grammar, finish a mask, or process a picture
+        self.preparation: object = order.work  # what the runner is given for that: the work, or the picture
 
     @property
     def ended(self) -> bool:

@@ -111,7 +111,8 @@ class FolderTier(Tier):
     # Jobs.
 
     def start(self, job: FolderJob, then: Callable[[], None]) -> None:
-        kind = Lookup if isinstance(job, Read) else type(job)  # which is sure to be tried again
+        # A failed read counts as a failed lookup: there may be no further read to clear the problem, but lookups go on.
+        kind = Lookup if isinstance(job, Read) else type(job)
 
         def ended() -> None:
             del self._jobs[job]

@@ -33,14 +33,16 @@ class Tiers:
             self.folder = FolderTier(
                 geometry, settings.folder_bytes, self._start, lambda fault: self._fault(FILES, fault)
             )
-        self._tiers: list[Tier] = [*[self.host] * bool(self.host.capacity_pages), *filter(None, [self.folder])]
+        self._tiers: list[Tier] = [self.host] if self.host.capacity_pages else []
+        if self.folder:
+            self._tiers.append(self.folder)
         savers: Savers = {}
         for pool in scheduler.replicas.pools:
             savers[pool] = Saver(pool, self.host, self.folder, self._start, self._count_saved, savers)
         self._savers = list(savers.values())
         self._restorer = Restorer(scheduler, self.host, self.folder, savers, self._start)
         scheduler.admission.restorer = self._restorer
-        for tier in self._tiers:  # so that a rate over the first of each is right
+        for tier in self._tiers:  # counters start at 0, or Prometheus's rate() would miss the first increase
             scheduler.count(scheduler.metrics.tier_hits, 0, tier.name)
             for fault in Fault:
                 scheduler.count(scheduler.metrics.tier_faults, 0, tier.name, fault)
