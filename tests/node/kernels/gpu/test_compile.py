@@ -25,7 +25,6 @@ KERNELS = {
 def test_every_kernel_compiles_during_warm_up_and_never_again(capability, shared_kib, model, tmp_path):
     command = [sys.executable, "-m", "tests.node.kernels.gpu.compile", str(capability), str(shared_kib), *model.split()]
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    env |= {"TRITON_DISABLE_LINE_INFO": "1", "DISABLE_PTXAS_OPT": "1"}  # nothing runs the binaries
     binaries = [json.loads(line) for line in subprocess.check_output(command, env=env).splitlines()]
     assert {binary["kernel"] for binary in binaries} == KERNELS - ({"round_token"} if capability < 89 else set())
     assert [binary for binary in binaries if not binary["in_warm_up"]] == []
