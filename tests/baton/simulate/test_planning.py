@@ -129,7 +129,8 @@ def run(tmp_path, *flags):
 
 
 def test_a_plan_fits_its_gpus_and_a_node_would_start_with_its_flags(tmp_path):
-    config = small_config("mixtral", num_hidden_layers=2, num_local_experts=4, intermediate_size=2**21).to_dict()
+    widths = {"hidden_size": 2**11, "head_dim": 16, "intermediate_size": 2**16}
+    config = small_config("mixtral", num_hidden_layers=2, num_local_experts=4, **widths).to_dict()
     # 12 GiB of experts, in a file as Notepad saves it.
     (file := tmp_path / "my model.json").write_text(json.dumps(config, indent=1).replace("\n", "\r\n"), "utf-8-sig")
     result = run(tmp_path, file, "--gpus", "8", "--gpu-memory-gib", 10)
