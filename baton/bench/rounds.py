@@ -42,7 +42,7 @@ def run_bench(arguments: Sequence[str], options: BenchOptions) -> int:
     """Returns the exit status. An interrupted run still reports what it had finished."""
     urls, key = reading.read_servers(arguments), reading.read_key(options)
     workloads, plan = reading.read_workloads(options), reading.read_plan(options)
-    json_file, html_file = report_files(options.output, f"bench-{datetime.now():%Y%m%d-%H%M%S}")
+    json_file, html_file = report_files(options.output or ".", f"bench-{datetime.now():%Y%m%d-%H%M%S}")
     settings = {name: value for name, value in vars(options).items() if name != "api_key" and value is not None}
     results = Results(started=datetime.now().astimezone().isoformat(" ", "seconds"), settings=settings, urls=urls)
 

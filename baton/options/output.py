@@ -13,11 +13,14 @@ class ReportFiles(NamedTuple):
     html: Path
 
 
-def report_files(output: str | None, default: str) -> ReportFiles:
-    """Checked now, so that a long run does not end with nowhere to write. In a folder, they have the default name."""
-    path = Path(output or default).expanduser()
-    if output and (path.is_dir() or output.endswith("/")):
-        path /= default
+def report_files(output: str, in_folder: str | None = None) -> ReportFiles:
+    """Checked now, so that a long run does not end with nowhere to write.
+
+    With `in_folder`, the output may be a folder, and that is the files' name there.
+    """
+    path = Path(output).expanduser()
+    if in_folder and (path.is_dir() or output.endswith("/")):
+        path /= in_folder
     stem = re.sub(r"\.(json|html)$", "", str(path))
     files = ReportFiles(Path(f"{stem}.json"), Path(f"{stem}.html"))
     if not path.parent.is_dir() or not os.access(path.parent, os.W_OK) or any(file.is_dir() for file in files):

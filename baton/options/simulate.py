@@ -104,4 +104,4 @@ class PlanOptions:
     poll_interval: float = flag(
         0.25, "As for a router, but longer, since polls are most of the work.", min=0.001, max=5
     )
-    output: str | None = flag(None, "Write PATH.json and PATH.html. The default is simulation.", metavar="PATH")
+    output: str = flag("simulation", "Write PATH.json and PATH.html.", metavar="PATH")

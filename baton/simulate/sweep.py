@@ -20,7 +20,6 @@ from node.settings import StartupError
 from router.settings import DispatchSettings
 
 MAX_RANKS = 1000  # of each role
-_ALSO_A_NODES = "dtype", "quantization", "kv_cache_dtype", "max_model_len", "gpu_memory_utilization"
 
 
 def run_sweep(model: str | None, load: LoadOptions, rank: CostOptions, gpus: GpuOptions, plan: PlanOptions) -> None:
@@ -32,7 +31,7 @@ def run_sweep(model: str | None, load: LoadOptions, rank: CostOptions, gpus: Gpu
     records = read_load(load)
     shared = ("split", "policy", "rebalance", "first_token_target", "gap_target", "poll_interval", "max_queue")
     settings = DispatchSettings(**{name: getattr(plan, name) for name in shared})
-    files = report_files(plan.output, "simulation")
+    files = report_files(plan.output)
     block_size = BLOCK_TOKENS if load.trace else 64  # a trace can't tell what is shared within its blocks
     about = None
     if model:
@@ -59,8 +58,7 @@ def _refuse_unused(model: str | None, rank: CostOptions, gpus: GpuOptions, plan:
         given += [name for name in ("prefill", "decode") if getattr(plan, name) != getattr(PlanOptions, name)]
         why = "goes with measured speeds. With MODEL, the ranks follow from its config and --gpus"
     else:
-        # A node's flags are let pass, since their variables may be set for the sake of a node.
-        own = (name for name in vars(gpus) if name not in _ALSO_A_NODES)
+        own = "gpus", "arithmetic", "bandwidth", "prefill_layout", "decode_layout"
         given = [name for name in own if getattr(gpus, name) != getattr(GpuOptions, name)]
         why = "needs a model: baton simulate MODEL, where MODEL is a config.json, a folder or a hub name"
     if given:

@@ -27,7 +27,7 @@ devices under Baton's own names. A flag overrides its variable, and the last of 
 {{- else if get $given "enable-expert-parallel" -}}
   {{- $_ := set $given "dp-attention" $replicas -}}
 {{- else if ne (toJson $pool.ranks) (dict "mixed" $replicas | toJson) -}}
-  {{- fail (printf "%s has a data-parallel size in flags, which would replace its ranks. Give it ranks: {mixed: %d}, or more replicas, instead." $pool.path $replicas) -}}
+  {{- fail (printf "%s has a data-parallel size in flags, which contradicts its ranks. Give it ranks: {mixed: %d}, or more replicas, instead." $pool.path $replicas) -}}
 {{- end -}}
 {{ toJson $given }}
 {{- end }}

@@ -72,7 +72,7 @@ class Backend:
         return models[name]
 
     def find(
-        self, client: Client, name: str | None, kind: Kind, *, weights: str | None = None, cache_key: str | None = None
+        self, client: Client, name: str | None, kind: Kind, *, weights: str | None = None, cache_key: object = None
     ) -> Model:
         """The model of this name, or with no name the only one of its kind, as the version that is to serve it.
 
@@ -83,7 +83,8 @@ class Backend:
         model = self.named(tenant, name or self._default_name(tenant, kind))
         if kind_of(model.card) != kind:
             raise invalid("model", f"{name!r} is no {kind} model. Those served: {self._list(tenant, kind)}.")
-        affinity = f"{tenant.name} {cache_key[:_CACHE_KEY_LENGTH]}" if cache_key else None
+        key = cache_key[:_CACHE_KEY_LENGTH] if isinstance(cache_key, str) else ""
+        affinity = f"{tenant.name} {key}" if key else None
         return self.gateway.version_of(structs.replace(model, fingerprint=weights) if weights else model, affinity)
 
     def _default_name(self, tenant: Tenant, kind: Kind) -> str:

@@ -62,7 +62,7 @@ class TextOptions(Struct, kw_only=True):
     truncation_side: Side = "left"
     thinking_token_budget: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None  # -1 is no limit
     cache_salt: Salt = ""
-    prompt_cache_key: str | None = None  # keeps a conversation on one version of the model
+    prompt_cache_key: Any = None  # a string keeps a conversation on one version of the model; the rest is ignored
     priority: Priority = 0
     stream: bool = False
 

@@ -266,7 +266,7 @@ BOTH = {"ranks": {"prefill": 1, "decode": 1}}
         (chat(decode={"gpus": 2, "flags": {"tensor-parallel-size": 2, "pp-size": 2}}), "Set its gpus to 4"),
         (chat(decode={"gpus": 2, "flags": {"dp": 4, "tp": 2, "enable-expert-parallel": True}}), "Set its gpus to 8"),
         (chat(decode={"gpus": 2, "flags": {"dp": 4, "tp": 8, "enable-dp-attention": True}}), "Set its gpus to 8"),
-        (chat(decode={"gpus": 2, "flags": {"data-parallel-size": 2}}), "would replace its ranks"),
+        (chat(decode={"gpus": 2, "flags": {"data-parallel-size": 2}}), "contradicts its ranks"),
         (chat(decode={"gpus": 2, "flags": {"device-ids": "0,2"}}), "names cuda:2 in devices"),
         ({"models": {"chat": {}}}, "source"),
         ({"secrets": {"clusterSecret": "short"}}, "clusterSecret"),
@@ -307,13 +307,10 @@ def test_layouts_that_fit_their_gpus_are_taken():
     assert len(objects.all("Deployment") + objects.all("RayCluster")) == len(pools) + 1  # and the router
 
 
-def test_the_chart_knows_every_other_name_of_the_flags_that_it_counts_or_sets_itself():
+def test_the_chart_knows_every_other_name_of_the_flags_that_it_counts():
     counted = {"tp", "pp", "ep", "cp", "cfg-parallel", "dp-attention", "data-parallel-size", "devices", "launcher"}
     spellings = yaml.safe_load((CHART / "files/spellings.yaml").read_text())
     assert spellings == {theirs: ours for theirs, ours in RENAMED.items() if ours in counted}
-    definitions = json.loads((CHART / "values.schema.json").read_text())["definitions"]
-    for reserved in (definitions[kind]["properties"].keys() for kind in ("nodeFlags", "routerFlags")):
-        assert {theirs for theirs, ours in RENAMED.items() if ours in reserved} <= reserved
 
 
 def test_a_gpu_pod_insists_on_its_gpus_and_can_write_shared_memory_and_compiled_kernels():

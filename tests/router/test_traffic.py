@@ -29,6 +29,7 @@ def test_each_version_renders_with_its_own_template_and_replies_say_which_answer
                 return "".join({"new" if reply.system_fingerprint.endswith("-v2") else "old" for reply in turns})
 
             assert {versions_of(f"chat-{number}") for number in range(6)} == {"old", "new"}
+            assert create(model="chat", messages=MESSAGES, max_tokens=1, prompt_cache_key=7).choices
 
             with toys.holding(*twins, after=2):
                 stream = create(model="twin", messages=MESSAGES, max_tokens=6, stream=True)

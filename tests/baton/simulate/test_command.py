@@ -73,8 +73,8 @@ def test_a_tenants_batches_cost_a_light_tenant_no_request(tmp_path):
     (tmp_path / "tenants.yaml").write_text("tenants: {jobs: {}, chat: {weight: 2}}")
     flags = ["--tenant", "jobs=1:40x256/32", "--tenant", "chat = 2:256/32", "--tenants", str(tmp_path / "tenants.yaml")]
     flags += ["--duration", "15", "--prefill", "1", "--decode", "1", "--max-batch", "8", "--max-queue", "4"]
-    result = CliRunner().invoke(app, ["simulate", *flags, "--output", str(tmp_path)])
-    tenants = json.loads((tmp_path / "simulation.json").read_text())["layouts"][0]["tenants"]
+    result = CliRunner().invoke(app, ["simulate", *flags, "--output", str(tmp_path / "plan")])
+    tenants = json.loads((tmp_path / "plan.json").read_text())["layouts"][0]["tenants"]
     assert tenants["chat"]["refused"] == 0 < tenants["jobs"]["refused"]
     assert tenants["chat"]["first_token_p90"] < 1 < tenants["jobs"]["first_token_p90"]
     assert "- chat" in result.output

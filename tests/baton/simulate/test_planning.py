@@ -174,7 +174,6 @@ def test_a_layout_is_refused_in_a_nodes_own_words(tmp_path):
         ("MODEL --prefill-speed 100", "--prefill-speed goes with measured speeds"),
         ("MODEL --arithmetic nan", "--arithmetic"),
         ("--gpus 64", "--gpus needs a model"),
-        ("--gpu-memory-gib 40", "--gpu-memory-gib needs a model"),
         ("--link-speed inf", "--link-speed"),
         ("--prefill-speed inf", "--prefill-speed"),
         ("./nowhere.json", "There is no file or folder"),
