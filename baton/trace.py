@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from node.settings import StartupError
+from node.weights.paths import expanded
 
 BLOCK_TOKENS = 512  # of the prompt, for each of a record's `hash_ids`
 
@@ -23,7 +24,7 @@ class Record(Struct, frozen=True):
 def read_trace(path: Path) -> list[Record]:
     """The records in order of arrival, the first at time 0."""
     try:
-        text = path.expanduser().read_text("utf-8-sig")
+        text = expanded(path).read_text("utf-8-sig")
     except OSError as error:
         raise StartupError(f"The trace {path} can't be read: {error.strerror}.") from None
     except UnicodeError:

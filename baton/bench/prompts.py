@@ -9,6 +9,7 @@ import msgspec
 from baton.bench.calls import TextCall
 from baton.trace import BLOCK_TOKENS, Record
 from node.settings import StartupError
+from node.weights.paths import expanded
 
 # With a space before it, each is one token in the usual vocabularies.
 WORDS = """
@@ -26,7 +27,7 @@ class _Line(msgspec.Struct):
 def read_prompts(path: Path) -> tuple[str, ...]:
     """One from each line that is not blank. The lines are JSON objects if the file's first character opens one."""
     try:
-        text = path.expanduser().read_text("utf-8-sig")
+        text = expanded(path).read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise StartupError(f"--prompts can't read {path} as UTF-8: {error}") from None
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]

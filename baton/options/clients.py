@@ -3,13 +3,13 @@
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 from yarl import URL
 
 from baton.options import lists
 from baton.options.flags import flag
 from node.settings import StartupError
+from node.weights.paths import expanded
 from router.front_door.tls import server_context
 from router.limits import MIB
 from router.settings import HttpSettings, ImageLimits, StoreSettings, VideoLimits
@@ -85,7 +85,7 @@ class ClientOptions:
 
 def read_tenants(path: str) -> Tenants:
     try:
-        return parse_tenants(Path(path).expanduser().read_bytes())
+        return parse_tenants(expanded(path).read_bytes())
     except OSError as error:
         raise StartupError(f"--tenants: {path} can't be read: {error.strerror}.") from None
     except BadTenants as error:
@@ -94,7 +94,7 @@ def read_tenants(path: str) -> Tenants:
 
 def _absolute(path: str | None) -> str | None:
     """Links stay as they are, since Kubernetes changes a mounted file by swapping one."""
-    return None if path is None else str(Path(path.strip()).expanduser().absolute())
+    return None if path is None else str(expanded(path.strip()).absolute())
 
 
 def _picture_host(text: str) -> str:

@@ -4,7 +4,6 @@ import json
 import os
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 import msgspec
 
@@ -12,6 +11,7 @@ from adapter.lora import MAX_LORAS, NAME_RULE, is_name
 from baton.options import lists
 from baton.options.flags import flag
 from node.settings import LoraSettings, NodeSettings, StartupError
+from node.weights.paths import exists, expanded
 
 _LORA = LoraSettings()
 _NEXT_ADAPTER = re.compile(r"[,\s]+(?=[^,\s=]+\s*=)")  # a path may have spaces and commas
@@ -96,7 +96,7 @@ def _pairs(text: str) -> list[tuple[str, str]]:
             raise StartupError(f"--lora takes NAME=PATH, or JSON like {example}: {error}") from None
         return [(module.name, module.path)]
     # Sweeps name their folders like lr=3e-4,r=8, which would read as a list.
-    is_one = os.access(os.path.expanduser(text.partition("=")[2].strip()), os.F_OK)  # noqa: PTH111
+    is_one = exists(expanded(text.partition("=")[2].strip()))
     items = [text] if is_one else _NEXT_ADAPTER.split(text)
     pairs = [(name.strip(), path.strip()) for name, _, path in (item.partition("=") for item in items)]
     if not all(name and path for name, path in pairs):
@@ -105,4 +105,4 @@ def _pairs(text: str) -> list[tuple[str, str]]:
 
 
 def _folder(text: str) -> str:
-    return str(Path(text).expanduser().absolute())
+    return str(expanded(text).absolute())

@@ -1,7 +1,6 @@
 """Flags for loading and running a checkpoint."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from msgspec import UNSET, DecodeError, UnsetType, json
@@ -21,6 +20,7 @@ from node.settings import (
     StartupError,
     WindowCache,
 )
+from node.weights.paths import expanded
 from router.generate.formats.known import CALL_FORMATS, REASONING_FORMATS, known_name
 
 _MODEL = ModelSettings()
@@ -90,7 +90,7 @@ class ModelOptions:
         template = self.chat_template
         if template is not None and "{{" not in template and "{%" not in template:
             try:
-                template = Path(template).expanduser().read_text("utf-8-sig")
+                template = expanded(template).read_text("utf-8-sig")
             except (OSError, UnicodeError) as error:
                 raise StartupError(f"--chat-template is neither a template nor a UTF-8 file: {error}") from None
         return ModelSettings(

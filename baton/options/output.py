@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from node.settings import StartupError
+from node.weights.paths import expanded
 
 
 class ReportFiles(NamedTuple):
@@ -18,7 +19,7 @@ def report_files(output: str, in_folder: str | None = None) -> ReportFiles:
 
     With `in_folder`, the output may be a folder, and that is the files' name there.
     """
-    path = Path(output).expanduser()
+    path = expanded(output)
     if in_folder and (path.is_dir() or output.endswith("/")):
         path /= in_folder
     stem = re.sub(r"\.(json|html)$", "", str(path))

@@ -2,12 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
 from msgspec import structs
 
 from baton.options.flags import flag
 from node.settings import NodeSettings, StartupError, TierSettings
+from node.weights.paths import expanded
 
 _TIERS = TierSettings()
 _GIB, _HOUR = 2**30, 3600
@@ -43,7 +43,7 @@ class TierOptions:
         if not (folder or self.kv_host_gib):
             return settings
         try:
-            path = str(Path(folder).expanduser().absolute()) if folder else None
+            path = str(expanded(folder).absolute()) if folder else None
         except RuntimeError:
             raise StartupError(f"--kv-dir {folder} begins with the home folder of an unknown user.") from None
         tiers = TierSettings(

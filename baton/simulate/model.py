@@ -25,6 +25,7 @@ from node.weights.formats.modelopt import ModelOpt
 from node.weights.formats.mxfp4 import Mxfp4
 from node.weights.formats.quantization_config import read_format
 from node.weights.hub import download_files
+from node.weights.paths import expanded
 
 SCALE_BITS = 0.5  # for each weight that is quantized in groups
 _FLAG_BITS = {"fp8": 8, "int8": 8 + SCALE_BITS, "int4": 4 + SCALE_BITS}
@@ -35,7 +36,7 @@ _MAKES_LATENT = re.compile(r"\.(q|kv)_a_proj")  # all heads read its output, so 
 @contextmanager
 def config_folder(source: str) -> Iterator[Path]:
     """A folder whose config.json is that of `source`: such a file under any name, a folder, or a hub name."""
-    path = Path(source).expanduser()
+    path = expanded(source)
     if path.is_dir():
         yield path
     elif path.suffix.lower() == ".gguf" or (":" in source and not path.exists()):

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 
-def expanded(source: str) -> Path:
+def expanded(source: str | Path) -> Path:
     """With its `~` replaced. That of an unknown user stays, as in `~models/llama` for `~/models/llama`."""
     return Path(os.path.expanduser(source))  # noqa: PTH111
 

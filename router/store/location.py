@@ -1,5 +1,6 @@
 """From the value of --store to a database."""
 
+import os
 from pathlib import Path
 
 from platformdirs import user_data_path
@@ -20,7 +21,8 @@ def open_database(location: str | None) -> Database:
         raise ValueError("a server's address needs its scheme, as in valkey://HOST:6379")
     if not is_url or scheme.lower() == "sqlite":
         # As in SQLAlchemy, sqlite:///a is relative and sqlite:////a is absolute.
-        path = Path(rest.removeprefix("/") if is_url else location).expanduser().absolute()
+        name = rest.removeprefix("/") if is_url else location
+        path = Path(os.path.expanduser(name)).absolute()  # noqa: PTH111  pathlib's raises for an unknown user
         return Sqlite(path / _FILE if path.is_dir() or location.endswith("/") else path)
     if scheme.lower() not in _SCHEMES:
         raise ValueError(f"give a file, or a URL whose scheme is one of {', '.join(_SCHEMES)}")

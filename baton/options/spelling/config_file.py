@@ -1,11 +1,11 @@
 """Reads --config FILE: a YAML map from flags' names to their values, as vLLM's."""
 
 import json
-from pathlib import Path
 
 import yaml
 
 from baton.options.spelling.words import Given, OwnFlags, Takes
+from node.weights.paths import expanded
 
 _NULL, _BOOL = "tag:yaml.org,2002:null", "tag:yaml.org,2002:bool"
 _GUARDS = "api-key", "admin-key", "admin-api-key", "cluster-secret", "tenants"
@@ -13,7 +13,7 @@ _GUARDS = "api-key", "admin-key", "admin-api-key", "cluster-secret", "tenants"
 
 def read_config(name: str, own: OwnFlags) -> list[Given]:
     """Raises ValueError."""
-    path = Path(name.strip()).expanduser()
+    path = expanded(name.strip())
     try:
         root = yaml.compose(path.read_bytes(), yaml.SafeLoader)
         if root is None:  # as a failed export leaves it; serving on would drop its keys
