@@ -123,8 +123,8 @@ class Eagle(_Reference):
     HEADS, SIZE, INNER, EPS, THETA = 2, 64, 40, 1e-5, 500.0
 
     def __init__(self, folder: Path, target, layout: str):
-        self.target, self.layout, count = target, layout, target.config.num_hidden_layers
-        vocabulary, width, size = target.config.vocab_size, target.config.hidden_size, self.SIZE
+        self.target, self.layout, text = target, layout, target.config.get_text_config()
+        count, vocabulary, width, size = text.num_hidden_layers, text.vocab_size, text.hidden_size, self.SIZE
         self.taps = {"authors": (2, count // 2, count - 3), "specforge": (1, 3, count), "speculators": (0, 2)}[layout]
         self.tokens = torch.tensor([token for token in range(vocabulary) if token % 16 != 5])
         random, both = torch.Generator().manual_seed(3), self.HEADS * size
@@ -139,7 +139,7 @@ class Eagle(_Reference):
         w |= {name: noise(self.INNER, width) for name in ("gate_proj", "up_proj")}
         w |= {"down_proj": noise(width, self.INNER), "fc": noise(width, len(self.taps) * width) / LOUD}
         w |= {name: 1 + noise(width) for name in ("input_layernorm", "hidden_norm", "post_attention_layernorm")}
-        w["norm"] = target.base_model.norm.weight.data + target.config.model_type.startswith("qwen3_5")
+        w["norm"] = target.get_decoder().norm.weight.data + target.config.model_type.startswith("qwen3_5")
         w["lm_head"] = target.lm_head.weight.data[self.tokens]
 
         layer = {"model_type": "llama", "hidden_size": width, "intermediate_size": self.INNER, "head_dim": size}

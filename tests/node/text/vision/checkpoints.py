@@ -63,8 +63,8 @@ TEMPLATE = (
 )
 
 
-def save_vision_model(folder, family, **text):
-    """Gives the model. `text` overrides fields of its text config."""
+def save_processor(folder, family):
+    """Gives its tokenizer."""
     recipe = FAMILIES[family]
     save_tokenizer(folder, tokenizer_class="TokenizersBackend", chat_template=None, pad_token="<|endoftext|>")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, extra_special_tokens=recipe["tokens"])
@@ -72,7 +72,12 @@ def save_vision_model(folder, family, **text):
     (folder / "chat_template.jinja").write_text(TEMPLATE.replace("WRITTEN", recipe["written"].replace("\n", "\\n")))
     (folder / "processor_config.json").write_text(json.dumps(recipe["processor"]))
     (folder / "preprocessor_config.json").write_text(json.dumps(recipe["images"]))
+    return tokenizer
 
+
+def save_vision_model(folder, family, **text):
+    """Gives the model. `text` overrides fields of its text config."""
+    recipe, tokenizer = FAMILIES[family], save_processor(folder, family)
     per_layer = {"vocab_size_per_layer_input": VOCABULARY} if family == "gemma4" else {}
     config = small_config(family, vocab_size=VOCABULARY, **per_layer, **text)
     config.update({name: VOCABULARY - 1 for name in ("video_token_id", "audio_token_id") if hasattr(config, name)})

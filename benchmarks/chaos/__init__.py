@@ -1,0 +1,1 @@
+"""Every feature at once, on real ranks that are killed and frozen."""
