@@ -92,8 +92,8 @@ def _check_flags(settings: NodeSettings, checkpoint: Checkpoint, kind: str) -> N
         raise StartupError(f"{settings.source} is {kind} model, which is sharded by {flags}; not by {sharding}.")
     if checkpoint.is_diffusion and sharding.workers > 1 and not is_staged(checkpoint.pipeline):
         raise StartupError(f"A {checkpoint.pipeline.class_name} can't be sharded. Leave out {sharding}.")
-    if checkpoint.is_diffusion and model.kv_cache_dtype != "auto":
-        raise StartupError(f"{settings.source} is an image model, which has no KV cache. Leave out --kv-cache-dtype.")
+    if (checkpoint.is_diffusion or checkpoint.is_encoder) and model.kv_cache_dtype != "auto":
+        raise StartupError(f"{settings.source} keeps no KV cache. Leave out --kv-cache-dtype.")
     if (tiers := settings.rank.tiers) and (checkpoint.is_diffusion or checkpoint.is_encoder):
         flag = "--kv-dir" if tiers.folder else "--kv-host-gib"
         raise StartupError(f"{settings.source} keeps no KV cache, so {flag} has nothing to store. Leave it out.")

@@ -103,7 +103,7 @@ def test_weights_that_quantizing_makes_small_are_split_unless_the_kernels_would_
 
 
 def test_an_image_model_has_no_cache_to_quantize():
-    with pytest.raises(StartupError, match="an image model, which has no KV cache"):
+    with pytest.raises(StartupError, match="keeps no KV cache"):
         plan(STAGED, kv_cache_dtype="fp8")
 
 
