@@ -4,12 +4,15 @@ It is a memfd, which peers open through /proc. So it needs no room in /dev/shm, 
 process is killed. Pages are committed only as they are first written.
 """
 
+import ctypes
 import mmap
 import os
 import sys
 from pathlib import Path
 
 from adapter.payload import Segment
+
+_MFD_CLOEXEC = 1
 
 
 def _name(boot_id: str) -> str:
@@ -19,7 +22,10 @@ def _name(boot_id: str) -> str:
 def create(size: int, boot_id: str) -> tuple[mmap.mmap, Segment | None]:
     if sys.platform != "linux":
         return mmap.mmap(-1, size), None
-    fd = os.memfd_create(_name(boot_id))
+    # Through libc, since conda's Python is built without `os.memfd_create`.
+    fd = ctypes.CDLL(None, use_errno=True).memfd_create(_name(boot_id).encode(), _MFD_CLOEXEC)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), _name(boot_id))
     os.ftruncate(fd, size)
     return mmap.mmap(fd, size), Segment(os.getpid(), fd)
 
