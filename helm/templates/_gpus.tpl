@@ -1,6 +1,6 @@
 {{/*
-(list $ POOL). What `baton node` will make of the pool's flags and variables, as JSON, with the parallel sizes and the
-devices under Baton's own names. A flag overrides its variable, and the last of a repeated flag counts.
+(list $ POOL). What `baton node` will make of the pool's flags and variables, as JSON, with the ranks, the parallel sizes
+and the devices under Baton's own names. A flag overrides its variable, and the last of a repeated flag counts.
 */}}
 {{- define "baton.nodeSettings" -}}
 {{- $pool := last . -}}
@@ -9,6 +9,9 @@ devices under Baton's own names. A flag overrides its variable, and the last of 
 {{- range $pool.env -}}
   {{- if hasPrefix "BATON_" .name }}{{ $_ := set $given (trimPrefix "BATON_" .name | lower | replace "_" "-") .value }}{{ end -}}
 {{- end -}}
+{{- /* Only Baton's own flags have variables. */ -}}
+{{- $given = pick $given "tp" "pp" "ep" "cp" "cfg-parallel" "dp-attention" "devices" "launcher" -}}
+{{- $_ := set $given "ranks" $pool.ranks -}}
 {{- range $name, $value := $pool.flags -}}
   {{- range kindIs "slice" $value | ternary $value (list $value) | compact -}}
     {{- if eq $name "device-ids" -}}
@@ -26,8 +29,14 @@ devices under Baton's own names. A flag overrides its variable, and the last of 
   {{- $given = mergeOverwrite $given (dict "dp-attention" $replicas "tp" (div $given.tp $replicas | max 1) "ep" 1) -}}
 {{- else if get $given "enable-expert-parallel" -}}
   {{- $_ := set $given "dp-attention" $replicas -}}
-{{- else if ne (toJson $pool.ranks) (dict "mixed" $replicas | toJson) -}}
-  {{- fail (printf "%s has a data-parallel size in flags, which contradicts its ranks. Give it ranks: {mixed: %d}, or more replicas, instead." $pool.path $replicas) -}}
+{{- else -}}
+  {{- /* These replace the pool's ranks, which leave them a control port each. */ -}}
+  {{- $ports := 0 -}}
+  {{- range $pool.ranks }}{{ $ports = add $ports . }}{{ end -}}
+  {{- if gt $replicas $ports -}}
+    {{- fail (printf "%s has a data-parallel size in flags, which is more than its ranks. Give it ranks: {mixed: %d}, or more replicas, instead." $pool.path $replicas) -}}
+  {{- end -}}
+  {{- $_ := set $given "ranks" (dict "mixed" $replicas) -}}
 {{- end -}}
 {{ toJson $given }}
 {{- end }}
@@ -44,7 +53,7 @@ devices under Baton's own names. A flag overrides its variable, and the last of 
 {{- $workers := mul (max 1 $tp) (max 1 $given.pp) (max 1 (get $given "cfg-parallel")) (max 1 $given.cp) (max 1 (get $given "dp-attention")) -}}
 {{- $largest := 0 -}}
 {{- $total := 0 -}}
-{{- range $role, $count := .ranks -}}
+{{- range $role, $count := $given.ranks -}}
   {{- $size := has $role (list "encode" "vae") | ternary 1 $workers -}}
   {{- $largest = max $largest $size -}}
   {{- $total = add $total (mul $count $size) -}}

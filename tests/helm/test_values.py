@@ -266,7 +266,7 @@ BOTH = {"ranks": {"prefill": 1, "decode": 1}}
         (chat(decode={"gpus": 2, "flags": {"tensor-parallel-size": 2, "pp-size": 2}}), "Set its gpus to 4"),
         (chat(decode={"gpus": 2, "flags": {"dp": 4, "tp": 2, "enable-expert-parallel": True}}), "Set its gpus to 8"),
         (chat(decode={"gpus": 2, "flags": {"dp": 4, "tp": 8, "enable-dp-attention": True}}), "Set its gpus to 8"),
-        (chat(decode={"gpus": 2, "flags": {"data-parallel-size": 2}}), "contradicts its ranks"),
+        (chat(decode={"gpus": 2, "flags": {"data-parallel-size": 2}}), "more than its ranks"),
         (chat(decode={"gpus": 2, "flags": {"device-ids": "0,2"}}), "names cuda:2 in devices"),
         ({"models": {"chat": {}}}, "source"),
         ({"secrets": {"clusterSecret": "short"}}, "clusterSecret"),
@@ -300,6 +300,8 @@ def test_layouts_that_fit_their_gpus_are_taken():
         "own-limit": BOTH | {"gpus": 1, "flags": {"tp": 4}, "resources": {"limits": {"nvidia.com/gpu": "4"}}},
         "vllms-ray": BOTH | {"gpus": 1, "flags": {"tp-size": 4, "distributed-executor-backend": "ray"}},
         "vllms-replicas": {"ranks": {"mixed": 2}, "gpus": 2, "flags": {"data-parallel-size": 2}},
+        "replicas-for-its-ranks": BOTH | {"gpus": 2, "flags": {"data-parallel-size": 2}},
+        "unread-variable": {"ranks": {"mixed": 1}, "env": [{"name": "BATON_DATA_PARALLEL_SIZE", "value": "2"}]},
         "sglangs-replicas": BOTH | {"gpus": 8, "flags": {"tp": 8, "ep": 8, "dp": 8, "enable-dp-attention": True}},
         "hosts": BOTH | {"hosts": 2, "gpus": 4, "flags": {"tp": 4}},
     }
