@@ -8,7 +8,6 @@ from router.settings import DispatchSettings, Policy, Split
 
 MEASURED = "prefill_speed", "decode_speed", "context_speed", "cache_tokens", "token_bytes"  # a MODEL replaces these
 GPU_LINK_SPEED = 50e9
-_FASTEST = 1e18  # the schedulers size their work by some speeds, so those can't be infinite
 _DISPATCH, _NODE = DispatchSettings(), NodeSettings(source="")
 
 
@@ -35,7 +34,7 @@ class LoadOptions:
 class CostOptions:
     """A rank"""
 
-    prefill_speed: float = flag(8000.0, "Tokens per second: speeds.prefill in /ranks.", min=0.001, max=_FASTEST)
+    prefill_speed: float = flag(8000.0, "Tokens per second: speeds.prefill in /ranks.", min=0.001)
     decode_speed: float = flag(66.0, "Empty steps per second: speeds.decode in /ranks.", min=0.001)
     context_speed: float | None = flag(
         None, "Cached tokens per second that decoding reads. The default is free.", min=1
@@ -47,10 +46,7 @@ class CostOptions:
     cache_tokens: int = flag(2_048_000, "max_block_num times block_size in /ranks.", min=512)
     token_bytes: int = flag(131_072, "Of the cache: block_bytes over block_size in /ranks.", min=1)
     link_speed: float | None = flag(
-        None,
-        "Bytes per second of a handoff: 10e9. With MODEL, of each GPU's link to other hosts: 50e9.",
-        min=1,
-        max=_FASTEST,
+        None, "Bytes per second of a handoff: 10e9. With MODEL, of each GPU's link to other hosts: 50e9.", min=1
     )
     max_batch: int | None = flag(None, "Requests that a rank runs at once: 64, or with MODEL as for a node.", min=1)
     max_batch_tokens: int | None = flag(None, "Tokens in one step: 2048, or with MODEL as for a node.", min=1)
@@ -69,7 +65,7 @@ class GpuOptions:
     """With MODEL, in place of a rank's speeds. The defaults are an H100's."""
 
     gpus: str = flag("8", "Numbers of GPUs to plan for, such as 64 or 32,48,64.")
-    arithmetic: float = flag(798e12, "A GPU's floating-point operations per second.", min=1e9, max=_FASTEST)
+    arithmetic: float = flag(798e12, "A GPU's floating-point operations per second.", min=1e9)
     bandwidth: float = flag(3e12, "Bytes per second that a GPU reads from its memory.", min=1e9)
     gpu_memory_gib: float = flag(80.0, "A GPU's memory.", min=1, max=1e6)
     gpu_memory_utilization: float = flag(_NODE.gpu_memory_utilization, "As for a node.", min=0.01, max=1)

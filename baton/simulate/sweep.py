@@ -20,6 +20,7 @@ from node.settings import StartupError
 from router.settings import DispatchSettings
 
 MAX_RANKS = 1000  # of each role
+_FINITE = "prefill_speed", "link_speed"  # steps and a handoff's chunks are sized by these
 
 
 def run_sweep(model: str | None, load: LoadOptions, rank: CostOptions, gpus: GpuOptions, plan: PlanOptions) -> None:
@@ -28,6 +29,8 @@ def run_sweep(model: str | None, load: LoadOptions, rank: CostOptions, gpus: Gpu
     for name, value in (vars(load) | vars(rank) | vars(gpus) | vars(plan)).items():
         if isinstance(value, float) and math.isnan(value):  # which is within any flag's range
             raise StartupError(f"--{name.replace('_', '-')} takes a number, not nan.")
+        if value == math.inf and name in _FINITE:
+            raise StartupError(f"--{name.replace('_', '-')} can't be infinite. Give a large number, such as 1e18.")
     records = read_load(load)
     shared = ("split", "policy", "rebalance", "first_token_target", "gap_target", "poll_interval", "max_queue")
     settings = DispatchSettings(**{name: getattr(plan, name) for name in shared})

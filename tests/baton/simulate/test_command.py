@@ -96,3 +96,9 @@ def test_a_bad_flag_is_named(flags):
     result = CliRunner().invoke(app, ["simulate", *(flags := flags.split())])
     assert result.exit_code == 1
     assert f"Error: {flags[0]} takes" in result.output
+
+
+def test_a_huge_speed_stands_for_what_costs_nothing(tmp_path):
+    flags = f"--prefill 1 --decode 1 --duration 1 --prefill-speed 1e20 --link-speed 1e20 --output {tmp_path}/free"
+    result = CliRunner().invoke(app, ["simulate", *flags.split()], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
