@@ -42,13 +42,11 @@ class TierOptions:
             raise StartupError(f"--kv-dir takes a folder, not the URL {folder}. Mount it, and give its path.")
         if not (folder or self.kv_host_gib):
             return settings
-        try:
-            path = str(expanded(folder).absolute()) if folder else None
-        except RuntimeError:
-            raise StartupError(f"--kv-dir {folder} begins with the home folder of an unknown user.") from None
+        if str(expanded(folder)).startswith("~"):  # the node would make a folder of that name, and fill it
+            raise StartupError(f"--kv-dir {folder} begins with the home folder of an unknown user.")
         tiers = TierSettings(
             host_bytes=math.ceil(self.kv_host_gib * _GIB),
-            folder=path,
+            folder=str(expanded(folder).absolute()) if folder else None,
             folder_bytes=math.ceil(self.kv_dir_gib * _GIB) if self.kv_dir_gib else _TIERS.folder_bytes,
             expiry_seconds=self.kv_dir_hours * _HOUR if self.kv_dir_hours else _TIERS.expiry_seconds,
         )

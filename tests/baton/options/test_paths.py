@@ -10,6 +10,7 @@ from baton.cli import app
         "node PATH",
         "node model --lora a=PATH",
         "node model --config PATH",
+        "node model --kv-dir PATH",
         "node model --chat-template PATH",
         "router --tenants PATH",
         "router --tls-cert PATH --tls-key PATH",
