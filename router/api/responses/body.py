@@ -81,6 +81,7 @@ class ResponsesBody(TextOptions, kw_only=True):
     include: list[str] = []
     top_logprobs: TopLogprobs = 0
     chat_template_kwargs: dict[str, Any] = {}
+    prompt_cache_key: str | None = None  # it is stored, and older routers take over only a job that has a string
 
     # These are only repeated in the response.
     metadata: Metadata = {}

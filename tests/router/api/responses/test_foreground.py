@@ -191,6 +191,7 @@ def test_a_failure_in_mid_stream_is_its_last_event(server, gateway):
         ({"background": True, "store": False}, "store"),
         ({"conversation": "conv_1"}, "conversation"),
         ({"n": 2}, "n"),
+        ({"prompt_cache_key": 7}, "prompt_cache_key"),
         ({"max_tool_calls": "9" * 25}, "max_tool_calls"),
         ({"tools": [{"type": "namespace", "name": "a", "tools": [{"type": "web_search"}] * 600}]}, "tools"),
     ],
