@@ -46,11 +46,12 @@ def run(folder: Path, args: argparse.Namespace, text_flags: list[str]) -> bool:
     text = Everything(folder, args.quantization)
     image = set_sampler(save_stable_diffusion(folder / "image"), "EulerAncestralDiscreteScheduler")
     image_flags = "--served-model-name", "image", "--dtype", "float32"
+    weights = *text.weight_flags, "--dtype", args.dtype
     distinct = make_load(min(args.distinct, args.requests))
     load = list(itertools.islice(itertools.cycle(distinct), len(make_load(args.requests))))
 
     with (
-        node(text.model, "mixed=1", *text.weight_flags, "--speculate", "off", "--kv-blocks", 512) as text_node,
+        node(text.model, "mixed=1", *weights, "--speculate", "off", "--kv-blocks", 512) as text_node,
         node(image, "mixed=1", *image_flags) as image_node,
         router([text_node, image_node], *text.access_flags) as server,
     ):
@@ -60,7 +61,7 @@ def run(folder: Path, args: argparse.Namespace, text_flags: list[str]) -> bool:
 
     (scratch := folder / "tmp").mkdir()
     own = {"env": {"TMPDIR": str(scratch)}}
-    features = *text.weight_flags, *text.proposer_flags(args.proposer), *ROOM, *TIERS, "--kv-dir", folder / "kv"
+    features = *weights, *text.proposer_flags(args.proposer), *ROOM, *TIERS, "--kv-dir", folder / "kv"
     with (
         node(text.model, "encode=1,prefill=2,decode=2", *features, *text_flags, **own) as text_node,
         node(image, "encode=1,denoise=2,vae=1", *image_flags, **own) as image_node,
@@ -76,7 +77,7 @@ def run(folder: Path, args: argparse.Namespace, text_flags: list[str]) -> bool:
         print(f"{len(load)} requests in {perf_counter() - began:.0f} s, {len(distinct)} of them distinct")
         right = compare(answers, expected)
         saboteur.report([answer for answer in answers if isinstance(answer, Stream)])
-        passed = all([right, audit.used_everything(), audit.leaked_nothing()])
+        passed = all([right, saboteur.killed_and_froze, audit.used_everything(), audit.leaked_nothing()])
         if args.logs:
             args.logs.write_text(text_node.log + image_node.log + server.log)
         return passed
@@ -89,6 +90,7 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=20, help="for text; the decode ranks have 16 slots in all")
     parser.add_argument("--proposer", choices=["mtp", "eagle", "draft", "ngram"], default="mtp")
     parser.add_argument("--quantization", choices=["int8", "int4", "fp8"], default="int8")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32", help="for text")
     parser.add_argument("--every", type=float, default=2.0, help="seconds from noticing a fault to the next")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--logs", type=Path, help="a file for the output of the nodes and the router")

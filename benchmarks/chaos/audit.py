@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from tests.everything import TENANTS
 from tests.processes import Baton
 
 SETTLE_SECONDS = 12  # for a woken rank's leases to run out, and for idle connections to close
+MAX_GROWTH = 1.1
 FEATURES = {
     "proposed tokens accepted": ("baton_rank_spec_accepted_tokens_total", None),
     "adapters paged in": ("baton_rank_lora_page_ins_total", None),
@@ -27,7 +28,7 @@ class Audit:
     def __init__(self, server: Baton, text_node: Baton, image_node: Baton, scratch: Path) -> None:
         """`scratch` is the TMPDIR of them all."""
         self._server, self._nodes, self._scratch = server, (text_node, image_node), scratch
-        self._memory: list[list[float]] = []
+        self._sizes: dict[str, list[float]] = defaultdict(list)
         self._counted: Counter[tuple[str, str | None]] = Counter()
         self._latest: dict[tuple, float] = {}
         self._idle: list[dict[str, int]] = []
@@ -48,11 +49,14 @@ class Audit:
                 self._latest[series] = value
 
     def _weigh(self) -> None:
-        """Resident MB of the router, of the engines together, and of each node's largest rank."""
-        router, *nodes = (
-            [each.memory_info().rss / 1e6 for each in command.family()] for command in (self._server, *self._nodes)
+        (router,), (text_engine, *text), (image_engine, *image) = (
+            each.family() for each in (self._server, *self._nodes)
         )
-        self._memory.append([router[0], sum(sizes[0] for sizes in nodes), *(max(sizes[1:]) for sizes in nodes)])
+        groups = {"router": [router], "engine": [text_engine, image_engine], "text rank": text, "image rank": image}
+        for name, processes in groups.items():
+            self._sizes[f"{name}, MB"].append(max(each.memory_info().rss for each in processes) / 1e6)
+        for name in ("text rank", "image rank"):  # ranks come and go, so `settle` can't compare theirs
+            self._sizes[f"{name}, descriptors"].append(max(each.num_fds() for each in groups[name]))
 
     def settle(self) -> None:
         """Lets the cluster come to rest, and notes what the system then holds for it."""
@@ -92,12 +96,13 @@ class Audit:
         return all(used.values())
 
     def leaked_nothing(self) -> bool:
-        print("resident MB, as the median of each fifth of the run:")
-        for name, series in zip(
-            ("router", "engines", "text rank", "image rank"), np.array(self._memory).T, strict=True
-        ):
-            print(f"  {name:11}", *(f"{np.median(part):6.0f}" for part in np.array_split(series, 5)))
+        print("the largest of each kind of process, as the median of each fifth of the run:")
+        steady = True
+        for name, series in self._sizes.items():
+            fifths = [np.median(part) for part in np.array_split(series, 5)]
+            print(f"  {name:24}", *(f"{each:6.0f}" for each in fifths))
+            steady &= fifths[-1] <= MAX_GROWTH * max(fifths[:2])
         first, last = self._idle
         leaks = self._held() | {name: last[name] - first[name] for name in last}
         print("leaked:", ", ".join(f"{count} {name}" for name, count in leaks.items()))
-        return max(leaks.values()) <= 0
+        return steady and max(leaks.values()) <= 0

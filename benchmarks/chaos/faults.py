@@ -52,7 +52,8 @@ class Saboteur:
             short = {_pool(rank) for rank in ranks if rank["state"] != "ready"}
             if busy := [rank for rank in ranks if rank["in_flight"] and _pool(rank) not in short]:
                 (rank,) = self._rng.choices(busy, [rank["in_flight"] ** 0.5 for rank in busy])
-                self._strike(rank)
+                with suppress(psutil.NoSuchProcess):  # its engine has just replaced it
+                    self._strike(rank)
                 while await asyncio.to_thread(self._server.ranks, pid=rank["pid"], state="ready"):
                     await asyncio.sleep(0.1)  # until the router has noticed, so that each pause has one cause
 
@@ -70,6 +71,10 @@ class Saboteur:
     def wake_all(self) -> None:
         for process in self._frozen:
             _wake(process)
+
+    @property
+    def killed_and_froze(self) -> bool:
+        return {fault.kind for fault in self._faults} == {"kill", "freeze"}
 
     def report(self, streams: list[Stream]) -> None:
         counts = Counter(f"{fault.kind} {fault.pool}" for fault in self._faults)
