@@ -104,8 +104,10 @@ class Engine:
             async with asyncio.TaskGroup() as group:
                 for rank in self.ranks:
                     group.create_task(start(rank))
-        except* StartupError as errors:
-            raise errors.exceptions[0] from None
+        except ExceptionGroup as errors:  # not `except*`, which before Python 3.11.4 wraps what is raised in it
+            if all(isinstance(each, StartupError) for each in errors.exceptions):
+                raise errors.exceptions[0] from None
+            raise
 
     async def drain(self, elapsed: float = 0.0) -> None:
         """Stops admission, and waits until the ranks are idle or the rest of the grace period is over."""

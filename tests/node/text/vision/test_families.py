@@ -1,7 +1,5 @@
 """Each vision family gives transformers' tokens, from the router's prompt through a rank's own scheduler."""
 
-from types import SimpleNamespace
-
 import msgspec
 import pytest
 from safetensors.torch import load_file
@@ -66,9 +64,7 @@ def test_a_proposer_that_sees_only_placeholders_changes_no_token(tmp_path, propo
         head = {name: each for name, each in load_file(other / "model.safetensors").items() if name.startswith("mtp.")}
         edit_tensors(folder, lambda tensors: tensors.update(head))
     elif proposer == "eagle":
-        text = SimpleNamespace(config=model.config.text_config, base_model=model.get_decoder(), lm_head=model.lm_head)
-        text.get_input_embeddings = model.get_input_embeddings
-        Eagle(other, text, "speculators")
+        Eagle(other, model, "speculators")
     else:
         save_target(other, "llama", num_hidden_layers=1)
     runner = speculating(folder, None if proposer == "mtp" else other)
