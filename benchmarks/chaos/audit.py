@@ -49,7 +49,7 @@ class Audit:
                 self._latest[series] = value
 
     def _weigh(self) -> None:
-        (router,), (text_engine, *text), (image_engine, *image) = (
+        (router, *_), (text_engine, *text), (image_engine, *image) = (
             each.family() for each in (self._server, *self._nodes)
         )
         groups = {"router": [router], "engine": [text_engine, image_engine], "text rank": text, "image rank": image}
@@ -64,7 +64,7 @@ class Audit:
         time.sleep(SETTLE_SECONDS)
         lasting = [psutil.Process(each.process.pid) for each in (self._server, *self._nodes)]
         counts = {
-            "processes": sum(len(each.family()) for each in self._nodes),
+            "processes": sum(len(each.family()) for each in (self._server, *self._nodes)),
             "file descriptors": sum(process.num_fds() for process in lasting),
             "temporary files": sum(path.is_file() for path in self._scratch.rglob("*")),
         }
