@@ -53,7 +53,7 @@ class Load:
         ended = perf_counter()
         running.cancel()
         await asyncio.gather(running, return_exceptions=True)
-        assert not (errors := {stream.error for stream in self.streams if stream.status != 429} - {None}), errors
+        assert not (errors := {stream.error for stream in self.streams if not stream.refused} - {None}), errors
         tokens = sum(began <= time for stream in self.streams for time in stream.times)
         self.streams = [stream for stream in self.streams if stream.sent >= began]
         return tokens / (ended - began)

@@ -21,6 +21,11 @@ class Stream:
     text: str = ""
     error: str | None = None
 
+    @property
+    def refused(self) -> bool:
+        """One that was shed after its first keep-alive has had its 200, and gets the refusal as an event."""
+        return self.status == 429 or '"code":"overloaded"' in (self.error or "")
+
     async def run(self, http: aiohttp.ClientSession, body: dict[str, Any]) -> "Stream":
         path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
         body = {"stream": True, "ignore_eos": True, "return_token_ids": True} | body

@@ -30,7 +30,7 @@ async def compete(server: Baton, rate: float, seconds: float) -> float:
             heavy.throughput([heavy.arrivals(20 * rate)], warm, seconds),
         )
     for name, load, speed in zip(("light", "heavy"), (light, heavy), speeds, strict=True):
-        asked, refused = len(load.streams), sum(stream.status == 429 for stream in load.streams)
+        asked, refused = len(load.streams), sum(stream.refused for stream in load.streams)
         waits = [stream.times[0] - stream.sent for stream in load.streams if stream.times]
         wait = f"{median(waits):.1f}" if waits else f"over {seconds:g}"
         print(f"{name}: asked for {asked * fmean(OUTPUT_TOKENS) / seconds:.0f} tokens/s and got {speed:.0f}; ", end="")
