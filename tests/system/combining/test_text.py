@@ -9,7 +9,7 @@ from statistics import median
 
 import pytest
 
-from benchmarks.streams import Stream, session
+from benchmarks.chaos.load import ask_all
 from tests.everything import ADMIN, make_request
 from tests.processes import node, router, serve, until
 from tests.system.calls import later
@@ -46,15 +46,8 @@ def test_every_pair_that_the_table_allows_for_text_has_a_case():
 
 
 def ask(server):
-    async def one(tenant, body):
-        async with session(server.url, tenant) as http:
-            return await Stream().run(http, body)
-
-    async def every():
-        return await asyncio.gather(*itertools.starmap(one, LOAD))
-
-    answers = asyncio.run(every())
-    assert not [answer.error for answer in answers if answer.error]
+    answers = asyncio.run(ask_all(server.url, LOAD, clients=len(LOAD)))
+    assert not [error for error in answers if isinstance(error, str)]
     return answers
 
 
