@@ -191,6 +191,7 @@ class Served(Struct, frozen=True, tag=True, omit_defaults=True):
 
     size: Count = 0
     error: str = ""
+    padding: bytes = b""  # aligns the bytes that follow
 
 
 class AskTrial(Struct, frozen=True, tag=True):

@@ -9,6 +9,7 @@ started with the default cache: there most chunks move while later ones are comp
 
 import argparse
 import asyncio
+import mmap
 import multiprocessing
 import random
 import socket
@@ -103,7 +104,8 @@ async def waits(server: Baton, prompts: list[list[int]]) -> tuple[float, float]:
 
 def bare_socket(size: int) -> Generator[float]:
     """The seconds in which one plain connection between two processes moves this many bytes, again and again."""
-    buffer = memoryview(bytearray(b"x") * size)
+    buffer = memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))  # begins on a page, as a cache does
+    buffer[:] = b"x" * size
     with socket.create_server(("127.0.0.1", 0)) as listener:
         far, near = socket.create_connection(listener.getsockname()), listener.accept()[0]
 

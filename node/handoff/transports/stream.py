@@ -19,7 +19,9 @@ from node.handoff.transports.wire import Views, Wire
 T = TypeVar("T")
 
 CONNECT_SECONDS = 1.5  # enough for one lost packet; a firewall that drops them all delays a peer's first handoff
+_LENGTH_BYTES = 4
 _MAX_MESSAGE_BYTES = 2**20
+_ALIGNMENT = 64  # a cache line
 _decode_greeting, _decode_served = Decoder[str](str), Decoder[Served](Served)
 
 
@@ -36,12 +38,21 @@ class Channel:
 
             self.wire = SealedWire(connected, keys, server=server)
 
+    def serve(self, views: Views) -> None:
+        """Pads the message before the bytes, so that they lie in the kernel's buffers as aligned as in the cache.
+
+        A Zen 3 copies at about half speed to an address that is 1 to 31 bytes further into its page than the source.
+        """
+        size = sum(map(len, views))
+        shortest = _LENGTH_BYTES + len(encode(Served(size, padding=bytes(1))))
+        self.send(Served(size, padding=bytes(1 + -shortest % _ALIGNMENT)), views)
+
     def send(self, message: object, views: Views = ()) -> None:
         body = encode(message)
-        self.wire.send([memoryview(len(body).to_bytes(4))], [memoryview(body)], *[views] if views else [])
+        self.wire.send([memoryview(len(body).to_bytes(_LENGTH_BYTES))], [memoryview(body)], *[views] if views else [])
 
     def receive(self, decode: Decoder[T]) -> T:
-        self.wire.receive_into([length := memoryview(bytearray(4))])
+        self.wire.receive_into([length := memoryview(bytearray(_LENGTH_BYTES))])
         if not 0 < (size := int.from_bytes(length)) <= _MAX_MESSAGE_BYTES:
             raise ValueError(f"a message announces {size} bytes")
         self.wire.receive_into([body := memoryview(bytearray(size))])

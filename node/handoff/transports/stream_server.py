@@ -73,5 +73,5 @@ class StreamServer:
         except ValueError as error:
             channel.send(Served(error=str(error)))
             return False
-        channel.send(Served(sum(map(len, views))), views)
+        channel.serve(views)
         return True

@@ -121,6 +121,23 @@ def test_more_buffers_than_one_system_call_takes_arrive_whole_however_each_end_c
     assert np.array_equal(received, sent)
 
 
+@pytest.mark.parametrize("size", [4, 200, 4096, 70_000])  # msgpack writes each in another number of bytes
+def test_served_bytes_begin_on_a_cache_line_of_the_stream(size):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        near, far = socket.create_connection(listener.getsockname()), listener.accept()[0]
+
+    def send():
+        with closing(Channel(far, None, server=True)) as channel:
+            channel.serve([memoryview(b"\xff" * size)])
+
+    done = later(send)
+    with near, near.makefile("rb") as incoming:
+        sent = incoming.read()
+    done()
+    assert stream._decode_served(sent[4:64]).size == size
+    assert sent[64:] == b"\xff" * size
+
+
 @pytest.mark.parametrize("damage", ["none", "a flipped bit", "a repeated record", "a record sent back"])
 def test_an_encrypted_record_is_unreadable_and_is_taken_only_whole_and_in_its_turn(damage):
     ends, text = socket.socketpair(), b"the keys and values of a secret prompt"
