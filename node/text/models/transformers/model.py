@@ -1,5 +1,6 @@
 """A model as transformers defines it, on Baton's layers and its paged cache."""
 
+import gc
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
@@ -87,6 +88,7 @@ class TransformersModel:
         self.dtype = definition.dtype_for(settings)
         self.kernels = choose_kernels(settings.kernels, device, self.dtype)
         self._plan = plan = dry_run(definition, part, traces=not settings.has_own_layout(part.sharding))
+        gc.collect(1)  # the dry run's modules refer to each other, and a rank starts up with the collector off
         self._mask = None if plan.mask is None else plan.mask.to(self.kernels.device)
         self._tapped: list[Tensor] = []
         self.whole_layout, self.cache_layout = self._layouts(settings)
@@ -108,6 +110,7 @@ class TransformersModel:
             raise definition.refusal(why) from None
         self.methods, self.lora_targets, self.embedding = packer.methods, packer.lora_targets, swap.embedding
         self.weight_bytes = packer.nbytes + self._read_the_rest()
+        return_freed_memory()  # or the check's buffers would come on top of it
 
         # The check is of the model's structure, whose faults the rounding of an FP8 cache would hide or imitate.
         layout = self._layouts(structs.replace(settings, kv_cache_dtype="auto"))[1]
