@@ -22,6 +22,12 @@ def connect(rank, keys=None):
     return closing(Stream("127.0.0.1", port, rank.boot_id, keys))
 
 
+def tcp_pair():
+    """A `Channel` sets TCP options, which the Unix sockets of `socket.socketpair` refuse."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return socket.create_connection(listener.getsockname()), listener.accept()[0]
+
+
 @pytest.mark.parametrize("kind", ["tls"])
 def test_only_a_member_gets_an_encrypted_stream(ranks, monkeypatch):
     rank, stranger = ranks(), Keys("some other cluster's secret")
@@ -104,8 +110,7 @@ def test_a_closed_stream_port_is_tried_once_for_a_host_and_again_much_later(rank
 def test_more_buffers_than_one_system_call_takes_arrive_whole_however_each_end_cuts_them(keys):
     sent = np.random.default_rng(0).integers(0, 256, 3000 * 2048, np.uint8)
     received = np.zeros_like(sent)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        near, far = socket.create_connection(listener.getsockname()), listener.accept()[0]
+    near, far = tcp_pair()
 
     def send():
         with closing(Channel(far, keys, server=True)) as channel:
@@ -123,8 +128,7 @@ def test_more_buffers_than_one_system_call_takes_arrive_whole_however_each_end_c
 
 @pytest.mark.parametrize("size", [4, 200, 4096, 70_000])  # msgpack writes each in another number of bytes
 def test_served_bytes_begin_on_a_cache_line_of_the_stream(size):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        near, far = socket.create_connection(listener.getsockname()), listener.accept()[0]
+    near, far = tcp_pair()
 
     def send():
         with closing(Channel(far, None, server=True)) as channel:
